@@ -1,0 +1,10 @@
+# The main job, sized for two cores: offrl run jobs/abcd-cpu.yaml data.path=FOLDER
+out: runs/abcd-cpu
+data: {path: data/abcd}
+model: distilbert/distilgpt2
+base: {epochs: 2, lr: 5.0e-4, batch: 4, warmup: 0.03, schedule: linear, softmax_sample: 4096}
+candidates: {count: 5, search: beam, share: 0.2}
+reward: {kind: bertclick, threshold: 0.6, encoder: FacebookAI/roberta-large}
+methods:
+  tf_top: {epochs: 1, lr: 1.0e-4, softmax_sample: 4096}
+evaluate: {top_k: 1}

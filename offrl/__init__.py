@@ -1,0 +1,39 @@
+"""Offline reinforcement learning from support chats to suggested replies.
+
+The names in `__all__` are the whole Python interface. Every submodule is private.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from offrl.errors import UserError
+
+if TYPE_CHECKING:
+    from offrl.suggestion.suggester import Suggester
+
+__all__ = ["UserError", "load", "read", "run"]
+
+
+def run(job: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Run or resume a job, given as a file or a mapping, with `KEY=VALUE` overrides. Returns its results.json."""
+    from offrl.pipeline.run import run as run_job
+
+    return run_job(job, overrides)
+
+
+def read(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+    """The dialogues in a file, folder or URI, one at a time, each as `{"id": …, "messages": […]}`."""
+    from offrl.corpus.files import sources
+    from offrl.corpus.reading import read_corpus
+
+    sources(os.fspath(path))  # a wrong path fails here, not at the first dialogue
+    return (dialogue.as_dict() for _, dialogue in read_corpus(os.fspath(path), Counter()))
+
+
+def load(model: str | os.PathLike[str]) -> "Suggester":
+    """A model folder, ready for `.suggest(messages, k=3)`."""
+    from offrl.suggestion.suggester import Suggester
+
+    return Suggester(model)

@@ -1,0 +1,1 @@
+"""The typed job schema, and reading a job file."""

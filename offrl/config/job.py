@@ -1,0 +1,145 @@
+"""The job file's schema. docs/job-reference.md explains each key."""
+
+import re
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import Field, field_validator, model_validator
+
+from offrl.config.methods import Base, Drawing, Dt, MethodSettings, TfAll, TfTop
+from offrl.config.section import Count, Fraction, NotNegative, Positive, Section, Share, suggestion
+
+KINDS: list[str] = [settings.model_fields["kind"].default for settings in get_args(MethodSettings)]
+BASE = "tf"
+BASELINES = ("commonest", "tfidf")
+_RESERVED = (BASE, *BASELINES, "random", "oracle")
+_Text = Annotated[str, Field(min_length=1)]
+_Seed = Annotated[int, Field(ge=0, strict=True)]
+
+
+class Limits(Section):
+    train: Count | None = None
+    dev: Count | None = None
+    test: Count | None = None
+
+
+class Data(Section):
+    path: _Text
+    limit: Limits = Limits()
+    dev_share: Annotated[Fraction, Field(lt=0.5)] = 0.1
+    test_share: Annotated[Fraction, Field(lt=0.5)] = 0.1
+    shard_size: Count = 32
+
+    @field_validator("limit", mode="before")
+    @classmethod
+    def _one_for_all(cls, given: Any) -> Any:
+        return given if isinstance(given, dict | Limits | None) else dict.fromkeys(Limits.model_fields, given)
+
+
+class Context(Section):
+    window: Annotated[Count, Field(ge=8)] = 512
+    sliding: bool = False
+    include: tuple[Literal["system", "tool"], ...] = ()
+    max_new_tokens: Count = 32
+
+
+class Candidates(Section):
+    count: Annotated[Count, Field(le=256)] = 5
+    search: Literal["beam", "sample"] = "beam"
+    temperature: Positive = 1.0
+    share: Share = 1.0
+
+    def but(self, changes: Drawing) -> "Candidates":
+        return self.model_copy(update=changes.identity())
+
+
+class Reward(Section):
+    kind: dict[str, float] = Field({"bertclick": 1.0}, min_length=1)
+    threshold: float = 0.6
+    encoder: _Text = "FacebookAI/roberta-large"
+    layer: Count | None = None
+    baseline: Annotated[float, Field(lt=1)] | None = None
+
+    @field_validator("kind", mode="before")
+    @classmethod
+    def _terms(cls, given: Any) -> Any:
+        terms = {given: 1.0} if isinstance(given, str) else given
+        for term in terms if isinstance(terms, dict) else ():
+            if term not in ("bertclick", "bertscore") and not re.fullmatch(r"\w[\w.]*:\w+", str(term)):
+                raise ValueError(f"`{term}` is no reward. Use bertclick, bertscore or module:function.")
+        return terms
+
+
+class Evaluate(Section):
+    split: Literal["test", "dev"] = "test"
+    top_k: Annotated[Count, Field(le=64)] = 5
+    rankers: tuple[str, ...] | None = None
+    resamples: Annotated[Count, Field(ge=100)] = 10_000
+
+
+class Compute(Section):
+    runner: Literal["ray", "in-process"] = "ray"
+    gpus: Annotated[int, Field(ge=0, strict=True)] | None = None
+    workers: Count | None = None
+    actors: Count | None = None
+    layout: Literal["shared", "separate"] = "shared"
+    zero: Literal[0, 1, 2, 3] | None = None
+    engine: Literal["auto", "tree", "vllm"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    pack_tokens: Annotated[Count, Field(ge=16)] | None = None
+    checkpoint_seconds: NotNegative = 300.0
+    sync_tolerance: Positive = 0.25
+
+
+class Job(Section):
+    out: _Text
+    data: Data
+    seed: _Seed = 0
+    seeds: Annotated[tuple[_Seed, ...], Field(min_length=1)] | None = None
+    reuse: tuple[_Text, ...] = ()
+    model: _Text = "distilbert/distilgpt2"
+    context: Context = Context()
+    base: Base = Base()
+    candidates: Candidates = Candidates()
+    reward: Reward = Reward()
+    methods: dict[str, Annotated[MethodSettings, Field(discriminator="kind")]] = Field(
+        {"tf_all": TfAll(), "tf_top": TfTop(), "dt": Dt()}
+    )
+    evaluate: Evaluate = Evaluate()
+    compute: Compute = Compute()
+
+    @field_validator("methods", mode="before")
+    @classmethod
+    def _kinds_from_labels(cls, given: Any) -> Any:
+        if isinstance(given, list) and all(isinstance(label, str) for label in given):
+            given = dict.fromkeys(given)
+        if not isinstance(given, dict):
+            return {} if given is None else given
+        methods = {}
+        for label, settings in given.items():
+            if label == BASE and not settings:
+                continue  # always trained
+            if str(label).lower() in _RESERVED:
+                raise ValueError(f"the label `{label}` is reserved. The base model's settings go under `base`.")
+            if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", str(label)):
+                raise ValueError(f"the label `{label}` names a folder: use up to 64 letters, digits, _ and -.")
+            if isinstance(settings, dict | None):
+                settings = {"kind": label, **(settings or {})}
+                if settings["kind"] not in KINDS:
+                    hint = suggestion(settings["kind"], KINDS)
+                    raise ValueError(f"unknown method `{settings['kind']}`. {hint} Your own label needs a `kind`.")
+            methods[label] = settings
+        return methods
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Job":
+        for label, method in self.methods.items():
+            if isinstance(method, TfTop) and None not in (method.threshold, method.quantile):
+                raise ValueError(f"methods.{label}: give `threshold` or `quantile`, not both.")
+        for label in self.evaluate.rankers or ():
+            if label not in (labels := [BASE, *self.methods]):
+                raise ValueError(f"evaluate.rankers: the job has no method `{label}`. {suggestion(label, labels)}")
+        if self.evaluate.rankers and self.evaluate.top_k == 1:
+            raise ValueError("evaluate.rankers: ranking needs evaluate.top_k of 2 or more.")
+        if self.seeds and len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("seeds: a seed is listed twice.")
+        return self

@@ -1,0 +1,91 @@
+"""From a job file and KEY=VALUE overrides to a checked job."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import ValidationError
+
+from offrl.config.job import KINDS, Job
+from offrl.config.section import Section
+from offrl.errors import UserError
+
+S = TypeVar("S", bound=Section)
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML lets the last of two equal keys win, which would silently drop a method."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(None, None, f"the key `{key.value}` is given twice", key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{origin}{line}: {error.problem}.") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"{origin} is not YAML text: {str(error).splitlines()[0]}") from error
+
+
+def _override(job: dict[str, Any], assignment: str) -> None:
+    path, equals, text = assignment.partition("=")
+    if not equals or not path:
+        raise UserError(f"`{assignment}` is not KEY=VALUE, such as base.epochs=2.")
+    *parents, last = path.split(".")
+    for key in parents:
+        if not isinstance(job.get(key), dict | None):
+            raise UserError(f"{assignment}: `{key}` holds a plain value here, so set it whole.")
+        job[key] = dict(job.get(key) or {})
+        job = job[key]
+    # A folder may be called 2025 or "a: b".
+    job[last] = text if path in ("out", "model", "data.path", "reward.encoder") else _parse(text, assignment)
+
+
+def checked(section: type[S], given: Any, origin: str) -> S:
+    try:
+        return section.model_validate(given)
+    except ValidationError as error:
+        # A misspelt key also makes the right one go missing; the misspelling is the cause.
+        fault = min(error.errors(), key=lambda fault: fault["type"] == "missing")
+        place = [str(part) for part in fault["loc"]]
+        if place[:1] == ["methods"] and len(place) > 2 and place[2] in KINDS:
+            del place[2]
+        if fault["type"] == "value_error":
+            reason = str(fault["ctx"]["error"])
+        elif fault["type"] == "missing":
+            reason = "this key is required."
+        elif fault["type"] in ("model_type", "model_attributes_type", "dict_type"):
+            reason = f"expected keys and values, not {fault['input']!r:.60}."
+        else:
+            reason = f"{fault['msg'].replace('Input should', 'must')}, not {fault['input']!r:.60}."
+        raise UserError(": ".join(filter(None, [origin, ".".join(place), reason]))) from error
+
+
+def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Job:
+    if isinstance(source, Mapping):
+        origin, given = "job", copy.deepcopy(dict(source))
+    else:
+        origin = os.fspath(source)
+        try:
+            given = _parse(Path(source).read_bytes(), origin)
+        except OSError as error:
+            raise UserError(f"Cannot read the job file {origin}: {error.strerror}.") from error
+        if not isinstance(given, dict):
+            raise UserError(f"{origin} is not a job file: it should hold keys such as `out` and `data`.")
+    for assignment in overrides:
+        _override(given, assignment)
+    return checked(Job, given, origin)
+
+
+def dump_job(job: Job) -> str:
+    return yaml.safe_dump(job.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

@@ -1,0 +1,34 @@
+"""What every part of a job file has in common."""
+
+from difflib import get_close_matches
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+Count = Annotated[int, Field(ge=1, strict=True)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+
+
+def suggestion(word: object, known: list[str]) -> str:
+    close = get_close_matches(str(word).lower(), known, n=1)
+    return f"Did you mean `{close[0]}`?" if close else f"The choices are {', '.join(known)}."
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        given = {} if given is None else given
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key `{key}`. {suggestion(key, list(cls.model_fields))}")
+        return given
+
+    def identity(self, *leave_out: str) -> dict[str, Any]:
+        """What goes into a fingerprint. A later option that defaults to None leaves finished stages valid."""
+        return self.model_dump(mode="json", exclude_none=True, exclude=set(leave_out))

@@ -1,0 +1,1 @@
+"""Dialogues: the type, its readers, and splits."""

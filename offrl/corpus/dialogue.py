@@ -1,0 +1,71 @@
+"""The types that every stage shares: a dialogue, and the candidate replies to its agent turns."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+USER, ASSISTANT = "user", "assistant"
+ROLES = (USER, ASSISTANT, "system", "tool")
+SPLITS = ("train", "dev", "test")
+GOLD = -1
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+    extra: dict[str, Any] = field(default_factory=dict, compare=False)
+    """Author, addressee, time and dialogue state, where the source has them."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"role": self.role, "content": self.content, **self.extra}
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    id: str
+    messages: tuple[Message, ...]
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for equal conversations, whatever their ids."""
+        spoken = json.dumps([(message.role, message.content) for message in self.messages])
+        return hashlib.sha256(spoken.encode()).hexdigest()[:24]
+
+    @property
+    def agent_turns(self) -> list[int]:
+        return [index for index, message in enumerate(self.messages) if message.role == ASSISTANT]
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"id": self.id, "messages": [message.as_dict() for message in self.messages]}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    turn: int
+    """The index of the agent's message that this reply would replace."""
+    rank: int
+    """Its place in the engine's output, or GOLD for what the agent wrote."""
+    text: str
+    tokens: tuple[int, ...] | None = None
+    """The ids as generated, with the end marker if the reply reached it."""
+    cut_off: bool = False
+    bertscore: float | None = None
+    approximate: bool = False
+    """The BERTScore comes from bf16."""
+    measures: dict[str, float] = field(default_factory=dict)
+    """Every other number known about the reply, such as a reward function's value, by name."""
+
+
+@dataclass(frozen=True)
+class Example:
+    dialogue: Dialogue
+    candidates: tuple[Candidate, ...] = ()
+
+    def by_turn(self) -> dict[int, list[Candidate]]:
+        turns: dict[int, list[Candidate]] = {}
+        for candidate in self.candidates:
+            turns.setdefault(candidate.turn, []).append(candidate)
+        return turns

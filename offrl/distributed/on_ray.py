@@ -1,0 +1,149 @@
+"""The runner on Ray: Data for fan-out, Train for process groups, and plain actors for the online loop."""
+
+import logging
+import os
+import pickle
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import ray
+import ray.data
+from ray.train import RunConfig, ScalingConfig, TrainingFailedError
+from ray.train.torch import TorchConfig, TorchTrainer
+
+from offrl.distributed.relay import forward_logs
+from offrl.distributed.resources import Role
+from offrl.errors import UserError
+from offrl.storage.folder import Folder
+
+if TYPE_CHECKING:
+    from offrl.online.crew import Remote
+
+log = logging.getLogger(__name__)
+_RETRIES = 3
+_COLLECTIVE_SECONDS = 24 * 3600
+"""The other workers wait in a collective while the first collects a round."""
+
+
+def _enter(role: Role, mailbox: Any) -> None:
+    if not role.gpus:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+    from offrl.models.hardware import tune_process
+
+    forward_logs(mailbox)
+    tune_process(role.threads)
+
+
+class _Host:
+    """Holds a worker's object in an actor. A user's error travels as a value, so that Ray does not retry it."""
+
+    def __init__(self, role: Role, mailbox: Any, build: Callable[[], Any]) -> None:
+        _enter(role, mailbox)
+        self._target = build()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        if failed := [argument for argument in arguments if isinstance(argument, UserError)]:
+            return failed[0]
+        try:
+            return getattr(self._target, method)(*arguments)
+        except UserError as error:
+            return error
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return {"result": [pickle.dumps(self.call("__call__", pickle.loads(item))) for item in batch["item"]]}
+
+
+def _raised(result: Any) -> Any:
+    if isinstance(result, UserError):
+        raise result
+    return result
+
+
+@dataclass(frozen=True)
+class _Actor:
+    handle: Any
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return self.handle.call.remote(method, *arguments)
+
+    def share(self, value: Any) -> Any:
+        return ray.put(value)
+
+    def wait(self, promise: Any) -> Any:
+        return _raised(ray.get(promise))
+
+
+def _train_worker(config: dict[str, Any]) -> None:
+    _enter(config["role"], config["mailbox"])
+    config["work"]()
+
+
+class OnRay:
+    def __init__(self, mailbox: Any, scratch: Folder) -> None:
+        """`scratch` is for Ray Train's bookkeeping, and every node must see it."""
+        self._mailbox, self._scratch = mailbox, scratch
+        context = ray.data.DataContext.get_current()
+        context.enable_progress_bars = context.print_on_execution_start = False
+        for name in ("ray.data", "ray.train"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+
+    def map(self, role: Role, worker: Callable[[], Callable[[Any], Any]], items: Sequence[Any]) -> Iterator[Any]:
+        # One block for each item, or a small job would reach only one actor.
+        dataset = ray.data.from_items([pickle.dumps(item) for item in items], override_num_blocks=len(items))
+        results = dataset.map_batches(
+            _Host,
+            fn_constructor_args=(role, self._mailbox, worker),
+            batch_size=None,
+            compute=ray.data.ActorPoolStrategy(size=min(role.workers, len(items)), max_tasks_in_flight_per_actor=1),
+            num_cpus=role.cpus,
+            num_gpus=role.gpus,
+            max_restarts=_RETRIES,
+            max_task_retries=_RETRIES,
+        )
+        for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
+            yield from (_raised(pickle.loads(result)) for result in batch["result"])
+
+    def train(self, role: Role, work: Callable[[], None]) -> None:
+        resources = {"CPU": role.cpus, **({"GPU": role.gpus} if role.gpus else {})}
+        scaling = ScalingConfig(num_workers=role.workers, use_gpu=bool(role.gpus), resources_per_worker=resources)
+        for attempt in range(_RETRIES + 1):
+            name = uuid.uuid4().hex  # under a name used before, Train would resume on its own
+            try:
+                TorchTrainer(
+                    _train_worker,
+                    train_loop_config={"role": role, "mailbox": self._mailbox, "work": work},
+                    torch_config=TorchConfig(timeout_s=_COLLECTIVE_SECONDS),
+                    scaling_config=scaling,
+                    run_config=RunConfig(name=name, storage_path=self._scratch.uri),
+                ).fit()
+                return
+            except TrainingFailedError as error:
+                faults = list(getattr(error, "worker_failures", {}).values())
+                for fault in faults:
+                    _raised(fault)
+                if attempt == _RETRIES or not any(map(_is_death, faults)):
+                    raise
+                log.warning("A worker died; training resumes from its last checkpoint")
+            finally:
+                self._scratch.remove("")
+
+    @contextmanager
+    def actors(self, role: Role, build: Callable[[], Any]) -> Iterator[list["Remote"]]:
+        host = ray.remote(num_cpus=role.cpus, num_gpus=role.gpus, max_restarts=_RETRIES)(_Host)
+        handles = [host.remote(role, self._mailbox, build) for _ in range(role.workers)]
+        try:
+            if role.gpus:  # placed before the next role asks for its share
+                ray.get([handle.__ray_ready__.remote() for handle in handles])
+            yield [_Actor(handle) for handle in handles]
+        finally:
+            for handle in handles:
+                ray.kill(handle)
+
+
+def _is_death(fault: BaseException) -> bool:
+    """A lost process, as against a fault in the code, which would only happen again."""
+    lost = isinstance(fault, ray.exceptions.RayActorError) or "HealthCheck" in type(fault).__name__
+    return lost or "Connection" in str(fault)

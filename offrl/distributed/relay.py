@@ -1,0 +1,60 @@
+"""Workers' log records and progress, carried to the driver."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from logging.handlers import QueueHandler
+from typing import Any
+
+import ray
+
+_POLL_SECONDS = 0.5
+
+
+class _Mailbox:
+    def __init__(self) -> None:
+        self._records: list[logging.LogRecord] = []
+
+    def put(self, record: logging.LogRecord) -> None:
+        self._records.append(record)
+
+    def take(self) -> list[logging.LogRecord]:
+        records, self._records = self._records, []
+        return records
+
+
+class _Forward(QueueHandler):
+    def enqueue(self, record: logging.LogRecord) -> None:
+        mailbox: Any = self.queue
+        mailbox.put.remote(record)
+
+
+def forward_logs(mailbox: Any) -> None:
+    logger = logging.getLogger("offrl")
+    logger.handlers, logger.propagate = [_Forward(mailbox)], False
+    logger.setLevel(logging.INFO)
+    logging.getLogger("offrl.progress").setLevel(logging.DEBUG)
+
+
+@contextmanager
+def relay() -> Iterator[Any]:
+    mailbox = ray.remote(num_cpus=0, max_restarts=-1)(_Mailbox).remote()
+    closed = threading.Event()
+
+    def deliver() -> None:
+        last = False
+        while not last:
+            last = closed.wait(_POLL_SECONDS)
+            with suppress(ray.exceptions.RayError):  # a lost message must not end the job
+                for record in ray.get(mailbox.take.remote(), timeout=10):
+                    logging.getLogger(record.name).handle(record)
+
+    thread = threading.Thread(target=deliver, daemon=True)
+    thread.start()
+    try:
+        yield mailbox
+    finally:
+        closed.set()
+        thread.join()
+        ray.kill(mailbox)

@@ -1,0 +1,77 @@
+"""An embedded Ray that listens on loopback only, needs a token, and contacts nothing."""
+
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from unittest.mock import patch
+
+from offrl.errors import UserError
+
+log = logging.getLogger(__name__)
+_TOKEN = secrets.token_hex(32)
+"""One for the process, because Ray keeps the first token that it reads."""
+_STORE_BYTES = 1 << 30
+
+
+def require_training_extra() -> None:
+    if missing := [name for name in ("ray", "deepspeed", "tensorboard") if find_spec(name) is None]:
+        raise UserError(f"Running a job needs {' and '.join(missing)}. Run: pip install 'offrl[train]'")
+
+
+def connected_hardware() -> tuple[int, int] | None:
+    """The cores and GPUs of a Ray that the caller has already joined."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return None
+    resources = ray.cluster_resources()
+    return int(resources.get("cores", resources.get("CPU", 1))), int(resources.get("GPU", 0))
+
+
+@contextmanager
+def embedded(cores: int, gpus: int) -> Iterator[None]:
+    if connected_hardware():
+        yield
+        return
+    settings = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # selects the loopback address
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": _TOKEN,
+        "RAY_worker_niceness": "0",
+        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
+        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+        "RAY_TRAIN_METRICS_ENABLED": "0",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "VLLM_HOST_IP": "127.0.0.1",
+    }
+    log.info("Starting Ray")
+    with patch.dict(os.environ, settings), tempfile.TemporaryDirectory(prefix="offrl-") as home:
+        import ray
+
+        # Unless its home holds this file, Ray's head asks the cloud metadata addresses which cloud it is on.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        for_workers = {"env_vars": {"HOME": str(Path.home())}}
+        try:
+            with patch.dict(os.environ, HOME=home):
+                ray.init(
+                    address="local",
+                    num_cpus=cores + 2,  # Ray's own tasks wait for ever if the workers hold every CPU
+                    num_gpus=gpus,
+                    resources={"cores": cores},
+                    object_store_memory=None if gpus else _STORE_BYTES,
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    runtime_env=for_workers,
+                )
+            yield
+        finally:
+            ray.shutdown()

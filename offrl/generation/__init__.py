@@ -1,0 +1,1 @@
+"""Engines that turn prompts into replies, behind one protocol."""

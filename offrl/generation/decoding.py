@@ -1,0 +1,38 @@
+"""What to ask of an engine, and what it answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from offrl.tokens.markup import Renderer
+from offrl.tokens.tree import Ids, Row
+
+
+@dataclass(frozen=True)
+class Decoding:
+    search: str = "greedy"
+    """greedy, beam or sample."""
+    count: int = 1
+    temperature: float = 1.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Prompt:
+    id: str
+    """With the seed, it fixes the samples."""
+    tokens: Ids
+
+
+class Policy(Protocol):
+    renderer: Renderer
+
+    def generate(self, prompts: Sequence[Prompt], decodings: Sequence[Decoding]) -> list[list[Ids]]:
+        """For each prompt, the replies of each decoding in turn. A reply has its end marker unless it was cut off."""
+
+    def logprobs(self, rows: Sequence[Row]) -> list[list[float]]:
+        """Of each reply token, at temperature 1."""
+
+    def load_weights(self, path: Path) -> None:
+        """From a model folder of the same shape, without a restart."""

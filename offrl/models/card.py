@@ -1,0 +1,43 @@
+"""The small JSON file beside a model's weights: its markup, window and inference rule."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from offrl.errors import UserError
+from offrl.storage.folder import Folder
+from offrl.storage.stage import read_versioned, write_versioned
+from offrl.tokens.markup import Markup
+
+CARD = "offrl.json"
+CRITIC = "critic"
+
+
+@dataclass(frozen=True)
+class Guide:
+    """How the critic in the model's `critic` folder steers and ranks."""
+
+    eta: float
+    rank_by: str
+
+
+@dataclass(frozen=True)
+class Card:
+    method: str
+    markup: Markup
+    edges: tuple[float, ...] = ()
+    """The scores that separate the reward bins."""
+    guide: Guide | None = None
+    reward: dict[str, Any] = field(default_factory=dict)
+    """The job's encoder and threshold, so that a later evaluation scores as the job did."""
+
+    def write(self, folder: Folder) -> None:
+        write_versioned(folder, CARD, asdict(self))
+
+    @classmethod
+    def read(cls, folder: Folder) -> "Card":
+        if not folder.has(CARD):
+            raise UserError(f"{folder} is not an offrl model: it has no {CARD}. A run's models are in models/<label>.")
+        saved = read_versioned(folder, CARD)
+        markup = Markup(**{**saved["markup"], "roles": tuple(saved["markup"]["roles"])})
+        guide = Guide(**saved["guide"]) if saved["guide"] else None
+        return cls(saved["method"], markup, tuple(saved["edges"]), guide, saved["reward"])

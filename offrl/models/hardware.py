@@ -1,0 +1,79 @@
+"""What this process's hardware can do, and how to get the most from it."""
+
+import ctypes
+import platform
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def detect(cls, precision: str = "auto", use_gpu: bool = True) -> "Hardware":
+        """`auto` is bf16 only where there are instructions for it; emulated, it is several times slower."""
+        if use_gpu and torch.cuda.is_available():
+            device = torch.device("cuda", torch.cuda.current_device())
+            fast = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            device, fast = torch.device("cpu"), torch.cpu._is_avx512_bf16_supported()
+        return cls(device, torch.bfloat16 if precision == "bf16" or (precision == "auto" and fast) else torch.float32)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def spare_bytes(self, on_cpu: int) -> int:
+        """Working memory for one role: a third of what a GPU has free, since roles may share it."""
+        return torch.cuda.mem_get_info(self.device)[0] // 3 if self.is_gpu else on_cpu
+
+
+CPU = Hardware(torch.device("cpu"), torch.float32)
+
+
+def tune_process(threads: int) -> None:
+    """For worker processes, which we own."""
+    torch.set_num_threads(threads)
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed blocks: mapping and zeroing them again for every tensor costs as much as the arithmetic.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def fuse_activations(model: nn.Module) -> None:
+    """GPT-2 spells its GELU as eight tensor operations; torch has the same function as one."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, NewGELUActivation):
+            model.set_submodule(name, nn.GELU(approximate="tanh"))
+
+
+class _PackedLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 256)
+        self._bias = None if bias is None else bias.detach()
+
+    def forward(self, inputs: Tensor) -> Any:
+        return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
+
+
+def pack_weights(model: nn.Module) -> None:
+    """For inference on x86: lay weights out once as oneDNN wants them, rather than in every product."""
+    weight = next(model.parameters())
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"):
+        return
+    if weight.dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported():
+        return
+    for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
+        layer: Any = model.get_submodule(name)
+        model.set_submodule(name, _PackedLinear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias))

@@ -1,0 +1,81 @@
+"""The one forward pass: a language model's trunk over a pack, then its output layer and any head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from offrl.models.attention import TreeAttention, run_trunk
+from offrl.models.output_layer import Columns, OutputLayer, Reduce, restrict
+from offrl.tokens.packing import Pack
+from offrl.tokens.tree import Tree
+
+Outputs = dict[str, Tensor]
+"""Named tensors: a plain dictionary, because ZeRO-3 must find them to set its backward hooks."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a loss wants from the forward pass."""
+
+    logprobs: bool = True
+    temperature: float = 1.0
+    columns: Columns | None = None
+    reduce: Reduce | None = None
+    """Applied to the output layer's logits; the result is the output `reduced`."""
+    head_reduce: Reduce | None = None
+    """Passed to a head that is as wide as the vocabulary."""
+
+
+def flat_forward(lm: Any, tree: Tree, nodes: Tensor) -> tuple[Tensor, Tensor]:
+    """Hidden states and logits at `nodes`, from the model's stock forward over each root-to-leaf row."""
+    paths = [tree.path(leaf) for leaf in np.flatnonzero(tree.ends == np.arange(len(tree)) + 1)]
+    rows = np.zeros((len(paths), max(map(len, paths))), np.int64)  # padding comes last, so nothing sees it
+    row_of = np.zeros(len(tree), np.int64)
+    for index, path in enumerate(paths):
+        rows[index, : len(path)], row_of[path] = tree.tokens[path], index
+    output = lm(input_ids=torch.as_tensor(rows, device=nodes.device), use_cache=False, output_hidden_states=True)
+    places = tuple(torch.as_tensor(index, device=nodes.device)[nodes] for index in (row_of, tree.depths))
+    return output.hidden_states[-1][places], output.logits[places].float()
+
+
+def tree_forward(lm: Any, tree: Tree, nodes: Tensor) -> Tensor:
+    tokens, depths = (torch.as_tensor(array, device=nodes.device) for array in (tree.tokens, tree.depths))
+    return run_trunk(lm.base_model, tokens, depths, TreeAttention(tree, nodes.device)).index_select(0, nodes)
+
+
+class Network(nn.Module):
+    def __init__(self, lm: Any, flat: bool, head: nn.Module | None = None) -> None:
+        """`flat` is for models that cannot run on trees. `head` maps (hidden, pack, request) to outputs."""
+        super().__init__()
+        self.lm, self.flat, self.head = lm, flat, head
+        self.output = OutputLayer(lm.get_output_embeddings())
+
+    def forward(self, pack: Pack, request: Request) -> Outputs:
+        logprobs = reduced = None
+        if self.flat:
+            hidden, logits = flat_forward(self.lm, pack.tree, pack.nodes)
+            logprobs = (logits / request.temperature).log_softmax(1)[pack.state, pack.target]
+            reduced = request.reduce(logits, slice(None)) if request.reduce else None
+        else:
+            hidden = tree_forward(self.lm, pack.tree, pack.nodes)
+            if request.logprobs:
+                logprobs, reduced = self.output(
+                    hidden, pack.state, pack.target, request.temperature, request.columns, request.reduce
+                )
+        outputs = {"logprobs": logprobs, "reduced": reduced, **(self.head(hidden, pack, request) if self.head else {})}
+        return {name: value for name, value in outputs.items() if value is not None}
+
+    @torch.no_grad()
+    def logits_of(self, pack: Pack, columns: Columns | None = None) -> Callable[[slice | Tensor], Tensor]:
+        """For a frozen reference: its logits at any few of the pack's states, never all at once."""
+        if self.flat:
+            logits = flat_forward(self.lm, pack.tree, pack.nodes)[1]
+            return lambda states: logits[states] if columns is None else logits[states][:, columns.ids]
+        hidden = tree_forward(self.lm, pack.tree, pack.nodes)
+        weight, bias = restrict(self.output.weight, self.output.bias, columns)
+        return lambda states: F.linear(hidden[states], weight, bias).float()

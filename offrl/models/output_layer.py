@@ -1,0 +1,131 @@
+"""A layer as wide as the vocabulary, computed a chunk of states at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
+"""Logits in one chunk."""
+_KEPT_CHUNKS = 8
+"""This many chunks are kept for the backward pass; any more are computed again."""
+
+Reduce = Callable[[Tensor, slice], Tensor]
+"""From a chunk's logits [chunk, V] and its place among the states, to a few numbers for each state."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A sample of the vocabulary that stands in for all of it."""
+
+    ids: Tensor
+    """Sorted, and holding every target."""
+    log_weights: Tensor
+    """How many entries each one stands for."""
+
+
+def chunks(hidden: Tensor, width: int) -> list[slice]:
+    step = max(1, _CHUNK[hidden.device.type] // width)
+    return [slice(start, start + step) for start in range(0, len(hidden), step)]
+
+
+def _softmax(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Unnormalised probabilities, their sums, and the log of the true normaliser."""
+    logits = F.linear(hidden, weight, bias).float()
+    peak = logits.amax(1, keepdim=True)
+    # The floor keeps denormal numbers, which processors handle very slowly, out of the backward products.
+    mass = logits.sub_(peak).clamp_(min=-50).exp_()
+    total = mass.sum(1)
+    return mass, total, peak[:, 0] + total.log()
+
+
+class _LogNormaliser(torch.autograd.Function):
+    """logsumexp(hidden @ weight.T + bias), with the softmax turned into its gradient in place."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, keep: int) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.kept, parts = {}, []
+        for index, chunk in enumerate(chunks(hidden, len(weight))):
+            mass, total, normaliser = _softmax(hidden[chunk], weight.to(hidden.dtype), bias)
+            parts.append(normaliser)
+            if index < keep:
+                ctx.kept[index] = mass, total
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
+        hidden, weight, bias = ctx.saved_tensors
+        weight = weight.to(hidden.dtype)
+        to_hidden = torch.empty_like(hidden)
+        to_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        to_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        for index, chunk in enumerate(chunks(hidden, len(weight))):
+            mass, total = ctx.kept.pop(index, None) or _softmax(hidden[chunk], weight, bias)[:2]
+            mass, scale = mass.to(hidden.dtype), (upstream[chunk] / total)[:, None]
+            to_hidden[chunk] = (mass @ weight) * scale
+            if to_weight is not None:
+                to_weight.addmm_(mass.T, (hidden[chunk] * scale).to(hidden.dtype))
+            if to_bias is not None:
+                to_bias += scale[:, 0].to(mass.dtype) @ mass
+        return to_hidden, to_weight, to_bias, None
+
+
+def at_targets(hidden: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, target: Tensor) -> Tensor:
+    """[T] outputs for the targets alone, with nothing vocabulary-wide computed."""
+    values = (hidden.index_select(0, state).float() * weight.index_select(0, target).float()).sum(1)
+    return values if bias is None else values + bias[target]
+
+
+def restrict(weight: Tensor, bias: Tensor | None, columns: Columns | None) -> tuple[Tensor, Tensor | None]:
+    if columns is None:
+        return weight, bias
+    return weight.index_select(0, columns.ids), None if bias is None else bias[columns.ids]
+
+
+def reduce_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, reduce: Reduce) -> Tensor:
+    """Apply `reduce` to every chunk's logits, which the backward pass computes again rather than keeps."""
+
+    def one(part: Tensor, chunk: slice) -> Tensor:
+        return reduce(F.linear(part, weight, bias).float(), chunk)
+
+    return torch.cat([checkpoint(one, hidden[c], c, use_reentrant=False) for c in chunks(hidden, len(weight))])
+
+
+class OutputLayer(nn.Module):
+    """Shares the language model's output weights. It is a module so that ZeRO-3 gathers them for it."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+
+    def forward(
+        self,
+        hidden: Tensor,
+        state: Tensor,
+        target: Tensor,
+        temperature: float = 1.0,
+        columns: Columns | None = None,
+        reduce: Reduce | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Log-probabilities [T], and what `reduce` makes of each state's logits."""
+        weight, bias = restrict(self.weight, self.bias, columns)
+        if torch.is_autocast_enabled(hidden.device.type):
+            hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
+        if temperature != 1:
+            hidden, bias = hidden / temperature, None if bias is None else bias / temperature
+        if columns is not None:
+            target = torch.searchsorted(columns.ids, target)
+            bias = columns.log_weights if bias is None else bias + columns.log_weights
+        if hidden.dtype != torch.float32:
+            # Softmax ignores a shift, and GPT-2's logits sit near -100, where bf16 steps by 0.5.
+            weight = weight - weight.detach().mean(0)
+        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+        keep = _KEPT_CHUNKS if torch.is_grad_enabled() else 0
+        normaliser = _LogNormaliser.apply(hidden, weight, bias, keep)
+        logprobs = at_targets(hidden, weight, bias, state, target) - normaliser[state]
+        return logprobs, reduce_chunks(hidden, weight, bias, reduce) if reduce else None

@@ -1,0 +1,1 @@
+"""Collect-and-train rounds."""

@@ -1,0 +1,117 @@
+"""Running a plan's unfinished stages, in waves that share a pool of actors or a process group."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from offrl.distributed.resources import Resources
+from offrl.distributed.runner import Runner
+from offrl.pipeline.planning import Plan, Work
+from offrl.pipeline.steps import Call, Generate, Rank, Retrieve, Score, Settle
+from offrl.pipeline.work import Done, ShardWork, ShardWorker, TrainWork, rule_of
+from offrl.progress import Progress
+from offrl.storage.folder import Folder
+
+log = logging.getLogger(__name__)
+_STEPS = ((Generate, Retrieve), (Score,), (Settle,), (Call,), (Rank,))
+
+
+def waves(plan: Plan) -> list[list[Work]]:
+    """The base model, candidates, offline methods, methods in the actor loop, and evaluation."""
+    trained = [work for work in plan.works if isinstance(work, TrainWork)]
+    last = max(index for index, work in enumerate(plan.works) if isinstance(work, TrainWork))
+
+    def by_step(works: Sequence[Work]) -> list[list[Work]]:
+        return [[w for w in works if isinstance(w, ShardWork) and isinstance(w.step, steps)] for steps in _STEPS]
+
+    found: list[list[Work]] = [
+        [trained[0]],
+        *by_step(plan.works[:last]),
+        [work for work in trained[1:] if not work.collect],
+        [work for work in trained[1:] if work.collect],
+        *by_step(plan.works[last:]),
+    ]
+    return [wave for wave in found if wave]
+
+
+class Execution:
+    def __init__(self, plan: Plan, resources: Resources, runner: Runner) -> None:
+        self._plan, self._resources, self._runner = plan, resources, runner
+        self._hardware = (plan.job.compute.precision, bool(resources.pool.gpus))
+
+    def run(self) -> None:
+        for wave in waves(self._plan):
+            pending: list[Any] = [work for work in wave if not work.finished()]
+            if pending:
+                (self._train if isinstance(pending[0], TrainWork) else self._map)(pending)
+
+    def _train(self, works: list[TrainWork]) -> None:
+        from offrl.pipeline.fitting import Fitting
+
+        plan, resources = self._plan, self._resources
+        for work in works:
+            if work.stage.damaged():
+                log.warning("%s: its model has been damaged, so it is trained again", work.stage.title)
+                work.stage.folder.remove("")
+        with ExitStack() as stack:
+            crew, role = None, resources.learner
+            if works[0].collect:
+                from offrl.online.crew import Crew, GeneratorActor, ScorerActor
+
+                log.info("Starting the actor loop; the engine is %s", _ENGINES[resources.engine])
+                generator = partial(GeneratorActor, *self._hardware, resources.engine)
+                scorer = partial(ScorerActor, *self._hardware, rule_of(plan.job), plan.encoder, plan.functions)
+                generators = stack.enter_context(self._runner.actors(resources.generator, generator))
+                scorers = stack.enter_context(self._runner.actors(resources.scorer, scorer))
+                crew, role = Crew(generators, scorers, plan.job.compute.sync_tolerance), resources.loop_learner
+            self._runner.train(role, partial(Fitting(plan.job, resources.zero, crew).run, works))
+
+    def _map(self, works: list[ShardWork]) -> None:
+        bundles: dict[Any, dict[Folder, Any]] = defaultdict(dict)
+        sizes: Counter[Folder] = Counter()
+        for work in works:
+            folder = work.stage.folder
+            if work.stage.damaged():
+                log.warning("%s: damaged shards are made again", work.stage.title)
+            missing = work.missing()
+            if isinstance(work.step, Settle) and work.after and not work.after.facts()["approximate"]:
+                work.after.stage.folder.copy_to(folder, [shard.name for shard in missing])  # fp32 already
+                continue
+            for shard in missing:
+                bundle = bundles[shard.name if work.step.reuses_texts else (folder, shard.name)]
+                sizes[folder] += shard.size * (folder not in bundle)
+                bundle[folder] = (work.step, shard, folder)
+        results: list[Done] = []
+        if bundles:
+            title, done = type(works[0].step).__name__.lower(), 0
+            if any(isinstance(work.step, Generate) for work in works):
+                log.info("Generating with %s", _ENGINES[self._resources.engine])
+            Progress(title, 0, sizes.total(), "dialogues").report()
+            worker = partial(ShardWorker, *self._hardware, self._resources.engine)
+            for found in self._runner.map(self._resources.pool, worker, [list(b.values()) for b in bundles.values()]):
+                results += found
+                done += sum(result.dialogues for result in found)
+                Progress(title, done, sizes.total(), "dialogues", done, {"dialogues": done}).report()
+        for folder, work in {work.stage.folder: work for work in works}.items():
+            self._publish(work, [result for result in results if result.folder == folder])
+
+    def _publish(self, work: ShardWork, results: list[Done]) -> None:
+        before, folder = work.facts(), work.stage.folder
+        names = [name for name in folder.sizes() if name.endswith(".parquet")]
+        # Shards left by a run that was stopped have sent no result, so they are asked directly.
+        unknown = len(names) - len(before["files"]) > len(results)
+        approximate = any(result.approximate for result in results) or (
+            unknown and any(True in folder.read_table(name, ["approximate"])[0].to_pylist() for name in names)
+        )
+        work.stage.publish(
+            names,
+            seconds=before.get("seconds", 0) + sum(result.seconds for result in results) / self._resources.pool.workers,
+            timed_dialogues=before.get("timed_dialogues", 0) + sum(result.dialogues for result in results),
+            approximate=bool(before.get("approximate") or approximate),
+        )
+
+
+_ENGINES = {"tree": "the tree decoder", "vllm": "vLLM"}

@@ -1,0 +1,178 @@
+"""From a job to its stages, each named by a fingerprint of everything that it depends on."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from offrl.config import methods as config
+from offrl.config.job import BASE, BASELINES, Candidates, Job
+from offrl.corpus.shards import Shard
+from offrl.corpus.splits import Split
+from offrl.generation.decoding import Decoding
+from offrl.pipeline.steps import Call, Generate, Rank, Retrieve, Score, Settle, Step
+from offrl.pipeline.work import ShardWork, TrainWork, rule_of
+from offrl.rewards.encoders import Encoder
+from offrl.rewards.functions import RewardFunction
+from offrl.storage.folder import Folder
+from offrl.storage.stage import Stage, fingerprint
+
+Work = TrainWork | ShardWork
+W = TypeVar("W", TrainWork, ShardWork)
+
+
+def top_k(count: int) -> tuple[Decoding, ...]:
+    """The paper's list: the greedy reply, then the beams."""
+    return (Decoding(), Decoding("beam", count - 1)) if count > 1 else (Decoding(),)
+
+
+def _model_identity(name: str) -> Any:
+    """A local model is known by its files, and a hub's by its name."""
+    if not Path(name).is_dir():
+        return name
+    digests = {}
+    for path in filter(Path.is_file, Path(name).iterdir()):
+        with path.open("rb") as stream:
+            digests[path.name] = hashlib.file_digest(stream, "sha256").hexdigest()
+    return digests
+
+
+@dataclass
+class Plan:
+    job: Job
+    splits: dict[str, Split]
+    encoder: Encoder
+    functions: tuple[RewardFunction, ...]
+    works: list[Work] = field(default_factory=list)
+    """Each after all that it needs."""
+    samples: dict[str, Split] = field(default_factory=dict)
+    """The train and dev dialogues that get candidates."""
+    models: dict[str, TrainWork] = field(default_factory=dict)
+    evaluated: dict[str, ShardWork] = field(default_factory=dict)
+    rankers: dict[str, ShardWork] = field(default_factory=dict)
+    repeats: dict[str, list[str]] = field(default_factory=dict)
+    """For each method, its label under each seed."""
+    fed_by: dict[str, list[ShardWork]] = field(default_factory=dict)
+    """The stages that made each method's offline training rows."""
+
+
+class Planner:
+    def __init__(self, job: Job, splits: dict[str, Split], folders: tuple[str, ...]) -> None:
+        """`folders` may hold the modules of reward functions."""
+        self._job, self._out = job, Folder.at(job.out)
+        encoder = Encoder.named(job.reward.encoder, job.reward.layer, job.reward.baseline)
+        functions = tuple(RewardFunction(name, folders) for name in rule_of(job).functions)
+        self._plan = Plan(job, splits, encoder, functions)
+        self._encoder_key = [_model_identity(encoder.name), encoder.layer, encoder.baseline]
+        self._function_key = {function.name: function.version() for function in functions}
+
+    def _stored(self, split: Split) -> list[Shard]:
+        return [replace(shard, dialogues=self._out / "dialogues") for shard in split.shards]
+
+    def _add(self, title: str, name: str, identity: list[Any], build: Callable[[Stage], W]) -> W:
+        """A stage is taken from the first run folder that has it finished, and is otherwise made in ours."""
+        key = f"{name}-{fingerprint(identity, self._job.compute.precision)}"
+        homes = [self._out, *map(Folder.at, self._job.reuse)]
+        options = [build(Stage(title, home / "stages" / key)) for home in homes]
+        work = next((option for option in options if option.finished()), options[0])
+        if not any(_same(work, other) for other in self._plan.works):
+            self._plan.works.append(work)
+        return work
+
+    def _shards(self, title: str, step: Step, identity: list[Any], source: list[Shard] | ShardWork) -> ShardWork:
+        name = type(step).__name__.lower()
+        if isinstance(source, list):
+            return self._add(f"{name} {title}", name, identity, lambda stage: ShardWork(stage, step, source))
+        identity = [source.stage.key, *identity]
+        return self._add(f"{name} {title}", name, identity, lambda stage: ShardWork(stage, step, source.outputs, source))
+
+    def _scored(self, title: str, work: ShardWork, with_encoder: bool = True) -> ShardWork:
+        job, plan = self._job, self._plan
+        if with_encoder:
+            work = self._shards(title, Score(plan.encoder), self._encoder_key, work)
+            if job.compute.precision != "fp32":
+                work = self._shards(title, Settle(plan.encoder, job.reward.threshold), [job.reward.threshold], work)
+        return self._shards(title, Call(plan.functions), [self._function_key], work) if plan.functions else work
+
+    def _generated(self, title: str, model: TrainWork, decodings: tuple[Decoding, ...], split: Split) -> ShardWork:
+        identity = [model.stage.key, list(map(asdict, decodings)), self._job.compute.engine]
+        return self._shards(title, Generate(model.stage, decodings), identity, self._stored(split))
+
+    def _decoding(self, wanted: Candidates, seed: int) -> Decoding:
+        if wanted.search == "beam":
+            return Decoding("beam", wanted.count)
+        return Decoding("sample", wanted.count, wanted.temperature, seed)
+
+    def _candidates(self, name: str, wanted: Candidates) -> ShardWork:
+        title = f"{wanted.count} {wanted.search}s a turn for {name}"
+        decodings = (self._decoding(wanted, self._job.seed),)
+        generated = self._generated(title, self._plan.models[BASE], decodings, self._plan.samples[name])
+        return self._scored(title, generated, rule_of(self._job).needs_encoder)
+
+    def _base(self) -> TrainWork:
+        job, (train, dev) = self._job, (self._plan.splits[name] for name in ("train", "dev"))
+        identity = [_model_identity(job.model), job.context.identity(), job.base.identity(), job.seed, train.key, dev.key]
+        source = str(Path(job.model).resolve()) if Path(job.model).is_dir() else job.model
+        parts = (BASE, job.base, job.seed, self._stored(train), self._stored(dev), None, source)
+        return self._add(f"train {BASE}", BASE, identity, lambda stage: TrainWork(stage, *parts))
+
+    def _method(self, label: str, settings: config.MethodSettings, seed: int) -> TrainWork:
+        job, plan, collect = self._job, self._plan, None
+        if isinstance(settings, config.OnPolicy):
+            collect = Decoding("sample", settings.samples, settings.temperature, seed)
+        elif isinstance(settings, config.Quark):
+            collect = self._decoding(job.candidates.but(settings.candidates).but(settings.collect), seed)
+        elif getattr(settings, "select", None) == "reward":
+            collect = Decoding()
+        base = plan.models[BASE]
+        identity: list[Any] = [base.stage.key, settings.identity(), seed, [s.key for s in plan.samples.values()]]
+        identity += [job.reward.identity("encoder"), self._encoder_key, self._function_key, collect and asdict(collect)]
+        train, dev = (self._stored(plan.samples[name]) for name in ("train", "dev"))
+        if not isinstance(settings, config.OnPolicy):
+            wanted = job.candidates.but(settings.candidates)
+            rows: ShardWork | None = self._candidates("train", wanted)
+            plan.fed_by[label] = []
+            while rows:
+                plan.fed_by[label].append(rows)
+                rows = rows.after
+            train = plan.fed_by[label][0].outputs
+            identity.append(plan.fed_by[label][0].stage.key)
+            if collect is None:  # otherwise it validates on its own replies
+                dev = self._candidates("dev", wanted).outputs
+        parts = (settings.kind, settings, seed, train, dev, base, "", collect)
+        return self._add(f"train {label}", settings.kind, identity, lambda stage: TrainWork(stage, *parts))
+
+    def _evaluation(self) -> None:
+        job, plan = self._job, self._plan
+        name, count = job.evaluate.split, job.evaluate.top_k
+        held_out, train = plan.splits[name], plan.splits["train"]
+        for label, model in plan.models.items():
+            title = f"{label} on {name}"
+            plan.evaluated[label] = self._scored(title, self._generated(title, model, top_k(count), held_out))
+        for label in BASELINES:
+            title, step = f"{label} on {name}", Retrieve(label, tuple(self._stored(train)), count)
+            retrieved = self._shards(title, step, [label, train.key, count], self._stored(held_out))
+            plan.evaluated[label] = self._scored(title, retrieved)
+        rankers = job.evaluate.rankers
+        if rankers is None:
+            rankers = tuple(label for label, m in job.methods.items() if isinstance(m, config.Ilql) and count > 1)
+        for label in (repeat for ranker in rankers for repeat in plan.repeats.get(ranker, [ranker])):
+            model = plan.models[label]
+            plan.rankers[label] = self._shards(f"by {label}", Rank(model.stage), [model.stage.key], plan.evaluated[BASE])
+
+    def plan(self) -> Plan:
+        job, plan = self._job, self._plan
+        plan.samples = {name: plan.splits[name].sample(job.candidates.share, job.seed) for name in ("train", "dev")}
+        plan.models[BASE] = self._base()
+        for label, settings in job.methods.items():
+            for index, seed in enumerate(job.seeds or (job.seed,)):
+                repeat = f"{label}.seed{seed}" if index else label
+                plan.repeats.setdefault(label, []).append(repeat)
+                plan.models[repeat] = self._method(repeat, settings, seed)
+        self._evaluation()
+        return plan
+
+
+def _same(one: Work, other: Work) -> bool:
+    return one.stage.folder == other.stage.folder and getattr(one, "inputs", None) == getattr(other, "inputs", None)

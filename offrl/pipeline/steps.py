@@ -1,0 +1,119 @@
+"""What a data stage does to a shard. A step is only a description; workers open it, and so load its model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from offrl.corpus.dialogue import Example
+from offrl.corpus.shards import Shard
+from offrl.generation.decoding import Decoding
+from offrl.storage.folder import Folder
+from offrl.storage.stage import Stage
+
+if TYPE_CHECKING:
+    from offrl.models.hardware import Hardware
+    from offrl.rewards.encoders import Encoder
+    from offrl.rewards.functions import RewardFunction
+
+Transform = Callable[[list[Example]], list[Example]]
+
+
+def model_folder(model: Stage | Folder) -> Folder:
+    return model if isinstance(model, Folder) else model.folder / model.manifest()["model"]
+
+
+class Step(ABC):
+    reuses_texts: ClassVar[bool] = False
+    """It caches by text, so the stages of one shard should go to one worker."""
+
+    @property
+    def tool(self) -> Any:
+        """Equal for steps that can share what `open` returns."""
+        return self
+
+    @abstractmethod
+    def open(self, hardware: "Hardware", engine: str, stack: ExitStack) -> Any: ...
+
+    def apply(self, opened: Any, examples: list[Example]) -> list[Example]:
+        result: list[Example] = opened(examples)
+        return result
+
+
+@dataclass(frozen=True)
+class Generate(Step):
+    model: Stage | Folder
+    decodings: tuple[Decoding, ...]
+
+    @property
+    def tool(self) -> Any:
+        return self.model
+
+    def open(self, hardware: "Hardware", engine: str, stack: ExitStack) -> Any:
+        from offrl.generation.engines import open_policy
+
+        return open_policy(stack.enter_context(model_folder(self.model).on_disk()), engine, hardware)
+
+    def apply(self, opened: Any, examples: list[Example]) -> list[Example]:
+        from offrl.generation.candidates import propose
+
+        return propose(opened, examples, self.decodings)
+
+
+@dataclass(frozen=True)
+class Retrieve(Step):
+    baseline: str
+    train: tuple[Shard, ...]
+    count: int
+
+    def open(self, hardware: "Hardware", engine: str, stack: ExitStack) -> Transform:
+        from offrl.evaluation.baselines import BASELINES
+
+        return BASELINES[self.baseline](self.train, self.count)
+
+
+@dataclass(frozen=True)
+class Score(Step):
+    reuses_texts: ClassVar[bool] = True
+    encoder: "Encoder"
+
+    def open(self, hardware: "Hardware", engine: str, stack: ExitStack) -> Transform:
+        from offrl.rewards.scoring import Scorer
+
+        return Scorer(self.encoder, hardware).score
+
+
+@dataclass(frozen=True)
+class Settle(Step):
+    """Score again, in fp32, what bf16 put near the threshold."""
+
+    reuses_texts: ClassVar[bool] = True
+    encoder: "Encoder"
+    threshold: float
+
+    def open(self, hardware: "Hardware", engine: str, stack: ExitStack) -> Transform:
+        from offrl.rewards.scoring import Scorer
+
+        scorer = Scorer(self.encoder, hardware)
+        return lambda examples: scorer.settle(examples, self.threshold)
+
+
+@dataclass(frozen=True)
+class Call(Step):
+    functions: tuple["RewardFunction", ...]
+
+    def open(self, hardware: "Hardware", engine: str, stack: ExitStack) -> Transform:
+        from offrl.rewards.functions import call_all
+
+        return lambda examples: call_all(self.functions, examples)
+
+
+@dataclass(frozen=True)
+class Rank(Step):
+    model: Stage | Folder
+
+    def open(self, hardware: "Hardware", engine: str, stack: ExitStack) -> Transform:
+        from offrl.generation.ranking import Ranker
+
+        return Ranker(stack.enter_context(model_folder(self.model).on_disk()), hardware).rank

@@ -1,0 +1,106 @@
+"""The two kinds of stage: training a model, and passing shards through a step."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from offrl.config.job import Job
+from offrl.corpus.dialogue import ASSISTANT, USER
+from offrl.corpus.shards import Shard, write_candidates
+from offrl.generation.decoding import Decoding
+from offrl.pipeline.steps import Step, model_folder
+from offrl.rewards.rule import RewardRule
+from offrl.storage.folder import Folder
+from offrl.storage.stage import MANIFEST, Stage
+from offrl.tokens.markup import Markup
+
+
+def markup_of(job: Job) -> Markup:
+    context = job.context
+    return Markup(context.window, context.sliding, (USER, ASSISTANT, *sorted(set(context.include))), context.max_new_tokens)
+
+
+def rule_of(job: Job) -> RewardRule:
+    return RewardRule(job.reward.kind, job.reward.threshold)
+
+
+@dataclass(frozen=True)
+class TrainWork:
+    stage: Stage
+    kind: str
+    settings: Any
+    seed: int
+    train: list[Shard]
+    dev: list[Shard]
+    start: "TrainWork | None" = None
+    pretrained: str = ""
+    """The model to start from when `start` is None."""
+    collect: Decoding | None = None
+    """How the actor loop draws new replies, for a method that runs in it."""
+
+    def finished(self) -> bool:
+        return self.stage.finished()
+
+    def model(self) -> Folder:
+        return model_folder(self.stage)
+
+
+@dataclass(frozen=True)
+class ShardWork:
+    """The stage's fingerprint leaves the dialogues out, since each shard's name holds theirs."""
+
+    stage: Stage
+    step: Step
+    inputs: list[Shard]
+    after: "ShardWork | None" = None
+
+    @property
+    def outputs(self) -> list[Shard]:
+        return [shard.only(self.stage.folder) for shard in self.inputs]
+
+    def facts(self) -> dict[str, Any]:
+        return self.stage.manifest() if self.stage.folder.has(MANIFEST) else {"files": {}}
+
+    def missing(self) -> list[Shard]:
+        """A shard is written whole or not at all, so one that no manifest lists yet still counts."""
+        sizes, published = self.stage.folder.sizes(), self.facts()["files"]
+        present = {name for name, size in sizes.items() if published.get(name, size) == size}
+        return list({shard.name: shard for shard in self.inputs if shard.name not in present}.values())
+
+    def finished(self) -> bool:
+        return {shard.name for shard in self.inputs} <= self.facts()["files"].keys() and not self.missing()
+
+
+@dataclass(frozen=True)
+class Done:
+    folder: Folder
+    dialogues: int
+    seconds: float
+    approximate: bool
+
+
+class ShardWorker:
+    """Keeps its last step's model loaded."""
+
+    def __init__(self, precision: str, use_gpu: bool, engine: str) -> None:
+        from offrl.models.hardware import Hardware
+
+        self._hardware, self._engine = Hardware.detect(precision, use_gpu), engine
+        self._stack = ExitStack()
+        self._tool: Any = None
+        self._opened: Any = None
+
+    def __call__(self, tasks: list[tuple[Step, Shard, Folder]]) -> list[Done]:
+        return [self._one(*task) for task in tasks]
+
+    def _one(self, step: Step, shard: Shard, folder: Folder) -> Done:
+        began, tool = time.monotonic(), (type(step), step.tool)
+        if tool != self._tool:
+            self._tool = self._opened = None
+            self._stack.close()
+            self._opened, self._tool = step.open(self._hardware, self._engine, self._stack), tool
+        examples = step.apply(self._opened, shard.read())
+        write_candidates(folder, shard.name, examples)
+        approximate = any(candidate.approximate for example in examples for candidate in example.candidates)
+        return Done(folder, shard.size, time.monotonic() - began, approximate)

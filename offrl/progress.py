@@ -1,0 +1,19 @@
+"""How work in any process says how far it is. Reports travel as log records, beside ordinary messages."""
+
+import logging
+from dataclasses import dataclass, field
+
+log = logging.getLogger("offrl.progress")
+
+
+@dataclass(frozen=True)
+class Progress:
+    title: str
+    done: float
+    total: float
+    unit: str
+    step: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    def report(self) -> None:
+        log.debug("%s", self.title, extra={"progress": self})

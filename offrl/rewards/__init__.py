@@ -1,0 +1,1 @@
+"""BERTScore and users' reward functions."""

@@ -1,0 +1,44 @@
+"""Which layer of an encoder BERTScore reads, and the baseline that rescales it."""
+
+import csv
+from dataclasses import dataclass
+from importlib.metadata import distribution
+from pathlib import Path
+
+from offrl.errors import UserError
+
+_COMMON_LAYERS = {"roberta-large": 17, "roberta-base": 10, "distilroberta-base": 5}
+"""Known here because importing the bert_score package for its whole table takes seconds."""
+
+
+@dataclass(frozen=True)
+class Encoder:
+    name: str
+    layer: int
+    baseline: float
+
+    @classmethod
+    def named(cls, name: str, layer: int | None = None, baseline: float | None = None) -> "Encoder":
+        """What is not given comes from the bert_score package's tables, by the name's last part or the whole."""
+        short = name.rstrip("/").rsplit("/", 1)[-1]
+        layer = layer or _COMMON_LAYERS.get(short) or _tuned_layer(name, short)
+        if baseline is None:
+            baseline = _baseline(name, short, layer)
+        return cls(str(Path(name).resolve()) if Path(name).is_dir() else name, layer, baseline)
+
+
+def _tuned_layer(name: str, short: str) -> int:
+    from bert_score.utils import model2layers
+
+    if layer := model2layers.get(name) or model2layers.get(short):
+        return int(layer)
+    raise UserError(f"BERTScore has no tuned layer for the encoder {name}. Give its `layer` and `baseline`.")
+
+
+def _baseline(name: str, short: str, layer: int) -> float:
+    tables = Path(str(distribution("bert-score").locate_file("bert_score/rescale_baseline/en")))
+    for table in (tables / f"{name.lstrip('/')}.tsv", tables / f"{short}.tsv"):
+        for row in csv.DictReader(table.read_text().splitlines()) if table.is_file() else ():
+            if int(row["LAYER"]) == layer:
+                return float(row["F"])
+    raise UserError(f"BERTScore has no baseline for layer {layer} of {name}. Give its `baseline`; 0 leaves scores raw.")

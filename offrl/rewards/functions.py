@@ -1,0 +1,70 @@
+"""Users' reward functions: `module:function`, from context, candidate and gold to a number."""
+
+import hashlib
+import importlib
+import inspect
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from offrl.corpus.dialogue import GOLD, Candidate, Dialogue, Example
+from offrl.errors import UserError
+
+
+@dataclass(frozen=True)
+class RewardFunction:
+    name: str
+    folders: tuple[str, ...] = ()
+    """Where to look for the module, before the usual places."""
+
+    def load(self) -> Callable[..., Any]:
+        module, attribute = self.name.split(":")
+        sys.path[:0] = [folder for folder in self.folders if folder not in sys.path]
+        try:
+            function: Callable[..., Any] = getattr(importlib.import_module(module), attribute)
+        except Exception as error:
+            raise UserError(f"Cannot load the reward {self.name}: {type(error).__name__}: {error}") from error
+        try:
+            inspect.signature(function).bind([], "", "")
+        except TypeError as error:
+            raise UserError(f"The reward {self.name} must be a function of (context, candidate, gold).") from error
+        return function
+
+    def version(self) -> str:
+        """Changes with its module's source, so that an edited reward is computed again."""
+        self.load()
+        source = sys.modules[self.name.split(":")[0]].__file__
+        return hashlib.sha256(Path(source).read_bytes()).hexdigest() if source else ""
+
+
+def _value(name: str, function: Callable[..., Any], dialogue: Dialogue, candidate: Candidate) -> float:
+    context = [message.as_dict() for message in dialogue.messages[: candidate.turn]]
+    try:
+        result = function(context, candidate.text, dialogue.messages[candidate.turn].content)
+    except Exception as error:
+        fault = f"raised {type(error).__name__}: {error}"
+    else:
+        try:
+            if math.isfinite(result):
+                return float(result)
+        except (TypeError, ValueError, OverflowError):
+            pass
+        fault = f"returned {result!r:.40}, not a finite number"
+    reply = "the gold reply" if candidate.rank == GOLD else f"candidate {candidate.rank + 1}"
+    raise UserError(
+        f"The reward {name} failed on dialogue {dialogue.id}, message {candidate.turn + 1}, {reply} "
+        f"({candidate.text!r:.80}): it {fault}. Finished work is kept."
+    )
+
+
+def call_all(functions: Sequence[RewardFunction], examples: Sequence[Example]) -> list[Example]:
+    loaded = {function.name: function.load() for function in functions}
+
+    def measured(dialogue: Dialogue, candidate: Candidate) -> Candidate:
+        values = {name: _value(name, function, dialogue, candidate) for name, function in loaded.items()}
+        return replace(candidate, measures=candidate.measures | values)
+
+    return [Example(e.dialogue, tuple(measured(e.dialogue, c) for c in e.candidates)) for e in examples]

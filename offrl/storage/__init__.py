@@ -1,0 +1,1 @@
+"""Manifests and atomic publishing on any file system."""

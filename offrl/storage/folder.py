@@ -1,0 +1,156 @@
+"""A folder on any file system that PyArrow knows, with writes that are whole or absent."""
+
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import fs
+
+from offrl.errors import UserError
+
+
+@cache
+def _remote(root: str) -> fs.FileSystem:
+    try:
+        return fs.FileSystem.from_uri(root)[0]
+    except pa.ArrowInvalid as error:
+        raise UserError(f"Cannot open {root}: {error}") from error
+
+
+def locate(uri: str) -> tuple[fs.FileSystem, str]:
+    """The file system of a path or URI, and the path within it."""
+    scheme, separator, rest = uri.partition("://")
+    if not separator or scheme == "file":
+        return fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(rest or uri))
+    return _remote(f"{scheme}://{rest.split('/')[0]}"), rest.rstrip("/")
+
+
+@dataclass(frozen=True)
+class Folder:
+    uri: str
+
+    @classmethod
+    def at(cls, place: str | os.PathLike[str]) -> "Folder":
+        """Local paths become absolute, since workers have another working directory."""
+        system, path = locate(os.fspath(place))
+        return cls(path if isinstance(system, fs.LocalFileSystem) else os.fspath(place).rstrip("/"))
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(f"{self.uri}/{name}")
+
+    def __str__(self) -> str:
+        return self.uri
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.uri
+
+    def _locate(self, name: str = "") -> tuple[fs.FileSystem, str]:
+        return locate(f"{self.uri}/{name}" if name else self.uri)
+
+    def has(self, name: str) -> bool:
+        system, path = self._locate(name)
+        return bool(system.get_file_info(path).type != fs.FileType.NotFound)
+
+    def sizes(self) -> dict[str, int]:
+        """The size of every file below this folder, by its relative path."""
+        system, path = self._locate()
+        found = system.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=True))
+        return {info.path[len(path) + 1 :]: info.size for info in found if info.is_file}
+
+    def children(self) -> list[str]:
+        system, path = self._locate()
+        return sorted(info.base_name for info in system.get_file_info(fs.FileSelector(path, allow_not_found=True)))
+
+    def read(self, name: str) -> bytes:
+        system, path = self._locate(name)
+        with system.open_input_stream(path, compression=None) as stream:
+            return bytes(stream.read())
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[Any]:
+        system, path = self._locate(name)
+        if not self.is_local:  # an object appears only when its upload ends
+            with system.open_output_stream(path, compression=None) as stream:
+                yield stream
+            return
+        target = Path(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with partial.open("wb") as stream:
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def write(self, name: str, content: bytes | str) -> None:
+        with self._writing(name) as stream:
+            stream.write(content.encode() if isinstance(content, str) else content)
+
+    def read_json(self, name: str) -> Any:
+        try:
+            return json.loads(self.read(name))
+        except ValueError as error:
+            raise UserError(f"{self}/{name} is damaged: {error}") from error
+
+    def write_json(self, name: str, value: Any) -> None:
+        self.write(name, json.dumps(value, indent=1, allow_nan=False))
+
+    def read_table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        try:
+            return pq.ParquetFile(pa.BufferReader(self.read(name))).read(columns, use_threads=False)
+        except pa.ArrowInvalid as error:
+            raise UserError(f"{self}/{name} is damaged. Delete it, and the next run makes it again.") from error
+
+    def write_table(self, name: str, table: pa.Table) -> None:
+        buffer = pa.BufferOutputStream()
+        pq.write_table(table, buffer, compression="zstd")
+        self.write(name, buffer.getvalue().to_pybytes())
+
+    def copy_to(self, other: "Folder", names: list[str] | None = None) -> None:
+        for name in self.sizes() if names is None else names:
+            system, path = self._locate(name)
+            with system.open_input_stream(path, compression=None) as source, other._writing(name) as target:
+                shutil.copyfileobj(source, target, 1 << 24)
+
+    def remove(self, name: str) -> None:
+        system, path = self._locate(name)
+        with suppress(FileNotFoundError):
+            if system.get_file_info(path).is_file:
+                system.delete_file(path)
+            else:
+                system.delete_dir(path)
+
+    @contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        """This folder as a local path, for libraries that read nothing else."""
+        if self.is_local:
+            yield Path(self.uri)
+            return
+        with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
+            self.copy_to(Folder(scratch))
+            yield Path(scratch)
+
+    @contextmanager
+    def filling(self) -> Iterator[Path]:
+        """A local path whose files end up in this folder. They count only once a manifest names them."""
+        if self.is_local:
+            Path(self.uri).mkdir(parents=True, exist_ok=True)
+            yield Path(self.uri)
+            return
+        with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
+            yield Path(scratch)
+            Folder(scratch).copy_to(self)

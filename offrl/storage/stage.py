@@ -1,0 +1,66 @@
+"""A stage's folder: named by a fingerprint, and finished only once its manifest is written."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from offrl.errors import UserError
+from offrl.storage.folder import Folder
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+def fingerprint(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def stable_seed(*parts: Any) -> int:
+    """A 60-bit number that depends on the parts alone, in any process."""
+    return int(fingerprint(*parts)[:15], 16)
+
+
+def read_versioned(folder: Folder, name: str) -> dict[str, Any]:
+    content: dict[str, Any] = folder.read_json(name)
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise UserError(f"{folder}/{name} was not written by offrl: it has no format version.")
+    if content["format"] > FORMAT:
+        raise UserError(f"{folder}/{name} has format {content['format']}; this offrl reads {FORMAT}. Upgrade offrl.")
+    return content
+
+
+def write_versioned(folder: Folder, name: str, content: dict[str, Any]) -> None:
+    folder.write_json(name, {"format": FORMAT, **content})
+
+
+@dataclass(frozen=True)
+class Stage:
+    title: str
+    folder: Folder
+
+    @property
+    def key(self) -> str:
+        return self.folder.uri.rsplit("/", 1)[-1]
+
+    def manifest(self) -> dict[str, Any]:
+        return read_versioned(self.folder, MANIFEST)
+
+    def damaged(self) -> list[str]:
+        """Published files that have since gone or changed size."""
+        if not self.folder.has(MANIFEST):
+            return []
+        sizes = self.folder.sizes()
+        return [name for name, size in self.manifest()["files"].items() if sizes.get(name) != size]
+
+    def finished(self) -> bool:
+        return self.folder.has(MANIFEST) and not self.damaged()
+
+    def reopen(self) -> None:
+        """Drop what is damaged, so that it is made again."""
+        for name in [*self.damaged(), MANIFEST]:
+            self.folder.remove(name)
+
+    def publish(self, files: list[str], **facts: Any) -> None:
+        sizes = self.folder.sizes()
+        write_versioned(self.folder, MANIFEST, {**facts, "files": {name: sizes[name] for name in files}})

@@ -1,0 +1,123 @@
+"""Dialogues as token ids: markers, the context window, and the way back to text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from offrl.corpus.dialogue import ASSISTANT, USER, Message
+from offrl.errors import UserError
+from offrl.tokens.tree import Ids, Row
+
+_START = "<_soc_>"
+_SPEAKERS = {USER: "cus", ASSISTANT: "rep", "system": "sys", "tool": "tool"}
+
+
+@dataclass(frozen=True)
+class Markup:
+    """How a model sees a dialogue. It is saved with the model."""
+
+    window: int = 512
+    """The most tokens in a prompt."""
+    sliding: bool = False
+    """Cut by tokens at every turn, as the paper does, rather than jump by whole turns."""
+    roles: tuple[str, ...] = (USER, ASSISTANT)
+    max_new_tokens: int = 32
+    bins: int = 0
+    """The number of reward tokens; the last is the best."""
+    mark_history: bool = False
+    """Put the best reward token before earlier agent turns too."""
+
+    @property
+    def reward_markers(self) -> list[str]:
+        return [f"<_reward_{('zero', 'one')[index] if index < 2 else index}_>" for index in range(self.bins)]
+
+    @property
+    def markers(self) -> list[str]:
+        edges = [f"<_{_SPEAKERS[role]}_{edge}_>" for role in self.roles for edge in ("start", "end")]
+        return [_START, *edges, *self.reward_markers]
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, markup: Markup, positions: int) -> None:
+        """`tokenizer` already holds the markers; `positions` is the longest row that the model takes."""
+        self.markup, self.positions = markup, positions
+        self._window = min(markup.window, positions - markup.max_new_tokens)
+        if self._window < 4:
+            raise UserError(
+                f"The model takes {positions} tokens, which leaves no room for a context beside "
+                f"context.max_new_tokens={markup.max_new_tokens}."
+            )
+        # A private copy that never matches a marker, so that users' text cannot become one.
+        self._text = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._text.encode_special_tokens = True
+        self._text.no_truncation()
+        self._text.no_padding()
+        ids = self._text.token_to_id
+        self._start: int = ids(_START)
+        self._edges = {r: (ids(f"<_{_SPEAKERS[r]}_start_>"), ids(f"<_{_SPEAKERS[r]}_end_>")) for r in markup.roles}
+        self._rewards: list[int] = [ids(marker) for marker in markup.reward_markers]
+        self._open, self.end = self._edges[ASSISTANT]
+        self.size: int = self._text.get_vocab_size()
+        self._special = {index for index, token in self._text.get_added_tokens_decoder().items() if token.special}
+        self.encode = lru_cache(maxsize=4096)(self._encode)
+
+    def _encode(self, text: str) -> Ids:
+        return tuple(self._text.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._text.decode(list(ids), skip_special_tokens=True))
+
+    def banned(self, rows: int) -> list[int]:
+        """Ids that a reply never holds: markers other than its end, and embedding rows that the tokenizer lacks."""
+        return sorted((self._special - {self.end}) | set(range(self.size, rows)))
+
+    def _turn(self, message: Message) -> Ids:
+        if message.role not in self._edges:
+            return ()
+        start, end = self._edges[message.role]
+        marked = self._rewards[-1:] if self.markup.mark_history and message.role == ASSISTANT else []
+        return (*marked, start, *self.encode(message.content), end)
+
+    def contexts(self, messages: Sequence[Message]) -> list[Ids]:
+        """The windowed context before each message, and then after the last."""
+        room = self._window - 1 - bool(self._rewards)
+        context: Ids = (self._start,)
+        kept: list[int] = []
+        contexts = [context]
+        for turn in map(self._turn, messages):
+            context += turn
+            kept += [len(turn)] if turn else []
+            if len(context) > room and self.markup.sliding:
+                context = context[-room:]
+            elif len(context) > room:
+                # Jump to half full, so that the next several turns share one trunk.
+                while len(kept) > 1 and sum(kept) > room // 2:
+                    kept.pop(0)
+                context = (self._start, *context[-min(sum(kept), room - 1) :])
+            contexts.append(context)
+        return contexts
+
+    def prompt(self, context: Ids, reward_bin: int = -1) -> Ids:
+        return (*context, self._rewards[reward_bin], self._open) if self._rewards else (*context, self._open)
+
+    def without_rewards(self, prompt: Ids) -> Ids:
+        return tuple(token for token in prompt if token not in self._rewards)
+
+    def reply(self, text: str) -> Ids:
+        return (*self.encode(text), self.end)
+
+    def row(self, prompt: Ids, reply: Ids, reward: float = 0.0) -> Row | None:
+        """The oldest context gives way to the reply. None if the reply leaves no room for a prompt."""
+        room = self.positions - len(reply)
+        return Row(prompt[-room:], reply, reward) if room > 1 + bool(self._rewards) else None
+
+    def trunk(self, messages: Sequence[Message]) -> list[Row | None]:
+        """A row for each customer and agent message, so that every token of theirs is a target once."""
+        return [
+            self.row(context, self._turn(message))
+            for context, message in zip(self.contexts(messages), messages, strict=False)
+            if message.role in (USER, ASSISTANT)
+        ]

@@ -1,0 +1,1 @@
+"""The one training loop, its checkpoints and its optimiser back ends."""

@@ -1,0 +1,89 @@
+"""The optimiser's settings, the back end protocol, and the plain torch back end."""
+
+import math
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from offrl.models.hardware import Hardware
+from offrl.models.network import Network, Outputs, Request
+from offrl.tokens.packing import Pack
+from offrl.training.group import Group
+
+
+@dataclass(frozen=True)
+class Optimisation:
+    lr: float
+    betas: tuple[float, float] = (0.9, 0.999)
+    weight_decay: float = 0.0
+    schedule: str = "constant"
+    warmup: float = 0.0
+    clip: float = 1.0
+
+    def rate(self, before: float, after: float) -> float:
+        """For the step that takes training from the share `before` to the share `after`."""
+        decay = {"cosine": (1 + math.cos(math.pi * before)) / 2, "linear": 1 - before, "constant": 1}[self.schedule]
+        return self.lr * decay * (min(1, after / self.warmup) if self.warmup else 1)
+
+    def optimiser(self, network: nn.Module) -> torch.optim.Optimizer:
+        trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        return torch.optim.AdamW(trained, self.lr, self.betas, weight_decay=self.weight_decay, fused=True)
+
+
+class Backend(Protocol):
+    def forward(self, pack: Pack, request: Request) -> Outputs: ...
+
+    def backward(self, loss: Tensor) -> None:
+        """Gradients add up over calls and over workers."""
+
+    def step(self, rate: float) -> float:
+        """Clip, update and clear. Returns the gradient's norm."""
+
+    def gathered(self, parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]: ...
+
+    def save(self, path: Path) -> None: ...
+
+    def load(self, path: Path) -> None: ...
+
+
+class TorchBackend:
+    def __init__(self, network: Network, settings: Optimisation, hardware: Hardware) -> None:
+        self._network, self._settings, self._hardware, self._group = network, settings, hardware, Group()
+        self._optimiser = settings.optimiser(network)
+
+    def forward(self, pack: Pack, request: Request) -> Outputs:
+        with torch.autocast(self._hardware.device.type, torch.bfloat16, self._hardware.dtype == torch.bfloat16):
+            outputs: Outputs = self._network(pack, request)
+        return outputs
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def step(self, rate: float) -> float:
+        (group,) = self._optimiser.param_groups
+        gradients = [parameter.grad for parameter in group["params"] if parameter.grad is not None]
+        for gradient in gradients if self._group.size > 1 else ():
+            dist.all_reduce(gradient)
+        norm = nn.utils.clip_grad_norm_(group["params"], self._settings.clip)
+        group["lr"] = rate
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+        return float(norm)
+
+    def gathered(self, parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def save(self, path: Path) -> None:
+        if self._group.rank == 0:
+            torch.save([self._network.state_dict(), self._optimiser.state_dict()], path / "torch.pt")
+
+    def load(self, path: Path) -> None:
+        weights, optimiser = torch.load(path / "torch.pt", map_location="cpu")
+        self._network.load_state_dict(weights)
+        self._optimiser.load_state_dict(optimiser)

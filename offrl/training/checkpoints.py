@@ -1,0 +1,87 @@
+"""Checkpoints and exported models in a stage's folder. Each gets a path of its own; one small file says which count."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from offrl.errors import UserError
+from offrl.storage.stage import Stage, read_versioned, write_versioned
+from offrl.training.learner import Learner
+
+_POINTER = "checkpoint.json"
+
+
+@dataclass
+class Position:
+    """How far training has come."""
+
+    epoch: int = 0
+    step: int = 0
+    """Within the epoch."""
+    updates: int = 0
+    seconds: float = 0.0
+    model: str | None = None
+    """The folder of the best model so far."""
+    merit: float | None = None
+    history: list[dict[str, float]] = field(default_factory=list)
+    """One entry for each finished epoch."""
+
+
+class Checkpoints:
+    def __init__(self, stage: Stage, learner: Learner, setup: dict[str, Any]) -> None:
+        """`setup` holds the compute settings that a checkpoint's layout depends on."""
+        self._stage, self._folder, self._learner, self._setup = stage, stage.folder, learner, setup
+
+    def resume(self) -> Position:
+        if not self._folder.has(_POINTER):
+            return Position()
+        saved, sizes = read_versioned(self._folder, _POINTER), self._folder.sizes()
+        if saved["setup"] != self._setup:
+            wanted = " ".join(f"compute.{key}={value}" for key, value in saved["setup"].items())
+            raise UserError(f"It was stopped part-way. Resume with {wanted}, or delete {self._folder} to start it again.")
+        if any(sizes.get(name) != size for name, size in saved["files"].items()):
+            raise UserError(f"Its checkpoint is damaged. Delete {self._folder} to start it again.")
+        with (self._folder / saved["state"]).on_disk() as path:
+            self._learner.backend.load(path)
+            self._learner.objective.restore(torch.load(path / "method.pt", map_location="cpu"))
+        return Position(**saved["position"])
+
+    def save(self, position: Position) -> None:
+        group = self._learner.group
+        name = group.lead(lambda: f"state-{uuid.uuid4().hex[:12]}")
+        with (self._folder / name).filling() as path:
+            self._learner.backend.save(path)
+            if group.rank == 0:
+                torch.save(self._learner.objective.state(), path / "method.pt")
+        group.gather(None)
+        group.lead(lambda: self._point_at(name, position))
+
+    def _files(self, *folders: str | None) -> dict[str, int]:
+        return {name: size for name, size in self._folder.sizes().items() if name.split("/")[0] in folders}
+
+    def _point_at(self, name: str, position: Position) -> None:
+        files = self._files(name, position.model)
+        content = {"state": name, "setup": self._setup, "position": asdict(position), "files": files}
+        write_versioned(self._folder, _POINTER, content)
+        self._keep_only(name, position.model)
+
+    def _keep_only(self, *names: str | None) -> None:
+        for child in self._folder.children():
+            if child.startswith(("state-", "model-")) and child not in names:
+                self._folder.remove(child)
+
+    def export(self, write: Callable[[Path], None]) -> str:
+        name = f"model-{uuid.uuid4().hex[:12]}"
+        with (self._folder / name).filling() as path:
+            write(path)
+        return name
+
+    def publish(self, position: Position) -> None:
+        facts = {key: value for key, value in asdict(position).items() if key not in ("epoch", "step")}
+        self._stage.publish(list(self._files(position.model)), **facts, setup=self._setup)
+        self._folder.remove(_POINTER)
+        self._keep_only(position.model)

@@ -1,0 +1,55 @@
+"""Which dialogues make up each step. The order depends on the seed and the epoch, never on the workers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+
+import numpy as np
+
+from offrl.corpus.dialogue import Example
+from offrl.corpus.shards import Shard
+from offrl.tokens.packing import Turn
+
+_OPEN_SHARDS = 64
+"""Dialogues are mixed within this many shards at a time, which bounds a worker's memory."""
+
+Place = tuple[int, int]
+"""A shard's index, and a dialogue's index within it."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    sizes: list[int]
+    turns: Callable[[int, int], list[Turn]]
+    passes: int = 1
+
+    @classmethod
+    def of_shards(cls, shards: Sequence[Shard], render: Callable[[Example], list[Turn]]) -> "Dataset":
+        read = lru_cache(_OPEN_SHARDS)(lambda index: shards[index].read())
+        return cls([shard.size for shard in shards], lambda shard, index: render(read(shard)[index]))
+
+    @classmethod
+    def in_memory(cls, dialogues: Sequence[list[Turn]], passes: int = 1) -> "Dataset":
+        return cls([len(dialogues)], lambda _, index: dialogues[index], passes)
+
+    def places(self, shards: Sequence[int] | None = None) -> Iterator[Place]:
+        return ((s, i) for s in (range(len(self.sizes)) if shards is None else shards) for i in range(self.sizes[s]))
+
+    def shuffled(self, *seed: int) -> Iterator[Place]:
+        random = np.random.default_rng(seed)
+        order = random.permutation(len(self.sizes)).tolist()
+        for start in range(0, len(order), _OPEN_SHARDS):
+            window = list(self.places(order[start : start + _OPEN_SHARDS]))
+            yield from (window[index] for index in random.permutation(len(window)))
+
+    def length(self, batch: int) -> int:
+        return self.passes * -(-sum(self.sizes) // batch)
+
+    def steps(self, batch: int, seed: int, epoch: int) -> Iterator[list[Place]]:
+        for repeat in range(self.passes):
+            yield from batches(self.shuffled(seed, epoch, repeat), batch)
+
+
+def batches(places: Iterator[Place], size: int) -> Iterator[list[Place]]:
+    return iter(lambda: list(islice(places, size)), [])

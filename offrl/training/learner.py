@@ -1,0 +1,106 @@
+"""A network under a back end: one optimiser step, or one pass without gradients, shared among the workers."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from offrl.errors import UserError
+from offrl.models.network import Network, Outputs
+from offrl.tokens.packing import Pack, Turn, pack, partition
+from offrl.training.backend import Backend
+from offrl.training.dataset import Dataset, Place, batches
+from offrl.training.group import Group
+from offrl.training.objective import Objective
+from offrl.training.sampled_softmax import ColumnSampler
+
+_READ_AT_ONCE = 16
+"""Dialogues for each worker in a pass without gradients."""
+
+
+@dataclass
+class Learner:
+    network: Network
+    objective: Objective
+    backend: Backend
+    device: torch.device
+    pack_tokens: int
+    dropout: bool = False
+    sampler: ColumnSampler | None = None
+    group: Group = field(default_factory=Group)
+
+    def share(self, dataset: Dataset, places: Sequence[Place]) -> list[list[Turn]]:
+        """This worker's dialogues among `places`."""
+        return [dataset.turns(*place) for place in places[self.group.rank :: self.group.size]]
+
+    def _packs(self, dialogues: Sequence[list[Turn]]) -> Iterator[tuple[Pack, bool]]:
+        """Packs, and whether each counts. ZeRO needs every worker to run the same number, so some are filler."""
+        groups = partition(dialogues, self.pack_tokens)
+        everyone = self.group.gather((len(groups), groups[0][:1] if groups else []))
+        yield from ((pack(turns, self.device), True) for turns in groups)
+        most, filler = max(everyone, key=lambda offer: offer[0])
+        yield from ((pack(filler, self.device), False) for _ in range(most - len(groups)))
+
+    def accumulate(self, dialogues: Sequence[list[Turn]], seed: int) -> dict[str, float]:
+        """Leave the gradient of the whole step's mean loss. Returns the means of what the loss logs."""
+        turns = list(chain.from_iterable(dialogues))
+        totals = self.group.sum(self.objective.totals(turns))
+        if not totals["units"]:
+            return {}
+        columns = None
+        if self.sampler:
+            targets = self.group.gather({token for turn in turns for row in turn for token in row.reply})
+            columns = self.sampler.draw(set().union(*targets), seed, self.device)
+        self.network.train(self.dropout)
+        torch.manual_seed(seed + self.group.rank)
+        sums: dict[str, Tensor] = {}
+        for one, counts in self._packs(dialogues):
+            terms = self.objective.loss(self.backend.forward(one, self.objective.request(one, columns)), one, totals)
+            self.backend.backward(terms["loss"].sum() * (counts / totals["units"]))
+            for name, values in terms.items():
+                sums[name] = sums.get(name, 0) + values.detach().sum() * counts
+        return self.group.sum({name: float(total) / totals["units"] for name, total in sums.items()})
+
+    def step(self, dialogues: Sequence[list[Turn]], rate: float, seed: int) -> dict[str, float]:
+        """Empty if no worker had a row."""
+        metrics = self.accumulate(dialogues, seed)
+        if not metrics:
+            return {}
+        if not math.isfinite(metrics["loss"]):
+            raise UserError("The loss is no longer a finite number. Lower `lr`.")
+        norm = self.backend.step(rate)
+        self.objective.after_step(self.backend.gathered)
+        return {**metrics, "gradient_norm": norm, "lr": rate}
+
+    def infer(self, dataset: Dataset) -> Iterator[tuple[Pack, Outputs]]:
+        """This worker's packs, in order, with their outputs over the whole vocabulary. Read it to its end."""
+        self.network.eval()
+        for places in batches(dataset.places(), _READ_AT_ONCE * self.group.size):
+            for one, counts in self._packs(self.share(dataset, places)):
+                with torch.no_grad():
+                    outputs = self.backend.forward(one, self.objective.request(one, None))
+                if counts:
+                    yield one, outputs
+
+    @torch.no_grad()
+    def mean_loss(self, dataset: Dataset) -> float | None:
+        loss = units = 0.0
+        for one, outputs in self.infer(dataset):
+            totals = self.objective.totals(one.turns)
+            loss += float(self.objective.loss(outputs, one, totals)["loss"].sum())
+            units += totals["units"]
+        sums = self.group.sum({"loss": loss, "units": units})
+        return sums["loss"] / sums["units"] if sums["units"] else None
+
+    def weights(self) -> dict[str, Tensor]:
+        """Every worker calls this; the first gets whole copies. Tied weights stay tied."""
+        copies: dict[int, Tensor] = {}
+        for parameter in self.network.parameters():
+            with self.backend.gathered([parameter]):
+                if self.group.rank == 0:
+                    copies[id(parameter)] = parameter.detach().to("cpu", copy=True)
+        named = self.network.state_dict(keep_vars=True).items()
+        return {name: copies.get(id(value), value) for name, value in named} if self.group.rank == 0 else {}
