@@ -87,7 +87,7 @@ class Compute(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     pack_tokens: Annotated[Count, Field(ge=16)] | None = None
     checkpoint_seconds: NotNegative = 300.0
-    sync_tolerance: Positive = 0.25
+    sync_tolerance: Positive | None = None
 
 
 class Job(Section):

@@ -107,6 +107,7 @@ class OnPolicy(Training):
     schedule: Literal["cosine", "linear", "constant"] = "constant"
     validate_every: Count = 10
     ratio_clip: Positive = 0.2
+    continuous: bool = False
 
 
 class Ppo(OnPolicy):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ USER, ASSISTANT = "user", "assistant"
 ROLES = (USER, ASSISTANT, "system", "tool")
 SPLITS = ("train", "dev", "test")
 GOLD = -1
+RANK_SCORE = "rank_score"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,11 @@ class Dialogue:
     def as_dict(self) -> dict[str, Any]:
         return {"id": self.id, "messages": [message.as_dict() for message in self.messages]}
 
+    def answered(self, replies: Callable[[int], list["Candidate"]]) -> "Example":
+        """For each agent turn, in order: its gold reply, then `replies(turn)`."""
+        found = ([Candidate(turn, GOLD, self.messages[turn].content), *replies(turn)] for turn in self.agent_turns)
+        return Example(self, tuple(candidate for turn in found for candidate in turn))
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -69,3 +76,10 @@ class Example:
         for candidate in self.candidates:
             turns.setdefault(candidate.turn, []).append(candidate)
         return turns
+
+    def generated(self) -> list[list[Candidate]]:
+        """Each turn's candidates, without the gold reply."""
+        return [[candidate for candidate in turn if candidate.rank != GOLD] for turn in self.by_turn().values()]
+
+    def gold(self, candidate: Candidate) -> str:
+        return self.dialogue.messages[candidate.turn].content

@@ -85,8 +85,8 @@ class Shard:
                     pooled[owner].append(Candidate(**row))
         return [Example(dialogue, tuple(found)) for dialogue, found in zip(dialogues, pooled, strict=True)]
 
-    def plus(self, folder: Folder) -> "Shard":
-        return replace(self, candidates=(*self.candidates, folder))
+    def plus(self, *folders: Folder) -> "Shard":
+        return replace(self, candidates=(*self.candidates, *folders))
 
     def only(self, folder: Folder) -> "Shard":
         return replace(self, candidates=(folder,))

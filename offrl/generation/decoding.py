@@ -18,6 +18,11 @@ class Decoding:
     seed: int = 0
 
 
+def top_k(count: int) -> tuple[Decoding, ...]:
+    """The paper's list: the greedy reply, then the beams."""
+    return (Decoding(), Decoding("beam", count - 1)) if count > 1 else (Decoding(),)
+
+
 @dataclass(frozen=True)
 class Prompt:
     id: str

@@ -50,7 +50,7 @@ class Dt(Method[Settings]):
             self.edges = (self.rule.threshold if threshold is None else threshold,)
         else:
             self.edges = tuple(index / bins for index in range(1, bins))
-        if not any(self.rule.score(c) > self.edges[-1] for s in shards for e in s.read() for c in e.candidates):
+        if not any(score > self.edges[-1] for shard in shards for score in self.values([shard], self.rule.score)):
             raise UserError(
                 f"No reply scores above {self.edges[-1]:g}, so the top reward token would never be trained. "
                 "Lower `threshold`, or set `edges: quantile`."

@@ -34,6 +34,8 @@ class Method(Objective, Generic[Settings]):
     ) -> None:
         self.settings, self.rule, self.model, self.renderer = settings, rule, model, model.renderer
         self._load_start = load_start
+        self.dropped = 0
+        """Rows left out so far because the reply alone fills the model."""
 
     @classmethod
     def markup(cls, settings: Any, base: Markup) -> Markup:
@@ -55,30 +57,27 @@ class Method(Objective, Generic[Settings]):
         """Derive cuts or bins from the training rows."""
 
     def values(self, shards: Sequence[Shard], measure: Callable[[Candidate], float]) -> list[float]:
-        return [measure(candidate) for example in examples_of(shards) for candidate in example.candidates]
+        return [measure(c) for example in examples_of(shards) for c in example.candidates if self.uses(c)]
+
+    def uses(self, candidate: Candidate) -> bool:
+        return True
 
     def turns(self, example: Example) -> list[Turn]:
         contexts = self.renderer.contexts(example.dialogue.messages)
-        turns = (self.rows(contexts[turn], candidates) for turn, candidates in example.by_turn().items())
+        turns = (self.rows(contexts[turn], list(filter(self.uses, found))) for turn, found in example.by_turn().items())
         return [rows for rows in turns if rows]
 
     def rows(self, context: Ids, candidates: list[Candidate]) -> Turn:
         return self.fitting(self.row(context, candidate) for candidate in candidates)
 
     def row(self, context: Ids, candidate: Candidate, reward_bin: int = -1) -> Row | None:
-        """Offline, even a reply that was cut off gets its end marker."""
-        end = self.renderer.end
-        reply = self.renderer.reply(candidate.text) if candidate.tokens is None else candidate.tokens
-        reply = reply if reply[-1:] == (end,) else (*reply, end)
+        reply = self.renderer.reply(candidate.text, candidate.tokens)
         return self.renderer.row(self.renderer.prompt(context, reward_bin), reply, self.rule.reward(candidate))
 
     def fitting(self, rows: Iterable[Row | None]) -> Turn:
         given = list(rows)
         self.dropped += given.count(None)
         return [row for row in given if row]
-
-    dropped = 0
-    """Rows left out so far because the reply alone fills the model."""
 
     def loss(self, outputs: Outputs, pack: Pack, totals: Totals) -> dict[str, Tensor]:
         return {"loss": -outputs["logprobs"]}

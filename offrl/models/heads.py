@@ -52,6 +52,10 @@ class CriticHeads(nn.Module):
         self.q = nn.ModuleList([QHead(size, vocabulary), QHead(size, vocabulary)])
         self.v = ValueHead(size)
 
+    @property
+    def twins(self) -> list[QHead]:
+        return [head for head in self.q if isinstance(head, QHead)]
+
     def forward(self, hidden: Tensor, pack: Pack, request: Request) -> Outputs:
         taken, reduced = zip(*(head(hidden, pack, request.head_reduce, request.columns) for head in self.q), strict=True)
         outputs = {"q": torch.stack(taken), "hidden": hidden.detach(), **self.v(hidden, pack, request)}

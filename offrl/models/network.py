@@ -1,6 +1,6 @@
 """The one forward pass: a language model's trunk over a pack, then its output layer and any head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from offrl.models.attention import TreeAttention, run_trunk
 from offrl.models.output_layer import Columns, OutputLayer, Reduce, restrict
-from offrl.tokens.packing import Pack
-from offrl.tokens.tree import Tree
+from offrl.tokens.packing import Pack, pack, partition
+from offrl.tokens.tree import Row, Tree
 
+PACK_TOKENS = {"cpu": 2048, "cuda": 16384}
 Outputs = dict[str, Tensor]
 """Named tensors: a plain dictionary, because ZeRO-3 must find them to set its backward hooks."""
 
@@ -69,6 +70,14 @@ class Network(nn.Module):
                 )
         outputs = {"logprobs": logprobs, "reduced": reduced, **(self.head(hidden, pack, request) if self.head else {})}
         return {name: value for name, value in outputs.items() if value is not None}
+
+    @torch.no_grad()
+    def over(self, dialogues: Sequence[Sequence[Row]], request: Request) -> Iterator[tuple[Pack, Outputs]]:
+        """Outputs for each dialogue's rows, in order, a pack at a time."""
+        device = self.lm.device
+        for turns in partition([[[row] for row in rows] for rows in dialogues], PACK_TOKENS[device.type]):
+            packed = pack(turns, device)
+            yield packed, self(packed, request)
 
     @torch.no_grad()
     def logits_of(self, pack: Pack, columns: Columns | None = None) -> Callable[[slice | Tensor], Tensor]:

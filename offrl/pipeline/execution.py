@@ -59,10 +59,11 @@ class Execution:
         with ExitStack() as stack:
             crew, role = None, resources.learner
             if works[0].collect:
-                from offrl.online.crew import Crew, GeneratorActor, ScorerActor
+                from offrl.online.actors import GeneratorActor, ScorerActor
+                from offrl.online.crew import Crew
 
                 log.info("Starting the actor loop; the engine is %s", _ENGINES[resources.engine])
-                generator = partial(GeneratorActor, *self._hardware, resources.engine)
+                generator = partial(GeneratorActor, *self._hardware, resources.engine, resources.generator.takes_turns)
                 scorer = partial(ScorerActor, *self._hardware, rule_of(plan.job), plan.encoder, plan.functions)
                 generators = stack.enter_context(self._runner.actors(resources.generator, generator))
                 scorers = stack.enter_context(self._runner.actors(resources.scorer, scorer))

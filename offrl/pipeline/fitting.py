@@ -19,7 +19,7 @@ from offrl.methods.registry import METHODS
 from offrl.models.card import Card
 from offrl.models.hardware import Hardware
 from offrl.models.language_model import LanguageModel
-from offrl.models.network import Network
+from offrl.models.network import PACK_TOKENS, Network
 from offrl.pipeline.work import TrainWork, markup_of, rule_of
 from offrl.storage.folder import Folder
 from offrl.training.backend import Backend, Optimisation, TorchBackend
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from offrl.online.crew import Crew
 
 log = logging.getLogger(__name__)
-_PACK_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
 @dataclass(frozen=True)
@@ -71,12 +70,12 @@ class Fitting:
             backend = DeepSpeedBackend(network, optimisation, hardware, self.zero)
         else:
             backend = TorchBackend(network, optimisation, hardware)
-        budget = self.job.compute.pack_tokens or _PACK_TOKENS[hardware.device.type]
+        budget = self.job.compute.pack_tokens or PACK_TOKENS[hardware.device.type]
         learner = Learner(network, method, backend, hardware.device, budget, getattr(settings, "dropout", False))
         return learner, method, optimisation
 
     def _course(self, work: TrainWork, learner: Learner, method: Method[Any]) -> Course:
-        card = Card(work.kind, method.renderer.markup, reward=self.job.reward.identity("kind"))
+        card = Card(work.kind, method.renderer.markup)
         parts: tuple[Any, Any, list[Shard], list[Shard], Card] = (method, learner, work.train, work.dev, card)
         if self.crew is None:
             return OfflineCourse(*parts)

@@ -10,7 +10,7 @@ from offrl.config import methods as config
 from offrl.config.job import BASE, BASELINES, Candidates, Job
 from offrl.corpus.shards import Shard
 from offrl.corpus.splits import Split
-from offrl.generation.decoding import Decoding
+from offrl.generation.decoding import Decoding, top_k
 from offrl.pipeline.steps import Call, Generate, Rank, Retrieve, Score, Settle, Step
 from offrl.pipeline.work import ShardWork, TrainWork, rule_of
 from offrl.rewards.encoders import Encoder
@@ -20,11 +20,6 @@ from offrl.storage.stage import Stage, fingerprint
 
 Work = TrainWork | ShardWork
 W = TypeVar("W", TrainWork, ShardWork)
-
-
-def top_k(count: int) -> tuple[Decoding, ...]:
-    """The paper's list: the greedy reply, then the beams."""
-    return (Decoding(), Decoding("beam", count - 1)) if count > 1 else (Decoding(),)
 
 
 def _model_identity(name: str) -> Any:

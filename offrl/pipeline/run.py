@@ -22,11 +22,10 @@ from offrl.pipeline.execution import Execution, waves
 from offrl.pipeline.planning import Plan, Planner
 from offrl.storage.folder import Folder
 from offrl.storage.lease import lease
-from offrl.storage.stage import read_versioned, write_versioned
+from offrl.storage.stage import RUN, read_versioned, write_versioned
 
 log = logging.getLogger(__name__)
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
-_MARKER = "run.json"
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,14 @@ def _check_folders(job: Job) -> None:
     out = Folder.at(job.out)
     if out.is_local and Path(out.uri).exists() and not Path(out.uri).is_dir():
         raise UserError(f"out: {out} is a file, not a folder.")
-    if out.has(_MARKER):
-        read_versioned(out, _MARKER)
+    if out.has(RUN):
+        read_versioned(out, RUN)
     elif taken := {"job.yaml", "models", "results.json", "report.html"} & set(out.children()):
         raise UserError(f"out: {out} is not a run folder, and a run would overwrite its {min(taken)}. Choose another.")
     if f"{out}/".startswith(f"{Folder.at(job.data.path)}/"):
         raise UserError(f"out: {out} lies inside data.path, where its files would be read as chats. Choose another.")
     for other in map(Folder.at, job.reuse):
-        if not other.has(_MARKER):
+        if not other.has(RUN):
             raise UserError(f"reuse: {other} is not a run folder.")
 
 
@@ -103,11 +102,14 @@ def run(source: JobSource, overrides: Sequence[str] = ()) -> dict[str, Any]:
             require_model(job.model, "model")
             require_model(plan.encoder.name, "reward.encoder")
         with lease(out):
-            write_versioned(out, _MARKER, {})
+            if not out.has(RUN):
+                write_versioned(out, RUN, {})
             out.write("job.yaml", dump_job(job))
             _store_dialogues(plan, out / "dialogues")
             if pending:
                 _execute(ready, out)
             from offrl.pipeline.reporting import publish_results
 
-            return publish_results(plan, ready.resources, out)
+            results = publish_results(plan, out)
+        log.info("The report is %s/report.html, and the models are in %s/models", out, out)
+        return results

@@ -10,6 +10,8 @@ from offrl.storage.folder import Folder
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+RUN = "run.json"
+"""Marks a run folder, and says which stage each folder under models/ came from."""
 
 
 def fingerprint(*parts: Any) -> str:
@@ -55,11 +57,6 @@ class Stage:
 
     def finished(self) -> bool:
         return self.folder.has(MANIFEST) and not self.damaged()
-
-    def reopen(self) -> None:
-        """Drop what is damaged, so that it is made again."""
-        for name in [*self.damaged(), MANIFEST]:
-            self.folder.remove(name)
 
     def publish(self, files: list[str], **facts: Any) -> None:
         sizes = self.folder.sizes()

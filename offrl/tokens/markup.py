@@ -58,7 +58,7 @@ class Renderer:
         ids = self._text.token_to_id
         self._start: int = ids(_START)
         self._edges = {r: (ids(f"<_{_SPEAKERS[r]}_start_>"), ids(f"<_{_SPEAKERS[r]}_end_>")) for r in markup.roles}
-        self._rewards: list[int] = [ids(marker) for marker in markup.reward_markers]
+        self.rewards: list[int] = [ids(marker) for marker in markup.reward_markers]
         self._open, self.end = self._edges[ASSISTANT]
         self.size: int = self._text.get_vocab_size()
         self._special = {index for index, token in self._text.get_added_tokens_decoder().items() if token.special}
@@ -78,12 +78,12 @@ class Renderer:
         if message.role not in self._edges:
             return ()
         start, end = self._edges[message.role]
-        marked = self._rewards[-1:] if self.markup.mark_history and message.role == ASSISTANT else []
+        marked = self.rewards[-1:] if self.markup.mark_history and message.role == ASSISTANT else []
         return (*marked, start, *self.encode(message.content), end)
 
     def contexts(self, messages: Sequence[Message]) -> list[Ids]:
         """The windowed context before each message, and then after the last."""
-        room = self._window - 1 - bool(self._rewards)
+        room = self._window - 1 - bool(self.rewards)
         context: Ids = (self._start,)
         kept: list[int] = []
         contexts = [context]
@@ -101,18 +101,20 @@ class Renderer:
         return contexts
 
     def prompt(self, context: Ids, reward_bin: int = -1) -> Ids:
-        return (*context, self._rewards[reward_bin], self._open) if self._rewards else (*context, self._open)
+        return (*context, self.rewards[reward_bin], self._open) if self.rewards else (*context, self._open)
 
     def without_rewards(self, prompt: Ids) -> Ids:
-        return tuple(token for token in prompt if token not in self._rewards)
+        return tuple(token for token in prompt if token not in self.rewards)
 
-    def reply(self, text: str) -> Ids:
-        return (*self.encode(text), self.end)
+    def reply(self, text: str, tokens: Ids | None = None) -> Ids:
+        """With its end marker, even if it was cut off. `tokens` are the ids as generated, where there are any."""
+        tokens = self.encode(text) if tokens is None else tokens
+        return tokens if tokens[-1:] == (self.end,) else (*tokens, self.end)
 
     def row(self, prompt: Ids, reply: Ids, reward: float = 0.0) -> Row | None:
         """The oldest context gives way to the reply. None if the reply leaves no room for a prompt."""
         room = self.positions - len(reply)
-        return Row(prompt[-room:], reply, reward) if room > 1 + bool(self._rewards) else None
+        return Row(prompt[-room:], reply, reward) if room > 1 + bool(self.rewards) else None
 
     def trunk(self, messages: Sequence[Message]) -> list[Row | None]:
         """A row for each customer and agent message, so that every token of theirs is a target once."""

@@ -42,7 +42,7 @@ class Tree:
         return np.flatnonzero(self.ends[: node + 1] > node)
 
 
-def _shared(left: Ids, right: Ids) -> int:
+def shared_length(left: Ids, right: Ids) -> int:
     """The length of the common prefix, by bisection so that the comparisons run in C."""
     low, high = 0, min(len(left), len(right))
     while low < high:
@@ -62,7 +62,7 @@ def grow(sequences: Sequence[Ids], tails: Sequence[int] | None = None) -> Tree:
     # Sorted order is pre-order: each sequence branches off the one before it.
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence = sequences[index]
-        shared = _shared(previous, sequence)
+        shared = shared_length(previous, sequence)
         for node in path[shared:]:
             ends[node] = len(tokens)
         path[shared:] = range(len(tokens), len(tokens) + len(sequence) - shared)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from offrl.tokens.packing import Turn
 _OPEN_SHARDS = 64
 """Dialogues are mixed within this many shards at a time, which bounds a worker's memory."""
 
+T = TypeVar("T")
 Place = tuple[int, int]
 """A shard's index, and a dialogue's index within it."""
 
@@ -21,11 +23,12 @@ Place = tuple[int, int]
 @dataclass(frozen=True)
 class Dataset:
     sizes: list[int]
-    turns: Callable[[int, int], list[Turn]]
+    get: Callable[[int, int], Any]
+    """What the dialogue at a place was rendered to: for training, its turns."""
     passes: int = 1
 
     @classmethod
-    def of_shards(cls, shards: Sequence[Shard], render: Callable[[Example], list[Turn]]) -> "Dataset":
+    def of_shards(cls, shards: Sequence[Shard], render: Callable[[Example], Any]) -> "Dataset":
         read = lru_cache(_OPEN_SHARDS)(lambda index: shards[index].read())
         return cls([shard.size for shard in shards], lambda shard, index: render(read(shard)[index]))
 
@@ -51,5 +54,5 @@ class Dataset:
             yield from batches(self.shuffled(seed, epoch, repeat), batch)
 
 
-def batches(places: Iterator[Place], size: int) -> Iterator[list[Place]]:
-    return iter(lambda: list(islice(places, size)), [])
+def batches(items: Iterator[T], size: int) -> Iterator[list[T]]:
+    return iter(lambda: list(islice(items, size)), [])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from offrl.errors import UserError
-from offrl.models.network import Network, Outputs
+from offrl.models.network import Network, Outputs, Request
 from offrl.tokens.packing import Pack, Turn, pack, partition
 from offrl.training.backend import Backend
 from offrl.training.dataset import Dataset, Place, batches
@@ -34,7 +34,7 @@ class Learner:
 
     def share(self, dataset: Dataset, places: Sequence[Place]) -> list[list[Turn]]:
         """This worker's dialogues among `places`."""
-        return [dataset.turns(*place) for place in places[self.group.rank :: self.group.size]]
+        return [dataset.get(*place) for place in places[self.group.rank :: self.group.size]]
 
     def _packs(self, dialogues: Sequence[list[Turn]]) -> Iterator[tuple[Pack, bool]]:
         """Packs, and whether each counts. ZeRO needs every worker to run the same number, so some are filler."""
@@ -75,13 +75,13 @@ class Learner:
         self.objective.after_step(self.backend.gathered)
         return {**metrics, "gradient_norm": norm, "lr": rate}
 
-    def infer(self, dataset: Dataset) -> Iterator[tuple[Pack, Outputs]]:
+    def infer(self, dataset: Dataset, request: Request | None = None) -> Iterator[tuple[Pack, Outputs]]:
         """This worker's packs, in order, with their outputs over the whole vocabulary. Read it to its end."""
         self.network.eval()
         for places in batches(dataset.places(), _READ_AT_ONCE * self.group.size):
             for one, counts in self._packs(self.share(dataset, places)):
                 with torch.no_grad():
-                    outputs = self.backend.forward(one, self.objective.request(one, None))
+                    outputs = self.backend.forward(one, request or self.objective.request(one, None))
                 if counts:
                     yield one, outputs
 

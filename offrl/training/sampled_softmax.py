@@ -21,7 +21,7 @@ class ColumnSampler:
     def __init__(self, size: int, vocabulary: int, dataset: Dataset) -> None:
         counts: Counter[int] = Counter()
         for place in islice(dataset.places(), _COUNTED_DIALOGUES):
-            counts.update(token for turn in dataset.turns(*place) for row in turn for token in row.reply)
+            counts.update(token for turn in dataset.get(*place) for row in turn for token in row.reply)
         self._common = {token for token, _ in counts.most_common(size // 2)}
         self._size, self._vocabulary = size, vocabulary
 

@@ -1,0 +1,3 @@
+from offrl.cli.app import main
+
+main()

@@ -1,0 +1,30 @@
+"""What the command line prints for people."""
+
+import logging
+import sys
+from typing import Any
+
+
+class _ToStandardError(logging.Handler):
+    """Looks the stream up each time, because a progress bar replaces it while it is drawn."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+
+
+def log_to_terminal() -> None:
+    logger = logging.getLogger("offrl")
+    logger.handlers, logger.propagate = [_ToStandardError()], False
+    logger.setLevel(logging.INFO)
+
+
+def print_results(results: dict[str, Any]) -> None:
+    from offrl.evaluation.tables import headline
+
+    for table in headline(results):
+        rows = [table.header, *table.rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        print(f"\n{table.title}")
+        for row in rows:
+            print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(f"\n{results['verdict']['text']}")

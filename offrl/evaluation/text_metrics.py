@@ -1,0 +1,38 @@
+"""Overlap between a reply and the gold reply, and variety among replies."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from types import SimpleNamespace
+
+from nltk import PorterStemmer, word_tokenize
+from nltk.translate.meteor_score import single_meteor_score
+from sacrebleu import BLEU
+
+_BLEU = BLEU(smooth_method="none", effective_order=False)
+_STEMMER = SimpleNamespace(stem=lru_cache(1 << 16)(PorterStemmer().stem))
+_NO_SYNONYMS = SimpleNamespace(synsets=lambda word: [])
+"""WordNet is a separate download, and scores must not depend on whether a machine has it."""
+
+
+def bleu(candidate: str, gold: str) -> float:
+    return float(_BLEU.corpus_score([candidate], [[gold]]).score / 100)
+
+
+@lru_cache(1 << 16)
+def _words(text: str) -> list[str]:
+    return list(word_tokenize(text, preserve_line=True))
+
+
+def meteor(candidate: str, gold: str) -> float:
+    return float(single_meteor_score(_words(gold), _words(candidate), stemmer=_STEMMER, wordnet=_NO_SYNONYMS))
+
+
+def diversity(replies: Sequence[str]) -> dict[str, float]:
+    """The shares of replies and of word pairs that are distinct. Both fall as the test set grows."""
+    words = [reply.lower().split() for reply in replies]
+    pairs = [pair for reply in words for pair in zip(reply, reply[1:], strict=False)]
+    return {
+        "distinct_replies": len(set(map(tuple, words))) / len(words),
+        "distinct_bigrams": len(set(pairs)) / max(1, len(pairs)),
+        "words": sum(map(len, words)) / len(words),
+    }

@@ -1,0 +1,52 @@
+"""Any trained model as a ranker of given candidates."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from offrl.corpus.dialogue import RANK_SCORE, Example
+from offrl.models.card import Card
+from offrl.models.critic import Critic
+from offrl.models.hardware import Hardware, pack_weights
+from offrl.models.language_model import LanguageModel
+from offrl.models.network import Network, Request
+from offrl.storage.folder import Folder
+from offrl.tokens.tree import Row
+
+
+class Ranker:
+    """A language model scores a reply by its log-probability, and a critic by its value before the end marker."""
+
+    def __init__(self, path: Path, hardware: Hardware) -> None:
+        card = Card.read(Folder.at(path))
+        critic = Critic.load(path, card.markup, hardware) if card.guide else None
+        model = critic.model if critic else LanguageModel.load(path, card.markup, hardware)
+        self._guide, self._renderer = card.guide, model.renderer
+        self._network = Network(model.lm, model.flat, critic.heads if critic else None)
+        if not model.flat:
+            pack_weights(model.lm)
+
+    def scores(self, dialogues: Sequence[Sequence[Row]]) -> list[float]:
+        scores: list[float] = []
+        for pack, outputs in self._network.over(dialogues, Request(logprobs=self._guide is None)):
+            if self._guide is None:
+                scores += pack.row_sums(outputs["logprobs"]).tolist()
+            else:
+                scores += (outputs["value"] if self._guide.rank_by == "v" else outputs["q"].amin(0))[pack.last].tolist()
+        return scores
+
+    def _rows(self, example: Example) -> list[Row | None]:
+        renderer = self._renderer
+        contexts = renderer.contexts(example.dialogue.messages)
+        return [renderer.row(renderer.prompt(contexts[c.turn]), renderer.reply(c.text, c.tokens)) for c in example.candidates]
+
+    def rank(self, examples: Sequence[Example]) -> list[Example]:
+        rows = [self._rows(example) for example in examples]
+        scores = iter(self.scores([list(filter(None, found)) for found in rows]))
+        ranked = []
+        for example, found in zip(examples, rows, strict=True):
+            pairs = zip(example.candidates, (next(scores) if row else -torch.inf for row in found), strict=True)
+            ranked.append(Example(example.dialogue, tuple(replace(c, measures=c.measures | {RANK_SCORE: s}) for c, s in pairs)))
+        return ranked

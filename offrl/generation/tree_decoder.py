@@ -1,0 +1,125 @@
+"""Our own engine: all the prompts of a batch decode together over one cache."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from offrl.generation.cursors import Cursor, FlatCursor, Prefill, TreeCursor
+from offrl.generation.decoding import Decoding, Prompt
+from offrl.generation.search import Limits, beam_search, draw, unroll
+from offrl.models.card import Card
+from offrl.models.critic import Critic
+from offrl.models.hardware import Hardware, pack_weights
+from offrl.models.language_model import LanguageModel
+from offrl.models.network import Network, Request
+from offrl.storage.folder import Folder
+from offrl.storage.stage import stable_seed
+from offrl.tokens.tree import Ids, Row, shared_length
+
+_CPU_BYTES = 600 << 20
+_GUIDED_TOP = 20
+"""A critic's values mean little for tokens that the policy never takes, so samples come from this many."""
+
+
+class _Frontier:
+    def __init__(self, cursors: list[Cursor], logits: Callable[[list[Cursor]], Tensor], banned: Tensor) -> None:
+        self._cursors, self._logits, self._banned = cursors, logits, banned
+
+    def allowed(self) -> Tensor:
+        return self._logits(self._cursors).index_fill_(1, self._banned, -torch.inf)
+
+    def best(self, count: int) -> tuple[Tensor, Tensor]:
+        logprobs = self._logits(self._cursors).log_softmax(1).index_fill_(1, self._banned, -torch.inf)
+        values, tokens = logprobs.topk(min(count, logprobs.shape[1]))
+        return values, tokens
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> None:
+        for cursor in self._cursors:
+            cursor.advance(parents, tokens)
+
+
+def _tune_for_decoding(model: LanguageModel) -> None:
+    layer = model.lm.get_output_embeddings()
+    if layer.weight.dtype != torch.float32 and not model.flat:
+        # Softmax ignores a shift, and GPT-2's logits sit near -100, where bf16 steps by 0.5.
+        layer.weight = nn.Parameter((layer.weight.float() - layer.weight.float().mean(0)).to(layer.weight.dtype))
+    if not model.flat:
+        pack_weights(model.lm)
+
+
+class TreeDecoder:
+    def __init__(self, path: Path, hardware: Hardware, cache_bytes: int | None = None) -> None:
+        self._hardware, self._cache_bytes = hardware, cache_bytes
+        self.load_weights(path)
+
+    def load_weights(self, path: Path) -> None:
+        card = Card.read(Folder.at(path))
+        model = LanguageModel.load(path, card.markup, self._hardware)
+        self.renderer, self._network = model.renderer, Network(model.lm, model.flat)
+        self._eta = card.guide.eta if card.guide else 0
+        self._critic = Critic.load(path, card.markup, self._hardware) if self._eta else None
+        self._models = [model, *([self._critic.model] if self._critic else [])]
+        for each in self._models:
+            _tune_for_decoding(each)
+        self._banned = torch.tensor(self.renderer.banned(model.vocabulary), device=self._hardware.device)
+        self._limits = Limits(self.renderer.end, card.markup.max_new_tokens, self._hardware.device)
+
+    def logprobs(self, rows: Sequence[Row]) -> list[list[float]]:
+        return [row for pack, out in self._network.over([rows], Request()) for row in pack.by_row(out["logprobs"])]
+
+    def _logits(self, cursors: list[Cursor]) -> Tensor:
+        """With a critic, log π + η(Q − V), less the terms that are the same for every token."""
+        logits = cursors[0].logits()
+        return logits.add_(self._critic.q(cursors[1].hidden), alpha=self._eta) if self._critic else logits
+
+    def _batches(self, prompts: Sequence[Prompt], width: int) -> Iterator[Sequence[Prompt]]:
+        """Runs of prompts whose keys, values and logits fit the budget."""
+        model, budget = self._models[0], self._cache_bytes or self._hardware.spare_bytes(_CPU_BYTES)
+        token = 2 * model.lm.config.num_hidden_layers * model.hidden_size * self._hardware.dtype.itemsize
+        hypothesis = token * self._limits.length + 8 * model.vocabulary
+        start = used = 0
+        for index, prompt in enumerate(prompts):
+            shared = shared_length(prompts[index - 1].tokens, prompt.tokens) if index > start else 0
+            # Twice for a prompt's tokens, since groups are padded and may repeat a trunk.
+            used += len(self._models) * (2 * token * (len(prompt.tokens) - shared) + width * hypothesis)
+            if used >= budget or index == len(prompts) - 1:
+                yield prompts[start : index + 1]
+                start, used = index + 1, 0
+
+    @torch.inference_mode()
+    def generate(self, prompts: Sequence[Prompt], decodings: Sequence[Decoding]) -> list[list[Ids]]:
+        replies: list[list[Ids]] = []
+        for batch in self._batches(prompts, max(decoding.count for decoding in decodings)):
+            tokens = [prompt.tokens for prompt in batch]
+            prefills = [None if model.flat else Prefill.run(model.lm, tokens) for model in self._models]
+            found: list[list[Ids]] = [[] for _ in batch]
+            for decoding in decodings:
+                slots = len(batch) * decoding.count * self._limits.length
+                cursors: list[Cursor] = [
+                    TreeCursor(model.lm, prefill, slots) if prefill else FlatCursor(model.lm, tokens)
+                    for model, prefill in zip(self._models, prefills, strict=True)
+                ]
+                for index, reply in enumerate(self._search(_Frontier(cursors, self._logits, self._banned), batch, decoding)):
+                    found[index // decoding.count].append(reply)
+            replies += found
+        return replies
+
+    def _search(self, frontier: _Frontier, prompts: Sequence[Prompt], decoding: Decoding) -> list[Ids]:
+        limits, shape = self._limits, (len(prompts), decoding.count)
+        if decoding.search == "beam":
+            return beam_search(frontier, *shape, limits)
+        if decoding.search == "greedy":
+            return unroll(frontier, lambda _, live: frontier.allowed().argmax(1)[:, None].expand_as(live), shape, limits)
+        generators = (torch.Generator().manual_seed(stable_seed(decoding.seed, prompt.id)) for prompt in prompts)
+        uniforms = torch.cat([1 - torch.rand(decoding.count, limits.length, generator=g) for g in generators])
+        uniforms = uniforms.to(limits.device)
+
+        def sample(step: int, live: Tensor) -> Tensor:
+            logits = frontier.allowed().div_(decoding.temperature)
+            if self._critic:
+                logits.masked_fill_(logits < logits.topk(_GUIDED_TOP).values[:, -1:], -torch.inf)
+            return draw(logits, uniforms[live, step])
+
+        return unroll(frontier, sample, shape, limits)

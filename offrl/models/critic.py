@@ -1,0 +1,40 @@
+"""ILQL's trained critic, as stored in a model's `critic` folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from offrl.models.card import CRITIC
+from offrl.models.hardware import Hardware
+from offrl.models.heads import CriticHeads
+from offrl.models.language_model import LanguageModel
+from offrl.tokens.markup import Markup
+
+_HEADS = "heads.safetensors"
+
+
+def save_critic(path: Path, model: LanguageModel, trunk: dict[str, Tensor], heads: dict[str, Tensor]) -> None:
+    model.save(path / CRITIC, trunk)
+    save_file({name: value.cpu() for name, value in heads.items()}, path / CRITIC / _HEADS)
+
+
+@dataclass(frozen=True)
+class Critic:
+    model: LanguageModel
+    heads: CriticHeads
+    """Its Q heads are the Polyak targets."""
+
+    @classmethod
+    def load(cls, path: Path, markup: Markup, hardware: Hardware) -> "Critic":
+        model = LanguageModel.load(path / CRITIC, markup, hardware)
+        heads = CriticHeads(model.hidden_size, model.vocabulary)
+        heads.load_state_dict(load_file(path / CRITIC / _HEADS))
+        return cls(model, heads.to(hardware.device, hardware.dtype))
+
+    def q(self, hidden: Tensor) -> Tensor:
+        """[M, V] the smaller of the twin values for every next token."""
+        first, second = self.heads.twins
+        return torch.minimum(first.every_action(hidden), second.every_action(hidden))

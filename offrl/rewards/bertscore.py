@@ -1,0 +1,108 @@
+"""BERTScore (Zhang et al. 2020): baseline-rescaled F1, without IDF."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModel, AutoTokenizer
+
+from offrl.errors import UserError
+from offrl.models.hardware import Hardware, pack_weights
+from offrl.models.language_model import positions_of, pretrained
+from offrl.rewards.encoders import Encoder
+
+_MAX_TOKENS = 512
+_BATCH_TOKENS = {"cpu": 768, "cuda": 65536}
+_CPU_CACHE_BYTES = 500 << 20
+
+
+@dataclass(frozen=True)
+class Embedded:
+    vectors: Tensor
+    """[tokens, D], of unit length."""
+    counted: Tensor
+    """[tokens] false for the encoder's own start and end tokens, which are match targets only."""
+
+
+def greedy_f1(cosines: Tensor, counted: tuple[Tensor, Tensor]) -> Tensor:
+    """Raw F from cosines [pairs, candidate tokens, gold tokens], with padding at -1 or below."""
+    precision, recall = (
+        cosines.amax(axis).where(mask, 0).sum(1) / mask.sum(1) for axis, mask in zip((2, 1), counted, strict=True)
+    )
+    return (2 * precision * recall / (precision + recall)).nan_to_num(0)
+
+
+def _by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+    """Indices in batches of nearly equal length, so that little is padding."""
+    order, start = sorted(range(len(lengths)), key=lambda index: -lengths[index]), 0
+    while start < len(order):
+        count = max(1, budget // max(1, lengths[order[start]]))
+        yield order[start : start + count]
+        start += count
+
+
+class BertScore:
+    def __init__(self, encoder: Encoder, hardware: Hardware, cache_bytes: int | None = None) -> None:
+        config = pretrained(AutoConfig, encoder.name)
+        if encoder.layer > config.num_hidden_layers:
+            raise UserError(f"The encoder {encoder.name} has {config.num_hidden_layers} layers, so no layer {encoder.layer}.")
+        config.num_hidden_layers = encoder.layer
+        self._model = pretrained(AutoModel, encoder.name, config=config, dtype=hardware.dtype).to(hardware.device)
+        pack_weights(self._model)
+        self._tokenizer = pretrained(AutoTokenizer, encoder.name, split_special_tokens=True)
+        # RoBERTa counts positions from just past its padding id.
+        skipped = getattr(getattr(self._model, "embeddings", None), "padding_idx", -1) + 1
+        self._limit = min(_MAX_TOKENS, positions_of(config) - skipped)
+        self._baseline, self._device = encoder.baseline, hardware.device
+        self._cache: OrderedDict[str, Embedded] = OrderedDict()
+        self._room = cache_bytes or hardware.spare_bytes(_CPU_CACHE_BYTES)
+
+    def tokenise(self, texts: Sequence[str]) -> tuple[list[list[int]], list[list[int]]]:
+        """Ids, and which of them the encoder added. The space makes a first word look like any other."""
+        options = {"truncation": True, "max_length": self._limit, "return_special_tokens_mask": True}
+        found = self._tokenizer([f" {text}" for text in texts], **options)
+        return found["input_ids"], found["special_tokens_mask"]
+
+    def _embed(self, texts: list[str]) -> None:
+        ids, added = self.tokenise(texts)
+        for batch in _by_length(list(map(len, ids)), _BATCH_TOKENS[self._device.type]):
+            tokens = pad_sequence([torch.tensor(ids[index]) for index in batch], True, -1).to(self._device)
+            padded = tokens.where(tokens >= 0, self._tokenizer.pad_token_id or 0)
+            hidden = self._model(input_ids=padded, attention_mask=tokens >= 0).last_hidden_state
+            for index, vectors in zip(batch, F.normalize(hidden.float(), dim=2), strict=True):
+                entry = Embedded(vectors[: len(ids[index])].clone(), torch.tensor(added[index]) == 0)
+                self._cache[texts[index]] = entry
+                self._room -= entry.vectors.nbytes
+
+    def _padded(self, texts: Sequence[str]) -> tuple[Tensor, Tensor, Tensor]:
+        entries = [self._cache[text] for text in texts]
+        vectors = pad_sequence([entry.vectors for entry in entries], True)
+        return vectors, vectors.any(2), pad_sequence([entry.counted for entry in entries], True).to(self._device)
+
+    def _raw(self, pairs: list[tuple[str, str]]) -> dict[tuple[str, str], float]:
+        texts = dict.fromkeys(text for pair in pairs for text in pair)
+        if new := [text for text in texts if text not in self._cache]:
+            self._embed(new)
+        raw: dict[tuple[str, str], float] = {}
+        lengths = [max(len(self._cache[text].counted) for text in pair) for pair in pairs]
+        for batch in _by_length(lengths, 4 * _BATCH_TOKENS[self._device.type]):
+            chosen = [pairs[index] for index in batch]
+            (left, in_left, counted_left), (right, in_right, counted_right) = map(self._padded, zip(*chosen, strict=True))
+            cosines = (left @ right.mT).where(in_left[:, :, None] & in_right[:, None], -1)
+            raw.update(zip(chosen, greedy_f1(cosines, (counted_left, counted_right)).tolist(), strict=True))
+        for text in texts:
+            self._cache.move_to_end(text)
+        while self._room < 0:
+            self._room += self._cache.popitem(last=False)[1].vectors.nbytes
+        return raw
+
+    @torch.inference_mode()
+    def __call__(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
+        """For each (candidate, gold). Raw F is 0 if either is empty."""
+        stripped = [(candidate.strip(), gold.strip()) for candidate, gold in pairs]
+        raw = self._raw([pair for pair in dict.fromkeys(stripped) if all(pair) and pair[0] != pair[1]])
+        return [(raw.get(pair, float(all(pair))) - self._baseline) / (1 - self._baseline) for pair in stripped]

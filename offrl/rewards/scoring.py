@@ -1,0 +1,57 @@
+"""BERTScore for candidates, in the hardware's precision, with close calls settled in fp32."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from offrl.corpus.dialogue import Candidate, Example
+from offrl.models.hardware import Hardware
+from offrl.rewards.bertscore import BertScore
+from offrl.rewards.encoders import Encoder
+
+_MARGIN = 0.02
+"""How near the threshold a bf16 score must be for its click to be in doubt."""
+
+
+def _rescored(
+    examples: Sequence[Example], wanted: Callable[[Candidate], bool], metric: Callable[[], BertScore], rough: bool
+) -> list[Example]:
+    pairs = [(c.text, example.gold(c)) for example in examples for c in example.candidates if wanted(c)]
+    scores = iter(metric()(pairs) if pairs else ())
+
+    def scored(candidate: Candidate) -> Candidate:
+        return replace(candidate, bertscore=next(scores), approximate=rough) if wanted(candidate) else candidate
+
+    return [Example(example.dialogue, tuple(map(scored, example.candidates))) for example in examples]
+
+
+class Scorer:
+    def __init__(self, encoder: Encoder, hardware: Hardware) -> None:
+        self._encoder, self._hardware, self._rough = encoder, hardware, hardware.dtype != torch.float32
+
+    @cached_property
+    def fast(self) -> BertScore:
+        return BertScore(self._encoder, self._hardware)
+
+    @cached_property
+    def _exact(self) -> BertScore:
+        return BertScore(self._encoder, replace(self._hardware, dtype=torch.float32))
+
+    def score(self, examples: Sequence[Example]) -> list[Example]:
+        return _rescored(examples, lambda _: True, lambda: self.fast, self._rough)
+
+    def settle(self, examples: Sequence[Example], threshold: float) -> list[Example]:
+        def in_doubt(candidate: Candidate) -> bool:
+            return candidate.approximate and abs((candidate.bertscore or 0) - threshold) < _MARGIN
+
+        return _rescored(examples, in_doubt, lambda: self._exact, False)
+
+    def pairs(self, pairs: Sequence[tuple[str, str]], threshold: float) -> list[float]:
+        """Settled scores for (candidate, gold) texts."""
+        scores = self.fast(pairs)
+        if doubtful := [index for index, score in enumerate(scores) if self._rough and abs(score - threshold) < _MARGIN]:
+            for index, score in zip(doubtful, self._exact([pairs[index] for index in doubtful]), strict=True):
+                scores[index] = score
+        return scores
