@@ -6,5 +6,5 @@ base: {epochs: 2, lr: 5.0e-4, batch: 4, warmup: 0.03, schedule: linear, softmax_
 candidates: {count: 5, search: beam, share: 0.2}
 reward: {kind: bertclick, threshold: 0.6, encoder: FacebookAI/roberta-large}
 methods:
-  tf_top: {epochs: 1, lr: 1.0e-4, softmax_sample: 4096}
+  tf_top: {epochs: 1, lr: 1.0e-4, warmup: 0.1, softmax_sample: 4096}
 evaluate: {top_k: 1}

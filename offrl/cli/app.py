@@ -6,6 +6,7 @@ import signal
 import sys
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 Data = Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or URI of dialogues.")]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder, such as runs/demo/models/dt.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the job.")]
 Encoder = Annotated[str | None, typer.Option(help="BERTScore's encoder: a hub name or a folder.")]
 Layer = Annotated[int | None, typer.Option(help="The encoder's layer, if BERTScore has none tuned for it.")]
 Baseline = Annotated[float | None, typer.Option(help="The raw F that is rescaled to 0.")]
@@ -48,7 +50,7 @@ def _reward(precision: str, saved: dict[str, Any], **given: Any) -> Any:
 @app.command()
 def run(
     job: Annotated[str, typer.Argument(metavar="JOB", help="A job file.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it.")] = None,
+    overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and what would be reused.")] = False,
 ) -> None:
     """Run or resume a job."""
@@ -59,6 +61,18 @@ def run(
             print(ready.describe())
     else:
         print_results(pipeline.run(job, overrides or ()))
+
+
+@app.command()
+def demo(overrides: Overrides = None) -> None:
+    """Run the whole job on synthetic chats, under ./runs."""
+    from offrl.corpus.synthetic import synthetic_dialogues
+    from offrl.storage.folder import Folder
+
+    lines = (json.dumps(dialogue.as_dict()) + "\n" for dialogue in synthetic_dialogues(200))
+    Folder.at("runs").write("demo-chats.jsonl", "".join(lines))
+    log.info("The demo's chats are synthetic, so its figures say nothing about real logs")
+    run(str(Path(__file__).with_name("demo.yaml")), overrides)
 
 
 @app.command()

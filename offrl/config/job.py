@@ -73,7 +73,8 @@ class Evaluate(Section):
     split: Literal["test", "dev"] = "test"
     top_k: Annotated[Count, Field(le=64)] = 5
     rankers: tuple[str, ...] | None = None
-    resamples: Annotated[Count, Field(ge=100)] = 10_000
+    ranked: Annotated[Count, Field(ge=2, le=64)] = 5
+    resamples: Annotated[Count, Field(ge=1000)] = 10_000
 
 
 class Compute(Section):
@@ -138,8 +139,6 @@ class Job(Section):
         for label in self.evaluate.rankers or ():
             if label not in (labels := [BASE, *self.methods]):
                 raise ValueError(f"evaluate.rankers: the job has no method `{label}`. {suggestion(label, labels)}")
-        if self.evaluate.rankers and self.evaluate.top_k == 1:
-            raise ValueError("evaluate.rankers: ranking needs evaluate.top_k of 2 or more.")
         if self.seeds and len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds: a seed is listed twice.")
         return self

@@ -1,7 +1,6 @@
 """A corpus as train, dev and test shards."""
 
 import heapq
-import logging
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,8 +12,6 @@ from offrl.corpus.shards import Shard, examples_of, write_dialogues
 from offrl.errors import UserError
 from offrl.storage.folder import Folder
 from offrl.storage.stage import fingerprint, stable_seed
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -67,8 +64,8 @@ def hashed_split(dialogue: Dialogue, shares: dict[str, float]) -> str:
 
 def split_corpus(
     place: str, folder: Folder, shard_size: int, shares: dict[str, float], limits: dict[str, int]
-) -> dict[str, Split]:
-    """A split that no file is named after is cut from the training dialogues, by `shares`."""
+) -> tuple[dict[str, Split], Counter[str]]:
+    """The splits, and what was read. A split that no file is named after is cut from train, by `shares`."""
     files = sources(place)
     named = {source.split for source in files}
     if {None, "train"} <= named:
@@ -86,12 +83,13 @@ def split_corpus(
         elif splits[name].dialogues != limits.get(name):
             splits[name].add(dialogue)
     if not counts["agent turns"]:
-        raise UserError(f"{place} has no agent turn: no message has the role `assistant`, so there is nothing to learn.")
+        raise UserError(
+            f"{place} has no agent turn: no message has the role `assistant`, so there is nothing to learn."
+        )
     for name, split in splits.items():
         if not split.close().dialogues:
             raise UserError(
                 f"The {name} split of {place} has no dialogue with an agent turn (read: {describe(counts)}). "
                 "Add dialogues, or give files named train, dev and test."
             )
-    log.info("Read %s", describe(counts))
-    return splits
+    return splits, counts

@@ -4,6 +4,7 @@ import logging
 import os
 import pickle
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -93,16 +94,18 @@ class OnRay:
     def map(self, role: Role, worker: Callable[[], Callable[[Any], Any]], items: Sequence[Any]) -> Iterator[Any]:
         # One block for each item, or a small job would reach only one actor.
         dataset = ray.data.from_items([pickle.dumps(item) for item in items], override_num_blocks=len(items))
-        results = dataset.map_batches(
-            _Host,
-            fn_constructor_args=(role, self._mailbox, worker),
-            batch_size=None,
-            compute=ray.data.ActorPoolStrategy(size=min(role.workers, len(items)), max_tasks_in_flight_per_actor=1),
-            num_cpus=role.cpus,
-            num_gpus=role.gpus,
-            max_restarts=_RETRIES,
-            max_task_retries=_RETRIES,
-        )
+        # The retry limits are deprecated, but without them a shard that kills its actor is tried for ever.
+        with warnings.catch_warnings(action="ignore"):
+            results = dataset.map_batches(
+                _Host,
+                fn_constructor_args=(role, self._mailbox, worker),
+                batch_size=None,
+                compute=ray.data.ActorPoolStrategy(size=min(role.workers, len(items)), max_tasks_in_flight_per_actor=1),
+                num_cpus=role.cpus,
+                num_gpus=role.gpus,
+                max_restarts=_RETRIES,
+                max_task_retries=_RETRIES,
+            )
         for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
             yield from (_raised(pickle.loads(result)) for result in batch["result"])
 

@@ -59,7 +59,9 @@ def plan_resources(compute: Compute, cores: int, present: int) -> Resources:
     """`present` is the number of GPUs that exist."""
     gpus = present if compute.gpus is None else compute.gpus
     if gpus > present:
-        raise UserError(f"compute.gpus asks for {gpus} GPU(s), but there are {present}. Leave it out to use what exists.")
+        raise UserError(
+            f"compute.gpus asks for {gpus} GPU(s), but there are {present}. Leave it out to use what exists."
+        )
     if compute.runner == "in-process":
         if (compute.workers or 1) > 1 or compute.zero:
             raise UserError("compute.runner=in-process is one worker without DeepSpeed: drop compute.workers and zero.")
@@ -73,7 +75,9 @@ def plan_resources(compute: Compute, cores: int, present: int) -> Resources:
             raise UserError(f"compute.{key} asks for {count}, but there are {have}.")
 
     def role(count: int, takes_turns: bool = False) -> Role:
-        return Role(count, min(8, max(1, cores // gpus - 1)) if gpus else max(1, cores // count), min(gpus, 1), takes_turns)
+        return Role(
+            count, min(8, max(1, cores // gpus - 1)) if gpus else max(1, cores // count), min(gpus, 1), takes_turns
+        )
 
     if gpus:
         loop = _loop_on_gpus(compute, workers, gpus, max(1, role(1).threads // 3))

@@ -14,7 +14,9 @@ Lines = dict[str, tuple[list[float], list[float]]]
 
 def _chart(y_label: str, *panels: tuple[str, Lines]) -> str:
     figure = Figure((1.6 + 3.8 * len(panels), 3.2), layout="constrained")
-    for axes, (x_label, lines) in zip(figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True):
+    for axes, (x_label, lines) in zip(
+        figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True
+    ):
         for label, (x, y) in lines.items():
             axes.plot(x, y, marker="o", markersize=4, label=label)
         axes.set_xlabel(x_label)

@@ -49,7 +49,9 @@ class Measured:
         scores, pairs = self._scores(), list(zip(self.replies, self.gold, strict=True))
         columns = {name: grid[:, 0] for name, grid in scores.items()}
         columns |= {metric.__name__: np.array([metric(*pair) for pair in pairs]) for metric in (bleu, meteor)}
-        return columns | {f"{name}@{k}": g[:, :k].max(1) for name, g in scores.items() for k in range(2, g.shape[1] + 1)}
+        return columns | {
+            f"{name}@{k}": g[:, :k].max(1) for name, g in scores.items() for k in range(2, g.shape[1] + 1)
+        }
 
     def picked(self) -> dict[str, Values]:
         """Of the candidate that a ranker put first; ties go to the earlier one."""

@@ -59,18 +59,26 @@ def summarise(
     base = methods[BASE]
     bootstrap, metric = Bootstrap(base.dialogue_of_turn, resamples, seed), main_metric(base.rule)
     columns = {label: measured.columns() for label, measured in methods.items()}
-    picks = {label: measured.picked() for label, measured in rankers.items()} | (base.reference_picks() if rankers else {})
+    picks = {label: measured.picked() for label, measured in rankers.items()} | (
+        next(iter(rankers.values())).reference_picks() if rankers else {}
+    )
     groups = {BASE: [BASE], **repeats, **{label: [label] for label in BASELINES}}
     main = {label: np.mean([columns[one][metric] for one in group], 0) for label, group in groups.items()}
     trained = {label: main[label] for label in repeats}
     return {
         "verdict": _verdict(main, metric, bootstrap, len(set(base.dialogue_of_turn))),
         "methods": {label: bootstrap.intervals(found) for label, found in columns.items()},
-        "differences": {label: bootstrap.differences(c, columns[BASE]) for label, c in columns.items() if label != BASE},
-        "pairs": {label: bootstrap.differences(dict.fromkeys(trained, values), trained) for label, values in trained.items()},
+        "differences": {
+            label: bootstrap.differences(c, columns[BASE]) for label, c in columns.items() if label != BASE
+        },
+        "pairs": {
+            label: bootstrap.differences(dict.fromkeys(trained, values), trained) for label, values in trained.items()
+        },
         "diversity": {label: diversity(measured.replies) for label, measured in methods.items()}
         | {"(gold)": diversity(base.gold)},
         "rankers": {label: bootstrap.intervals(found) for label, found in picks.items()},
         "ranker_differences": {label: bootstrap.differences(found, columns[BASE]) for label, found in picks.items()},
-        "seeds": {label: _spread([columns[one] for one in group]) for label, group in repeats.items() if len(group) > 1},
+        "seeds": {
+            label: _spread([columns[one] for one in group]) for label, group in repeats.items() if len(group) > 1
+        },
     }

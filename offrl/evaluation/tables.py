@@ -34,11 +34,17 @@ def headline(results: dict[str, Any]) -> list[Table]:
     best = [f"{metric}@{count}"] if count > 1 else []
     tables = [_compared("Methods", results["methods"], results["differences"], metric, [*best, *others])]
     if results["rankers"]:
-        title, scored = f"Picks among tf's {count} candidates", [name for name in others if name.startswith("bert")]
+        title, scored = (
+            f"Picks among tf's {results['setup']['ranked']} candidates",
+            [name for name in others if name.startswith("bert")],
+        )
         tables.append(_compared(title, results["rankers"], results["ranker_differences"], metric, scored))
     if results["seeds"]:
         spreads = {label: entry[metric] for label, entry in results["seeds"].items()}
-        rows = [[label, f"{s['mean']:.3f}", f"{s['sd']:.3f}", " ".join(f"{v:.3f}" for v in s["values"])] for label, s in spreads.items()]
+        rows = [
+            [label, f"{s['mean']:.3f}", f"{s['sd']:.3f}", " ".join(f"{v:.3f}" for v in s["values"])]
+            for label, s in spreads.items()
+        ]
         tables.append(Table(f"{NAMES[metric]} over seeds", ["", "Mean", "Standard deviation", "Each"], rows))
     return tables
 

@@ -1,5 +1,6 @@
 """Overlap between a reply and the gold reply, and variety among replies."""
 
+import itertools
 from collections.abc import Sequence
 from functools import lru_cache
 from types import SimpleNamespace
@@ -30,7 +31,7 @@ def meteor(candidate: str, gold: str) -> float:
 def diversity(replies: Sequence[str]) -> dict[str, float]:
     """The shares of replies and of word pairs that are distinct. Both fall as the test set grows."""
     words = [reply.lower().split() for reply in replies]
-    pairs = [pair for reply in words for pair in zip(reply, reply[1:], strict=False)]
+    pairs = [pair for reply in words for pair in itertools.pairwise(reply)]
     return {
         "distinct_replies": len(set(map(tuple, words))) / len(words),
         "distinct_bigrams": len(set(pairs)) / max(1, len(pairs)),

@@ -11,7 +11,9 @@ def propose(policy: Policy, examples: Sequence[Example], decodings: Sequence[Dec
     renderer, prompts = policy.renderer, []
     for dialogue in (example.dialogue for example in examples):
         contexts = renderer.contexts(dialogue.messages)
-        prompts += [Prompt(f"{dialogue.id}/{dialogue.key}/{t}", renderer.prompt(contexts[t])) for t in dialogue.agent_turns]
+        prompts += [
+            Prompt(f"{dialogue.id}/{dialogue.key}/{t}", renderer.prompt(contexts[t])) for t in dialogue.agent_turns
+        ]
     replies = iter(policy.generate(prompts, decodings))
 
     def candidates(turn: int) -> list[Candidate]:

@@ -27,7 +27,7 @@ class Cursor(Protocol):
 
 
 def _groups(tree: Tree) -> tuple[list[int], np.ndarray, np.ndarray]:
-    """Neighbouring prompts that share most of their nodes: each prompt's group, each group's nodes, and who sees which."""
+    """Groups neighbours that share most nodes: each prompt's group, each group's nodes, and who sees which."""
     paths = [tree.path(tail[0]) for tail in tree.tails]
     room = max(map(len, paths)) + _GROUP_SLACK
     group_of: list[int] = []
@@ -95,7 +95,9 @@ class TreeCursor:
 
     def _arrange(self) -> None:
         """Seat the hypotheses in a grid with one row for each group."""
-        groups, row, counts = self._prefill.group_of[self._owner].unique_consecutive(return_inverse=True, return_counts=True)
+        groups, row, counts = self._prefill.group_of[self._owner].unique_consecutive(
+            return_inverse=True, return_counts=True
+        )
         if 3 * len(groups) <= 2 * len(self._held):  # reading finished groups' keys now costs more than a copy
             kept, self._held = torch.searchsorted(self._held, groups), groups
             self._cache = {layer: (keys[kept], values[kept]) for layer, (keys, values) in self._cache.items()}
@@ -136,7 +138,9 @@ class TreeCursor:
         keys, values = self._cache[layer]
         query = (query * (scale or size**-0.5)).to(value.dtype).reshape(count, heads, -1, size)
         scores = [self._unseated(self._seated(query) @ keys.mT) + self._mask, (query @ own[0].mT).float()]
-        on_prompt, on_own = torch.cat(scores, 3).softmax(3).to(value.dtype).split_with_sizes([s.shape[3] for s in scores], 3)
+        on_prompt, on_own = (
+            torch.cat(scores, 3).softmax(3).to(value.dtype).split_with_sizes([s.shape[3] for s in scores], 3)
+        )
         return (self._unseated(self._seated(on_prompt) @ values) + on_own @ own[1]).flatten(1, 2)
 
 
@@ -157,4 +161,6 @@ class FlatCursor:
         return self._logits.clone()
 
     def advance(self, parents: Tensor, tokens: Tensor) -> None:
-        self._run([(*self._rows[parent], token) for parent, token in zip(parents.tolist(), tokens.tolist(), strict=True)])
+        self._run(
+            [(*self._rows[parent], token) for parent, token in zip(parents.tolist(), tokens.tolist(), strict=True)]
+        )

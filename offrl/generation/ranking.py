@@ -40,7 +40,10 @@ class Ranker:
     def _rows(self, example: Example) -> list[Row | None]:
         renderer = self._renderer
         contexts = renderer.contexts(example.dialogue.messages)
-        return [renderer.row(renderer.prompt(contexts[c.turn]), renderer.reply(c.text, c.tokens)) for c in example.candidates]
+        return [
+            renderer.row(renderer.prompt(contexts[c.turn]), renderer.reply(c.text, c.tokens))
+            for c in example.candidates
+        ]
 
     def rank(self, examples: Sequence[Example]) -> list[Example]:
         rows = [self._rows(example) for example in examples]
@@ -48,5 +51,7 @@ class Ranker:
         ranked = []
         for example, found in zip(examples, rows, strict=True):
             pairs = zip(example.candidates, (next(scores) if row else -torch.inf for row in found), strict=True)
-            ranked.append(Example(example.dialogue, tuple(replace(c, measures=c.measures | {RANK_SCORE: s}) for c, s in pairs)))
+            ranked.append(
+                Example(example.dialogue, tuple(replace(c, measures=c.measures | {RANK_SCORE: s}) for c, s in pairs))
+            )
         return ranked

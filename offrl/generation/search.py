@@ -40,7 +40,9 @@ def draw(logits: Tensor, uniforms: Tensor) -> Tensor:
     return torch.searchsorted(cumulative, uniforms * cumulative[:, -1:])
 
 
-def unroll(frontier: Frontier, choose: Callable[[int, Tensor], Tensor], shape: tuple[int, int], limits: Limits) -> list[Ids]:
+def unroll(
+    frontier: Frontier, choose: Callable[[int, Tensor], Tensor], shape: tuple[int, int], limits: Limits
+) -> list[Ids]:
     """Independent replies for `shape`, which is (prompts, count).
 
     `choose` maps the step and each hypothesis's replies [M, n] to their next tokens [M, n].

@@ -101,7 +101,9 @@ class TreeDecoder:
                     TreeCursor(model.lm, prefill, slots) if prefill else FlatCursor(model.lm, tokens)
                     for model, prefill in zip(self._models, prefills, strict=True)
                 ]
-                for index, reply in enumerate(self._search(_Frontier(cursors, self._logits, self._banned), batch, decoding)):
+                for index, reply in enumerate(
+                    self._search(_Frontier(cursors, self._logits, self._banned), batch, decoding)
+                ):
                     found[index // decoding.count].append(reply)
             replies += found
         return replies
@@ -111,7 +113,9 @@ class TreeDecoder:
         if decoding.search == "beam":
             return beam_search(frontier, *shape, limits)
         if decoding.search == "greedy":
-            return unroll(frontier, lambda _, live: frontier.allowed().argmax(1)[:, None].expand_as(live), shape, limits)
+            return unroll(
+                frontier, lambda _, live: frontier.allowed().argmax(1)[:, None].expand_as(live), shape, limits
+            )
         generators = (torch.Generator().manual_seed(stable_seed(decoding.seed, prompt.id)) for prompt in prompts)
         uniforms = torch.cat([1 - torch.rand(decoding.count, limits.length, generator=g) for g in generators])
         uniforms = uniforms.to(limits.device)

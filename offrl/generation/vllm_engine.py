@@ -45,7 +45,9 @@ class _Frontier:
         asked = min(count + min(len(banned), _SPARE_LOGPROBS), self._engine.vocabulary)
         logprobs, tokens = torch.full((len(self._rows), count), -torch.inf), torch.zeros(len(self._rows), count).long()
         for row, output in enumerate(self._engine.ask(self._rows, max_tokens=1, temperature=0, logprobs=asked)):
-            found = [(entry.logprob, token) for token, entry in output.outputs[0].logprobs[0].items() if token not in banned]
+            found = [
+                (entry.logprob, token) for token, entry in output.outputs[0].logprobs[0].items() if token not in banned
+            ]
             values, ids = zip(*sorted(found, reverse=True)[:count], strict=True)
             logprobs[row, : len(ids)], tokens[row, : len(ids)] = torch.tensor(values), torch.tensor(ids)
         return logprobs, tokens
@@ -109,7 +111,10 @@ class VllmEngine:
     def logprobs(self, rows: Sequence[Row]) -> list[list[float]]:
         outputs = self.ask([row.prompt + row.reply for row in rows], max_tokens=1, temperature=0, prompt_logprobs=0)
         return [
-            [found[token].logprob for found, token in zip(output.prompt_logprobs[len(row.prompt) :], row.reply, strict=True)]
+            [
+                found[token].logprob
+                for found, token in zip(output.prompt_logprobs[len(row.prompt) :], row.reply, strict=True)
+            ]
             for row, output in zip(rows, outputs, strict=True)
         ]
 

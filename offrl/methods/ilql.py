@@ -44,7 +44,11 @@ def regulariser(mode: str, q: Tensor, base: Tensor | None, eta: float, log_weigh
         return (q + log_weights).logsumexp(1)
     logprobs = (base + log_weights).log_softmax(1)
     expected = (logprobs.exp() * q).sum(1)
-    return (logprobs + eta * q).logsumexp(1) - eta * expected if mode == "kl" else (q + log_weights).logsumexp(1) - expected
+    return (
+        (logprobs + eta * q).logsumexp(1) - eta * expected
+        if mode == "kl"
+        else (q + log_weights).logsumexp(1) - expected
+    )
 
 
 class Ilql(Method["config.Ilql"]):
@@ -74,7 +78,9 @@ class Ilql(Method["config.Ilql"]):
     def loss(self, outputs: Outputs, pack: Pack, totals: Totals) -> dict[str, Tensor]:
         settings, q, values = self.settings, outputs["q"], outputs["value"]
         terms = {
-            "q_loss": q_loss(q, values, (pack.rewards[pack.row] - self._centre) / self._scale, pack.last, settings.gamma),
+            "q_loss": q_loss(
+                q, values, (pack.rewards[pack.row] - self._centre) / self._scale, pack.last, settings.gamma
+            ),
             "v_loss": expectile_loss(self._target_q(outputs, pack), values, settings.tau),
             "regulariser": (outputs["regulariser"] - q * (settings.regulariser == "cql")).sum(0),
         }

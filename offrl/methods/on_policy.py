@@ -56,11 +56,17 @@ class OnPolicy(Method[Settings]):
         rows = [row for turn in turns for row in turn]
         kl = fmean(sum(row.per_token["logprobs"]) - sum(row.per_token["base"]) for row in rows)
         cut_off = fmean(row.reply[-1] != self.renderer.end for row in rows)
-        return {"reward": fmean(row.reward for row in rows), "reply_kl": kl, "cut_off": cut_off, **self.credit(turns, kl)}
+        return {
+            "reward": fmean(row.reward for row in rows),
+            "reply_kl": kl,
+            "cut_off": cut_off,
+            **self.credit(turns, kl),
+        }
 
     def advice(self, figures: dict[str, float]) -> list[str]:
         checks = {
-            "The policy has drifted far from the base model. Raise `kl` or lower `lr`.": figures["reply_kl"] > _RUNAWAY_KL,
+            "The policy has drifted far from the base model. Raise `kl` or lower `lr`.": figures["reply_kl"]
+            > _RUNAWAY_KL,
             "Most ratios are clipped. Lower `lr` or `passes`.": figures.get("clip_fraction", 0) > _MOSTLY,
             "Most replies are cut off. Raise context.max_new_tokens, or `kl`.": figures["cut_off"] > _MOSTLY,
         }

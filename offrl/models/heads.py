@@ -57,6 +57,8 @@ class CriticHeads(nn.Module):
         return [head for head in self.q if isinstance(head, QHead)]
 
     def forward(self, hidden: Tensor, pack: Pack, request: Request) -> Outputs:
-        taken, reduced = zip(*(head(hidden, pack, request.head_reduce, request.columns) for head in self.q), strict=True)
+        taken, reduced = zip(
+            *(head(hidden, pack, request.head_reduce, request.columns) for head in self.q), strict=True
+        )
         outputs = {"q": torch.stack(taken), "hidden": hidden.detach(), **self.v(hidden, pack, request)}
         return outputs | ({"regulariser": torch.stack(reduced)[:, pack.state]} if request.head_reduce else {})

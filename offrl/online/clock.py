@@ -36,4 +36,6 @@ class RoundClock:
     def figures(self) -> dict[str, float]:
         whole = time.time() - self._began
         overhead = (self.seconds["sync"] + self.seconds["waiting"]) / whole
-        return {f"{name}_seconds": value for name, value in {**self.seconds, "round": whole}.items()} | {"overhead": overhead}
+        return {f"{name}_seconds": value for name, value in {**self.seconds, "round": whole}.items()} | {
+            "overhead": overhead
+        }

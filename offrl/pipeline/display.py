@@ -68,7 +68,9 @@ def showing_progress(boards: Folder) -> Iterator[None]:
     console, source = Console(stderr=True), logging.getLogger("offrl.progress")
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[status]}")
     with ExitStack() as stack:
-        bars = stack.enter_context(Bars(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False))
+        bars = stack.enter_context(
+            Bars(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False)
+        )
         display = _Display(bars, stack.enter_context(boards.filling()))
         source.setLevel(logging.DEBUG)
         source.propagate = False

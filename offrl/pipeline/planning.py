@@ -80,7 +80,9 @@ class Planner:
         if isinstance(source, list):
             return self._add(f"{name} {title}", name, identity, lambda stage: ShardWork(stage, step, source))
         identity = [source.stage.key, *identity]
-        return self._add(f"{name} {title}", name, identity, lambda stage: ShardWork(stage, step, source.outputs, source))
+        return self._add(
+            f"{name} {title}", name, identity, lambda stage: ShardWork(stage, step, source.outputs, source)
+        )
 
     def _scored(self, title: str, work: ShardWork, with_encoder: bool = True) -> ShardWork:
         job, plan = self._job, self._plan
@@ -107,7 +109,14 @@ class Planner:
 
     def _base(self) -> TrainWork:
         job, (train, dev) = self._job, (self._plan.splits[name] for name in ("train", "dev"))
-        identity = [_model_identity(job.model), job.context.identity(), job.base.identity(), job.seed, train.key, dev.key]
+        identity = [
+            _model_identity(job.model),
+            job.context.identity(),
+            job.base.identity(),
+            job.seed,
+            train.key,
+            dev.key,
+        ]
         source = str(Path(job.model).resolve()) if Path(job.model).is_dir() else job.model
         parts = (BASE, job.base, job.seed, self._stored(train), self._stored(dev), None, source)
         return self._add(f"train {BASE}", BASE, identity, lambda stage: TrainWork(stage, *parts))
@@ -151,10 +160,13 @@ class Planner:
             plan.evaluated[label] = self._scored(title, retrieved)
         rankers = job.evaluate.rankers
         if rankers is None:
-            rankers = tuple(label for label, m in job.methods.items() if isinstance(m, config.Ilql) and count > 1)
+            rankers = tuple(label for label, method in job.methods.items() if isinstance(method, config.Ilql))
         for label in (repeat for ranker in rankers for repeat in plan.repeats.get(ranker, [ranker])):
-            model = plan.models[label]
-            plan.rankers[label] = self._shards(f"by {label}", Rank(model.stage), [model.stage.key], plan.evaluated[BASE])
+            title, model = f"{BASE}'s candidates to rank", plan.models[label].stage
+            listed = self._scored(
+                title, self._generated(title, plan.models[BASE], top_k(job.evaluate.ranked), held_out)
+            )
+            plan.rankers[label] = self._shards(f"by {label}", Rank(model), [model.key], listed)
 
     def plan(self) -> Plan:
         job, plan = self._job, self._plan

@@ -32,13 +32,20 @@ def _history(plan: Plan, label: str) -> list[dict[str, float]]:
     """Compute counts the method's candidates and its training, and leaves out validation."""
     history, fed = plan.models[label].stage.manifest()["history"], sum(map(_seconds, plan.fed_by.get(label, [])))
     aside = accumulate(point.get("validation_seconds", 0) for point in history)
-    return [point | {"compute_minutes": (fed + point["seconds"] - less) / 60} for point, less in zip(history, aside, strict=True)]
+    return [
+        point | {"compute_minutes": (fed + point["seconds"] - less) / 60}
+        for point, less in zip(history, aside, strict=True)
+    ]
 
 
 def _publish_models(plan: Plan, out: Folder) -> None:
     """The card goes last, so a folder that has one is whole."""
     known = read_versioned(out, RUN).get("models", {})
-    reward: dict[str, Any] = {"encoder": plan.encoder.name, "layer": plan.encoder.layer, "baseline": plan.encoder.baseline}
+    reward: dict[str, Any] = {
+        "encoder": plan.encoder.name,
+        "layer": plan.encoder.layer,
+        "baseline": plan.encoder.baseline,
+    }
     reward |= {"threshold": plan.job.reward.threshold}
     for label, work in plan.models.items():
         source, target = work.model(), out / "models" / label
@@ -64,9 +71,12 @@ def publish_results(plan: Plan, out: Folder) -> dict[str, Any]:
     results["seconds"] = {work.stage.title: _seconds(work) for work in plan.works}
     splits = plan.splits | {f"{name} with candidates": sample for name, sample in plan.samples.items()}
     results["setup"] = {
-        "data": {name: {"dialogues": s.dialogues, "turns": s.turns, "fingerprint": s.key} for name, s in splits.items()},
+        "data": {
+            name: {"dialogues": s.dialogues, "turns": s.turns, "fingerprint": s.key} for name, s in splits.items()
+        },
         "split": job.evaluate.split,
         "top_k": job.evaluate.top_k,
+        "ranked": job.evaluate.ranked,
         "model": job.model,
         "encoder": asdict(plan.encoder),
         "threshold": job.reward.threshold,

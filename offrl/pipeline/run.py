@@ -11,6 +11,7 @@ from typing import Any
 
 from offrl.config.job import Job
 from offrl.config.loading import dump_job, load_job
+from offrl.corpus.reading import describe
 from offrl.corpus.splits import split_corpus
 from offrl.distributed.resources import Resources, local_hardware, plan_resources
 from offrl.distributed.runner import InProcess, Runner
@@ -33,10 +34,12 @@ class Prepared:
     plan: Plan
     resources: Resources
     hardware: tuple[int, int]
+    read: str
 
     def describe(self) -> str:
         plan, resources = self.plan, self.resources
-        lines = [f"{name}: {s.dialogues:,} dialogues, {s.turns:,} agent turns" for name, s in plan.splits.items()]
+        lines = [f"read: {self.read}"]
+        lines += [f"{name}: {s.dialogues:,} dialogues, {s.turns:,} agent turns" for name, s in plan.splits.items()]
         lines.append(f"training: {resources.learner}, ZeRO {resources.zero}")
         lines.append(f"generation and scoring: {resources.pool}, engine {resources.engine}")
         lines += [f"{'reuse' if w.finished() else 'run':<6}{w.stage.title}" for wave in waves(plan) for w in wave]
@@ -66,10 +69,12 @@ def prepared(source: JobSource, overrides: Sequence[str] = ()) -> Iterator[Prepa
     folders = [Path.cwd(), *([] if isinstance(source, Mapping) else [Path(source).resolve().parent])]
     with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
         shares = {"dev": job.data.dev_share, "test": job.data.test_share}
-        splits = split_corpus(job.data.path, Folder(scratch), job.data.shard_size, shares, job.data.limit.identity())
+        splits, counts = split_corpus(
+            job.data.path, Folder(scratch), job.data.shard_size, shares, job.data.limit.identity()
+        )
         plan = Planner(job, splits, tuple(map(str, folders))).plan()
         hardware = connected_hardware() or local_hardware()
-        yield Prepared(plan, plan_resources(job.compute, *hardware), hardware)
+        yield Prepared(plan, plan_resources(job.compute, *hardware), hardware, describe(counts))
 
 
 def _store_dialogues(plan: Plan, folder: Folder) -> None:
@@ -96,12 +101,13 @@ def run(source: JobSource, overrides: Sequence[str] = ()) -> dict[str, Any]:
     with prepared(source, overrides) as ready:
         plan, job = ready.plan, ready.plan.job
         out, pending = Folder.at(job.out), [work for work in plan.works if not work.finished()]
-        log.info("%d of %d stages are already done", len(plan.works) - len(pending), len(plan.works))
         if pending:
             require_training_extra()
             require_model(job.model, "model")
             require_model(plan.encoder.name, "reward.encoder")
         with lease(out):
+            log.info("Read %s", ready.read)
+            log.info("%d of %d stages are already done", len(plan.works) - len(pending), len(plan.works))
             if not out.has(RUN):
                 write_versioned(out, RUN, {})
             out.write("job.yaml", dump_job(job))

@@ -18,7 +18,9 @@ from offrl.tokens.markup import Markup
 
 def markup_of(job: Job) -> Markup:
     context = job.context
-    return Markup(context.window, context.sliding, (USER, ASSISTANT, *sorted(set(context.include))), context.max_new_tokens)
+    return Markup(
+        context.window, context.sliding, (USER, ASSISTANT, *sorted(set(context.include))), context.max_new_tokens
+    )
 
 
 def rule_of(job: Job) -> RewardRule:

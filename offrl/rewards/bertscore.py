@@ -49,7 +49,9 @@ class BertScore:
     def __init__(self, encoder: Encoder, hardware: Hardware, cache_bytes: int | None = None) -> None:
         config = pretrained(AutoConfig, encoder.name)
         if encoder.layer > config.num_hidden_layers:
-            raise UserError(f"The encoder {encoder.name} has {config.num_hidden_layers} layers, so no layer {encoder.layer}.")
+            raise UserError(
+                f"The encoder {encoder.name} has {config.num_hidden_layers} layers, so no layer {encoder.layer}."
+            )
         config.num_hidden_layers = encoder.layer
         self._model = pretrained(AutoModel, encoder.name, config=config, dtype=hardware.dtype).to(hardware.device)
         pack_weights(self._model)
@@ -91,7 +93,9 @@ class BertScore:
         lengths = [max(len(self._cache[text].counted) for text in pair) for pair in pairs]
         for batch in _by_length(lengths, 4 * _BATCH_TOKENS[self._device.type]):
             chosen = [pairs[index] for index in batch]
-            (left, in_left, counted_left), (right, in_right, counted_right) = map(self._padded, zip(*chosen, strict=True))
+            (left, in_left, counted_left), (right, in_right, counted_right) = map(
+                self._padded, zip(*chosen, strict=True)
+            )
             cosines = (left @ right.mT).where(in_left[:, :, None] & in_right[:, None], -1)
             raw.update(zip(chosen, greedy_f1(cosines, (counted_left, counted_right)).tolist(), strict=True))
         for text in texts:

@@ -51,7 +51,9 @@ class Scorer:
     def pairs(self, pairs: Sequence[tuple[str, str]], threshold: float) -> list[float]:
         """Settled scores for (candidate, gold) texts."""
         scores = self.fast(pairs)
-        if doubtful := [index for index, score in enumerate(scores) if self._rough and abs(score - threshold) < _MARGIN]:
+        if doubtful := [
+            index for index, score in enumerate(scores) if self._rough and abs(score - threshold) < _MARGIN
+        ]:
             for index, score in zip(doubtful, self._exact([pairs[index] for index in doubtful]), strict=True):
                 scores[index] = score
         return scores

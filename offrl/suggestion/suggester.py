@@ -39,5 +39,7 @@ class Suggester:
         prompts = [Prompt("", renderer.prompt(renderer.contexts(messages)[-1])) for messages in chats]
         # Spare beams, since one usually repeats the greedy reply and some differ only in spacing.
         decodings = [Decoding(), *([Decoding("beam", k + 2)] if k > 1 else [])]
-        found = (dict.fromkeys(renderer.decode(ids).strip() for ids in r) for r in self._policy.generate(prompts, decodings))
+        found = (
+            dict.fromkeys(renderer.decode(ids).strip() for ids in r) for r in self._policy.generate(prompts, decodings)
+        )
         return [[{"text": text} for text in texts if text][:k] for texts in found]

@@ -42,7 +42,9 @@ class Checkpoints:
         saved, sizes = read_versioned(self._folder, _POINTER), self._folder.sizes()
         if saved["setup"] != self._setup:
             wanted = " ".join(f"compute.{key}={value}" for key, value in saved["setup"].items())
-            raise UserError(f"It was stopped part-way. Resume with {wanted}, or delete {self._folder} to start it again.")
+            raise UserError(
+                f"It was stopped part-way. Resume with {wanted}, or delete {self._folder} to start it again."
+            )
         if any(sizes.get(name) != size for name, size in saved["files"].items()):
             raise UserError(f"Its checkpoint is damaged. Delete {self._folder} to start it again.")
         with (self._folder / saved["state"]).on_disk() as path:

@@ -94,7 +94,9 @@ class Loop:
         # With nothing to validate on, the latest model stands.
         if validate and (merit is None or at.merit is None or merit > at.merit):
             weights = self._learner.weights()
-            at.model = self._learner.group.lead(lambda: self._checkpoints.export(lambda p: self._course.export(weights, p)))
+            at.model = self._learner.group.lead(
+                lambda: self._checkpoints.export(lambda p: self._course.export(weights, p))
+            )
             at.merit = merit
         at.seconds = time.monotonic() - self._began
         at.history.append({"epoch": at.epoch, "updates": at.updates, "seconds": at.seconds, **trained, **figures})

@@ -1,0 +1,90 @@
+import os
+import shutil
+from pathlib import Path
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # `make test` downloads the real models beforehand
+
+import pytest
+import torch
+from huggingface_hub import try_to_load_from_cache
+
+from tests.support import tiny, toy
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    made = {}
+
+    def get(family="gpt2", **options):
+        key = (family, *options.items())
+        if key not in made:
+            made[key] = tiny.language_model(tmp_path_factory.mktemp(family), family, **options)
+        return made[key]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    return tiny.encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
+def downloaded():
+    def get(name):
+        if not isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
+            pytest.skip(f"{name} is not downloaded; run `make models`")
+        return name
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("OFFRL_TEST_DATA", "../shared/data")).resolve()
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"no test data in {folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def toy_job(tmp_path_factory, tiny_model, tiny_encoder):
+    """A function from changed keys to a job on the toy task."""
+    corpus = toy.write_corpus(tmp_path_factory.mktemp("toy"))
+
+    def job(out, **changes):
+        return {
+            "out": str(out),
+            "data": {"path": str(corpus), "shard_size": 11},
+            "model": str(tiny_model()),
+            "context": {"max_new_tokens": 6},
+            "base": {"epochs": 12, "lr": 5e-3, "batch": 22, "validate_every": 12},
+            "candidates": {"count": 3},
+            "reward": {"kind": "tests.support.toy:helpful", "encoder": str(tiny_encoder), "layer": 2, "baseline": 0.5},
+            "methods": {},
+            "evaluate": {"top_k": 4, "ranked": 4, "resamples": 1000},
+            **changes,
+            "compute": {"runner": "in-process", "precision": "fp32", "gpus": 0, **changes.get("compute", {})},
+        }
+
+    return job
+
+
+@pytest.fixture(scope="session")
+def toy_run(tmp_path_factory, toy_job):
+    """A finished run with TF-Top and DT. Tests read it or reuse its stages, and never change it."""
+    import offrl
+
+    out = tmp_path_factory.mktemp("toy-run")
+    offrl.run(toy_job(out, methods={"tf_top": {"lr": 2e-3}, "dt": {"lr": 3e-3, "epochs": 4}}))
+    return out
+
+
+@pytest.fixture
+def toy_copy(toy_run, tmp_path):
+    return Path(shutil.copytree(toy_run, tmp_path / "run"))

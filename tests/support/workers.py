@@ -1,0 +1,65 @@
+"""What the distributed tests run inside training workers."""
+
+from functools import partial
+
+import torch
+
+from offrl.models.card import Card
+from offrl.training.backend import Optimisation
+from offrl.training.group import Group
+from offrl.training.zero import DeepSpeedBackend
+from tests.support.steps import MARKUP, Descent, build, one_step
+
+
+def _learner(source, kind, shard, stage, **options):
+    # The small budget gives the workers different numbers of packs.
+    return build(source, kind, shard, partial(DeepSpeedBackend, stage=stage), budget=60, **options)
+
+
+def steps(cases, shard, out):
+    found = {(source, kind, stage): one_step(*_learner(source, kind, shard, stage)) for source, kind, stage in cases}
+    if Group().rank == 0:
+        torch.save(found, out / "steps.pt")
+
+
+def lone_row(source, shard, out):
+    """One worker has the step's only dialogue, and the other has nothing."""
+    learner, dataset = _learner(source, "tf_all", shard, 3)
+    dataset.sizes[0] = 1
+    found = one_step(learner, dataset)
+    if Group().rank == 0:
+        torch.save(found, out / "lone.pt")
+
+
+def ilql_export(source, shard, out):
+    learner, dataset = _learner(source, "ilql", shard, 3)
+    for _ in range(2):
+        learner.step(learner.share(dataset, list(dataset.places())), Descent.lr / 100, 0)
+    scores = [(pack.rows, outputs["q"].amin(0)[pack.last].tolist()) for pack, outputs in learner.infer(dataset)]
+    weights = learner.weights()
+    if Group().rank == 0:
+        learner.objective.settings = learner.objective.settings.model_copy(update={"rank_by": "q"})
+        learner.objective.export(weights, out / "ilql", Card("ilql", MARKUP))
+        torch.save(scores, out / "scores.pt")
+
+
+def resumed(source, shard, out):
+    """Two steps straight through, and the second again from a checkpoint."""
+    found = {}
+    for stage in range(4):
+        runs = [_learner(source, "dt", shard, stage, optimisation=Optimisation(1e-3)) for _ in range(2)]
+        (first, dataset), (second, _) = runs
+        rows = first.share(dataset, list(dataset.places()))
+        first.step(rows, 1e-3, 0)
+        first.backend.save(out / f"state{stage}")
+        second.backend.load(out / f"state{stage}")
+        for learner in (first, second):
+            learner.step(rows, 1e-3, 1)
+        found[stage] = first.weights(), second.weights()
+    if Group().rank == 0:
+        torch.save(found, out / "resumed.pt")
+
+
+def all_of(*jobs):
+    for job in jobs:
+        job()

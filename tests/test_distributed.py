@@ -1,0 +1,94 @@
+"""Real Ray and DeepSpeed against plain torch in one process."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import offrl
+from offrl.distributed.resources import Role
+from offrl.distributed.startup import embedded
+from offrl.errors import UserError
+from offrl.generation.ranking import Ranker
+from offrl.models.hardware import CPU
+from offrl.models.language_model import LanguageModel
+from offrl.storage.folder import Folder
+from tests.support import tiny
+from tests.support.steps import CASES, MARKUP, assert_same_step, build, one_step, scored_shard
+
+STEPS = [("gpt2", kind, 2) for kind in CASES] + [("gpt2", "dt", stage) for stage in (0, 1, 3)]
+STEPS += [("gpt2", "ilql", 3), ("gpt2", "ppo", 3), ("gpt2", "quark", 3), ("llama", "tf_all", 3)]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with embedded(2, 0):
+        yield
+
+
+@pytest.fixture(scope="module")
+def two_workers(cluster, tiny_model, tmp_path_factory):
+    """Starting a process group is slow, so one runs everything and the tests read what it left."""
+    from offrl.distributed.on_ray import OnRay
+    from offrl.distributed.relay import relay
+    from tests.support import workers
+
+    out = tmp_path_factory.mktemp("workers")
+    sources = {name: tiny.exported(tiny_model(name, spread=0.1), out / name) for name in ("gpt2", "llama")}
+    shard = scored_shard(out, LanguageModel.load(sources["gpt2"], MARKUP, CPU).renderer)
+    jobs = [
+        partial(job, sources["gpt2"], shard, out) for job in (workers.lone_row, workers.ilql_export, workers.resumed)
+    ]
+    steps = partial(workers.steps, [(sources[family], *rest) for family, *rest in STEPS], shard, out)
+    with relay() as mailbox:
+        OnRay(mailbox, Folder.at(out / "ray")).train(Role(2, 1), partial(workers.all_of, steps, *jobs))
+    return out, shard
+
+
+def saved(path):
+    return torch.load(path, weights_only=False)
+
+
+@pytest.mark.parametrize(("family", "kind", "stage"), STEPS)
+def test_two_deepspeed_workers_take_the_step_of_one_plain_worker(two_workers, family, kind, stage):
+    out, shard = two_workers
+    assert_same_step(saved(out / "steps.pt")[out / family, kind, stage], one_step(*build(out / family, kind, shard)))
+
+
+def test_a_worker_with_no_rows_neither_hangs_nor_changes_the_step(two_workers):
+    out, shard = two_workers
+    learner, dataset = build(out / "gpt2", "tf_all", shard)
+    dataset.sizes[0] = 1
+    assert_same_step(saved(out / "lone.pt"), one_step(learner, dataset))
+
+
+def test_zero_3_updates_ilqls_targets_and_exports_whole_tensors(two_workers):
+    out, _ = two_workers
+    ranker = Ranker(out / "ilql", CPU)
+    for rows, live_q in saved(out / "scores.pt"):  # at a Polyak rate of 1 the stored targets are the Q heads
+        assert ranker.scores([rows]) == pytest.approx(live_q, abs=1e-4)
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_a_deepspeed_checkpoint_resumes_exactly(two_workers, stage):
+    torch.testing.assert_close(*saved(two_workers[0] / "resumed.pt")[stage], atol=0, rtol=0)
+
+
+def test_every_method_gives_the_same_results_on_two_ray_workers_as_in_process(cluster, toy_job, toy_run, tmp_path):
+    offline, online = {"lr": 1e-3, "epochs": 1, "batch": 11}, {"lr": 2e-4, "rounds": 2, "batch": 11}
+    methods = dict.fromkeys(["dt", "dpo", "ilql"], offline) | dict.fromkeys(["quark", "ppo", "grpo"], online)
+    job = toy_job(tmp_path / "here", methods=methods, reuse=[str(toy_run)], candidates={"count": 4, "search": "sample"})
+    expected = offrl.run(job)
+    found = offrl.run(job, [f"out={tmp_path / 'ray'}", "compute.runner=ray", "compute.workers=2", "compute.zero=3"])
+    for label in methods:
+        assert found["methods"][label]["reward"] == expected["methods"][label]["reward"]
+        for name in ("loss", "gradient_norm", "updates"):
+            assert found["training"][label][-1][name] == pytest.approx(
+                expected["training"][label][-1][name], rel=0.02, abs=1e-4
+            )
+
+
+def test_a_users_error_in_an_actor_reaches_the_caller(cluster, toy_job, toy_run, tmp_path):
+    job = toy_job(tmp_path, reuse=[str(toy_run)], compute={"runner": "ray", "actors": 1})
+    with pytest.raises(UserError, match="returned nan"):
+        offrl.run(job, ["reward.kind=tests.support.toy:undefined"])

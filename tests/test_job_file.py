@@ -1,0 +1,100 @@
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from offrl.config.job import KINDS, Compute, Job
+from offrl.config.loading import dump_job, load_job
+from offrl.config.section import Section
+from offrl.distributed.resources import plan_resources
+from offrl.errors import UserError
+from offrl.methods.registry import METHODS
+from offrl.pipeline.run import prepared
+
+ROOT = Path(__file__).parents[1]
+SMALLEST = {"out": "run", "data": {"path": "logs"}}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("modle=x", "unknown key `modle`. Did you mean `model`?"),
+        ("base.epoch=2", "base: unknown key `epoch`. Did you mean `epochs`?"),
+        ("methods.dt.bin=3", "methods.dt: unknown key `bin`. Did you mean `bins`?"),
+        ("methods.tftop={}", "Did you mean `tf_top`?"),
+        ("methods.quark.epochs=2", "unknown key `epochs`"),
+        ("methods.tfidf.kind=dt", "reserved"),
+        ("methods={../x: {kind: dt}}", "names a folder"),
+        ("base.epochs=0", "base.epochs: must be greater than or equal to 1, not 0."),
+        ("base.lr=.nan", "base.lr: must be a finite number"),
+        ("candidates.share=20", "less than or equal to 1"),
+        ("reward.kind=bleu", "is no reward"),
+        ("methods.tf_top={threshold: 0.5, quantile: 0.5}", "not both"),
+        ("evaluate.rankers=[ilql]", "no method `ilql`"),
+        ("data=logs", "data: expected keys and values"),
+        ("seed", "is not KEY=VALUE"),
+    ],
+)
+def test_a_fault_is_one_message_that_names_the_key(override, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_job(SMALLEST, [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("a: [", "line 1"), ("out: a\nout: b", "line 2.*twice"), ("", "not a job")]
+)
+def test_a_broken_file_is_named(tmp_path, text, message):
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(UserError, match=f"job.yaml.*{message}"):
+        load_job(tmp_path / "job.yaml")
+
+
+def test_overrides_are_typed_and_the_resolved_job_loads_again():
+    job = load_job(SMALLEST, ["base.lr=1e-3", "out=2025", "data.limit=5", "methods.mine.kind=ppo", "methods.tf={}"])
+    assert (job.base.lr, job.out, job.data.limit.dev, list(job.methods)) == (0.001, "2025", 5, ["mine"])
+    assert load_job(yaml.safe_load(dump_job(job))) == job
+
+
+def test_every_kind_has_a_method():
+    assert set(METHODS) == {"tf", *KINDS}
+
+
+def _sections(section=Section):
+    return [found for child in section.__subclasses__() for found in (child, *_sections(child))]
+
+
+def test_the_reference_explains_every_key():
+    reference = (ROOT / "docs/job-reference.md").read_text()
+    keys = {key for section in _sections() for key in section.model_fields}
+    assert keys > Job.model_fields.keys()
+    assert not {key for key in keys if not re.search(rf"[`.]{key}`", reference)}
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.name)
+def test_every_shipped_job_plans(path, real_data, tmp_path):
+    with prepared(path, [f"data.path={real_data / 'abcd'}", f"out={tmp_path / 'run'}", "reuse=[]"]) as ready:
+        assert "run   train tf" in ready.describe()
+    assert not (tmp_path / "run").exists()
+
+
+def test_gpus_are_used_when_present():
+    shared, separate = (plan_resources(Compute(layout=layout), 32, 8) for layout in ("shared", "separate"))
+    assert (shared.learner.workers, shared.learner.gpus, shared.pool.workers, shared.zero) == (8, 1, 8, 2)
+    assert shared.loop_learner.gpus + shared.generator.gpus + shared.scorer.gpus <= 1
+    assert [role.workers for role in (separate.loop_learner, separate.generator, separate.scorer)] == [4, 2, 2]
+    assert plan_resources(Compute(gpus=0), 32, 8).learner.gpus == 0
+
+
+@pytest.mark.parametrize(
+    ("compute", "gpus", "message"),
+    [
+        ({"gpus": 1}, 0, "asks for 1 GPU.*there are 0"),
+        ({"workers": 4}, 2, "asks for 4.*2 GPU"),
+        ({"actors": 64}, 0, "asks for 64.*8 core"),
+        ({"layout": "separate"}, 2, "needs 3 GPUs"),
+    ],
+)
+def test_resources_that_do_not_exist_are_refused(compute, gpus, message):
+    with pytest.raises(UserError, match=message):
+        plan_resources(Compute(**compute), 8, gpus)
