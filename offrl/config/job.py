@@ -53,7 +53,7 @@ class Candidates(Section):
 
 
 class Reward(Section):
-    kind: dict[str, float] = Field({"bertclick": 1.0}, min_length=1)
+    kind: dict[str, float] = Field(default={"bertclick": 1.0}, min_length=1)
     threshold: float = 0.6
     encoder: _Text = "FacebookAI/roberta-large"
     layer: Count | None = None

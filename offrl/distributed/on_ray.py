@@ -3,6 +3,8 @@
 import logging
 import os
 import pickle
+import signal
+import threading
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -82,6 +84,19 @@ def _train_worker(config: dict[str, Any]) -> None:
     config["work"]()
 
 
+@contextmanager
+def _ordinary_interrupts() -> Iterator[None]:
+    """Train answers Ctrl-C by exiting with status 0, and leaves its handler in place afterwards."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit as error:
+        raise KeyboardInterrupt from error
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, handler)
+
+
 class OnRay:
     def __init__(self, mailbox: Any, scratch: Folder) -> None:
         """`scratch` is for Ray Train's bookkeeping, and every node must see it."""
@@ -115,13 +130,15 @@ class OnRay:
         for attempt in range(_RETRIES + 1):
             name = uuid.uuid4().hex  # under a name used before, Train would resume on its own
             try:
-                TorchTrainer(
+                trainer = TorchTrainer(
                     _train_worker,
                     train_loop_config={"role": role, "mailbox": self._mailbox, "work": work},
                     torch_config=TorchConfig(timeout_s=_COLLECTIVE_SECONDS),
                     scaling_config=scaling,
                     run_config=RunConfig(name=name, storage_path=self._scratch.uri),
-                ).fit()
+                )
+                with _ordinary_interrupts():
+                    trainer.fit()
                 return
             except TrainingFailedError as error:
                 faults = list(getattr(error, "worker_failures", {}).values())

@@ -80,7 +80,7 @@ class VllmEngine:
             **options,
         )
 
-    def ask(self, rows: Sequence[Ids], seeds: Sequence[int] | None = None, **sampling: Any) -> list[Any]:
+    def ask(self, rows: Sequence[Ids], seeds: Sequence[int | None] | None = None, **sampling: Any) -> list[Any]:
         settings = [self._sampling(detokenize=False, seed=seed, **sampling) for seed in seeds or [None] * len(rows)]
         return list(self._llm.generate([{"prompt_token_ids": list(row)} for row in rows], settings, use_tqdm=False))
 

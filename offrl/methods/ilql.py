@@ -59,8 +59,8 @@ class Ilql(Method["config.Ilql"]):
         return self.heads
 
     def prepare(self, shards: Sequence[Shard]) -> None:
-        rewards = self.values(shards, self.rule.reward) if self.settings.standardise else []
-        self._centre, self._scale = (fmean(rewards), pstdev(rewards) or 1) if rewards else (0, 1)
+        rewards = self.values(shards, self.rule.reward) if self.settings.standardise else [0.0]
+        self._centre, self._scale = fmean(rewards), pstdev(rewards) or 1.0
 
     def request(self, pack: Pack, columns: Columns | None) -> Request:
         mode, weights = self.settings.regulariser, 0 if columns is None else columns.log_weights

@@ -34,7 +34,7 @@ class Request:
 
 def flat_forward(lm: Any, tree: Tree, nodes: Tensor) -> tuple[Tensor, Tensor]:
     """Hidden states and logits at `nodes`, from the model's stock forward over each root-to-leaf row."""
-    paths = [tree.path(leaf) for leaf in np.flatnonzero(tree.ends == np.arange(len(tree)) + 1)]
+    paths = [tree.path(int(leaf)) for leaf in np.flatnonzero(tree.ends == np.arange(len(tree)) + 1)]
     rows = np.zeros((len(paths), max(map(len, paths))), np.int64)  # padding comes last, so nothing sees it
     row_of = np.zeros(len(tree), np.int64)
     for index, path in enumerate(paths):

@@ -77,7 +77,7 @@ class Fitting:
     def _course(self, work: TrainWork, learner: Learner, method: Method[Any]) -> Course:
         card = Card(work.kind, method.renderer.markup)
         parts: tuple[Any, Any, list[Shard], list[Shard], Card] = (method, learner, work.train, work.dev, card)
-        if self.crew is None:
+        if self.crew is None or work.collect is None:
             return OfflineCourse(*parts)
         from offrl.online.courses import course_for
 

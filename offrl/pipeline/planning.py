@@ -158,15 +158,17 @@ class Planner:
             title, step = f"{label} on {name}", Retrieve(label, tuple(self._stored(train)), count)
             retrieved = self._shards(title, step, [label, train.key, count], self._stored(held_out))
             plan.evaluated[label] = self._scored(title, retrieved)
+
+    def _ranking(self) -> None:
+        job, plan = self._job, self._plan
         rankers = job.evaluate.rankers
         if rankers is None:
             rankers = tuple(label for label, method in job.methods.items() if isinstance(method, config.Ilql))
+        title, held_out = f"{BASE}'s candidates to rank", plan.splits[job.evaluate.split]
         for label in (repeat for ranker in rankers for repeat in plan.repeats.get(ranker, [ranker])):
-            title, model = f"{BASE}'s candidates to rank", plan.models[label].stage
-            listed = self._scored(
-                title, self._generated(title, plan.models[BASE], top_k(job.evaluate.ranked), held_out)
-            )
-            plan.rankers[label] = self._shards(f"by {label}", Rank(model), [model.key], listed)
+            listed = self._generated(title, plan.models[BASE], top_k(job.evaluate.ranked), held_out)
+            model = plan.models[label].stage
+            plan.rankers[label] = self._shards(f"by {label}", Rank(model), [model.key], self._scored(title, listed))
 
     def plan(self) -> Plan:
         job, plan = self._job, self._plan
@@ -178,6 +180,7 @@ class Planner:
                 plan.repeats.setdefault(label, []).append(repeat)
                 plan.models[repeat] = self._method(repeat, settings, seed)
         self._evaluation()
+        self._ranking()
         return plan
 
 

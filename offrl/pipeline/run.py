@@ -94,7 +94,11 @@ def _execute(ready: Prepared, out: Folder) -> None:
             from offrl.distributed.relay import relay
 
             runner = OnRay(stack.enter_context(relay()), out / "ray")
-        Execution(ready.plan, ready.resources, runner).run()
+        try:
+            Execution(ready.plan, ready.resources, runner).run()
+        except KeyboardInterrupt:
+            log.info("Stopping. Finished work is kept, and the same command resumes it")
+            raise
 
 
 def run(source: JobSource, overrides: Sequence[str] = ()) -> dict[str, Any]:

@@ -55,11 +55,11 @@ class Renderer:
         self._text.encode_special_tokens = True
         self._text.no_truncation()
         self._text.no_padding()
-        ids = self._text.token_to_id
+        ids = tokenizer.convert_tokens_to_ids
         self._start: int = ids(_START)
         self._edges = {r: (ids(f"<_{_SPEAKERS[r]}_start_>"), ids(f"<_{_SPEAKERS[r]}_end_>")) for r in markup.roles}
         self.rewards: list[int] = [ids(marker) for marker in markup.reward_markers]
-        self._open, self.end = self._edges[ASSISTANT]
+        self._open, self.end = map(int, self._edges[ASSISTANT])
         self.size: int = self._text.get_vocab_size()
         self._special = {index for index, token in self._text.get_added_tokens_decoder().items() if token.special}
         self.encode = lru_cache(maxsize=4096)(self._encode)
