@@ -4,7 +4,6 @@ import logging
 import os
 import pickle
 import signal
-import threading
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 
 from offrl.distributed.relay import forward_logs
 from offrl.distributed.resources import Role
+from offrl.distributed.startup import keeping_handler
 from offrl.errors import UserError
 from offrl.storage.folder import Folder
 
@@ -84,19 +84,6 @@ def _train_worker(config: dict[str, Any]) -> None:
     config["work"]()
 
 
-@contextmanager
-def _ordinary_interrupts() -> Iterator[None]:
-    """Train answers Ctrl-C by exiting with status 0, and leaves its handler in place afterwards."""
-    handler = signal.getsignal(signal.SIGINT)
-    try:
-        yield
-    except SystemExit as error:
-        raise KeyboardInterrupt from error
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, handler)
-
-
 class OnRay:
     def __init__(self, mailbox: Any, scratch: Folder) -> None:
         """`scratch` is for Ray Train's bookkeeping, and every node must see it."""
@@ -137,9 +124,11 @@ class OnRay:
                     scaling_config=scaling,
                     run_config=RunConfig(name=name, storage_path=self._scratch.uri),
                 )
-                with _ordinary_interrupts():
+                with keeping_handler(signal.SIGINT):
                     trainer.fit()
                 return
+            except SystemExit as error:  # Train's answer to Ctrl-C, with status 0
+                raise KeyboardInterrupt from error
             except TrainingFailedError as error:
                 faults = list(getattr(error, "worker_failures", {}).values())
                 for fault in faults:

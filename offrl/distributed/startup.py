@@ -3,8 +3,10 @@
 import logging
 import os
 import secrets
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -34,6 +36,17 @@ def connected_hardware() -> tuple[int, int] | None:
 
 
 @contextmanager
+def keeping_handler(number: signal.Signals) -> Iterator[None]:
+    """Ray installs signal handlers that exit at once, and leaves them in place."""
+    handler = signal.getsignal(number)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(number, handler)
+
+
+@contextmanager
 def embedded(cores: int, gpus: int) -> Iterator[None]:
     if connected_hardware():
         yield
@@ -44,6 +57,7 @@ def embedded(cores: int, gpus: int) -> Iterator[None]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": _TOKEN,
         "RAY_worker_niceness": "0",
+        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
         "RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal"),  # Ray Data trips a harmless error
         "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
@@ -61,7 +75,7 @@ def embedded(cores: int, gpus: int) -> Iterator[None]:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         for_workers = {"env_vars": {"HOME": str(Path.home())}}
         try:
-            with patch.dict(os.environ, HOME=home):
+            with patch.dict(os.environ, HOME=home), keeping_handler(signal.SIGTERM):
                 ray.init(
                     address="local",
                     num_cpus=cores + 2,  # Ray's own tasks wait for ever if the workers hold every CPU
