@@ -4,7 +4,6 @@ The names in `__all__` are the whole Python interface. Every submodule is privat
 """
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,13 +22,20 @@ def run(job: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str
     return run_job(job, overrides)
 
 
-def read(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
-    """The dialogues in a file, folder or URI, one at a time, each as `{"id": …, "messages": […]}`."""
+def read(path: str | os.PathLike[str], **options: Any) -> Iterator[dict[str, Any]]:
+    """The dialogues in a file, folder, glob or URI, one at a time, each as `{"id": …, "messages": […]}`.
+
+    `options` are the reading keys of a job's `data` section, such as `encoding="cp1252"` or `agent=["Sam"]`.
+    """
+    from offrl.config.data import Reading
+    from offrl.config.loading import checked
     from offrl.corpus.files import sources
+    from offrl.corpus.formats.names import Reader
     from offrl.corpus.reading import read_corpus
 
+    reader = Reader(checked(Reading, options, "data"))
     sources(os.fspath(path))  # a wrong path fails here, not at the first dialogue
-    return (dialogue.as_dict() for _, dialogue in read_corpus(os.fspath(path), Counter()))
+    return (dialogue.as_dict() for _, dialogue in read_corpus(os.fspath(path), reader))
 
 
 def load(model: str | os.PathLike[str]) -> "Suggester":

@@ -105,4 +105,4 @@ def test_score_keeps_rows_and_their_order(tiny_encoder, tmp_path):
 def test_the_public_surface_is_what_the_manual_lists():
     assert offrl.__all__ == ["UserError", "load", "read", "run"]
     names = [each.callback.__name__ for each in app.registered_commands]
-    assert names == ["run", "demo", "convert", "score", "evaluate", "suggest"]
+    assert names == ["run", "demo", "convert", "inspect", "score", "evaluate", "suggest"]

@@ -4,7 +4,6 @@ import json
 import logging
 import signal
 import sys
-from collections import Counter
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,7 +22,10 @@ app = typer.Typer(
 )
 log = logging.getLogger(__name__)
 
-Data = Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or URI of dialogues.")]
+Data = Annotated[str, typer.Argument(metavar="DATA", help="A file, folder, glob or URI of dialogues.")]
+Options = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="How to read DATA, such as data.agent=Sam.")
+]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder, such as runs/demo/models/dt.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the job.")]
 Encoder = Annotated[str | None, typer.Option(help="BERTScore's encoder: a hub name or a folder.")]
@@ -34,7 +36,17 @@ Precision = Annotated[str, typer.Option(help="auto, fp32 or bf16.")]
 
 
 def _emit(row: Any) -> None:
-    print(json.dumps(row))
+    print(json.dumps(row, default=str))
+
+
+def _reader(data: str, options: list[str] | None) -> Any:
+    from offrl.config.loading import load_corpus
+    from offrl.corpus.formats.names import Reader
+
+    corpus = load_corpus(data, options or ())
+    if fixed := corpus.model_fields_set - {"data"}:
+        raise UserError(f"`{min(fixed)}` is saved with the model, and cannot be changed here.")
+    return Reader(corpus.data)
 
 
 def _reward(precision: str, saved: dict[str, Any], **given: Any) -> Any:
@@ -76,16 +88,30 @@ def demo(overrides: Overrides = None) -> None:
 
 
 @app.command()
-def convert(data: Data) -> None:
+def convert(data: Data, options: Options = None) -> None:
     """Print dialogues as `messages` JSONL. Counts go to standard error."""
+    from offrl.config.loading import load_corpus
+    from offrl.corpus.cleaning import Cleaning
+    from offrl.corpus.formats.names import Reader
     from offrl.corpus.reading import describe, read_corpus
+    from offrl.corpus.splits import cleaned
 
-    counts: Counter[str] = Counter()
-    for _, dialogue in read_corpus(data, counts):
-        _emit(dialogue.as_dict())
-    if not counts["dialogues"]:
-        raise UserError(f"{data} holds no dialogues.")
-    log.info("%s", describe(counts))
+    corpus = load_corpus(data, options or ())
+    reader, cleaning = Reader(corpus.data), Cleaning(**corpus.clean.model_dump())
+    for _, dialogue in read_corpus(data, reader):
+        _emit(cleaned(dialogue, cleaning, reader.counts).as_dict())
+    if not reader.counts["dialogues"]:
+        raise UserError(f"{data} holds no dialogues (read: {describe(reader.counts)}).")
+    log.info("%s", describe(reader.counts))
+
+
+@app.command()
+def inspect(data: Data, options: Options = None) -> None:
+    """Show what was understood of DATA, before any compute is spent."""
+    from offrl.config.loading import load_corpus
+    from offrl.pipeline.inspection import inspect_corpus
+
+    print(inspect_corpus(load_corpus(data, options or ())))
 
 
 @app.command()
@@ -109,6 +135,7 @@ def score(
 def evaluate(
     model: Model,
     data: Data,
+    options: Options = None,
     top_k: Annotated[int, typer.Option(help="Also report the best of up to this many replies.")] = 5,
     encoder: Encoder = None,
     layer: Layer = None,
@@ -125,20 +152,28 @@ def evaluate(
 
     saved = Card.read(Folder.at(model)).reward
     reward = _reward(precision, saved, encoder=encoder, layer=layer, baseline=baseline, threshold=threshold)
-    _emit(evaluate_model(Folder.at(model), data, reward, checked(Evaluate, {"top_k": top_k}, ""), precision))
+    settings = checked(Evaluate, {"top_k": top_k}, "")
+    _emit(evaluate_model(Folder.at(model), data, _reader(data, options), reward, settings, precision))
 
 
 @app.command()
-def suggest(model: Model, data: Data, k: Annotated[int, typer.Option("-k", help="Suggestions for each.")] = 3) -> None:
+def suggest(
+    model: Model,
+    data: Data,
+    options: Options = None,
+    k: Annotated[int, typer.Option("-k", help="Suggestions for each.")] = 3,
+) -> None:
     """Print suggestions for each dialogue's next agent turn, one line each."""
     from offrl.corpus.reading import read_corpus
     from offrl.suggestion.suggester import Suggester, check_count
 
     check_count(k)
-    if not sum(1 for _ in read_corpus(data, Counter(), keep_empty=True)):  # finds bad lines before the model loads
+    if not sum(
+        1 for _ in read_corpus(data, _reader(data, options), keep_empty=True)
+    ):  # finds bad lines before the model loads
         raise UserError(f"{data} holds no dialogues.")
     suggester = Suggester(model)
-    chats = (dialogue.messages for _, dialogue in read_corpus(data, Counter(), keep_empty=True))
+    chats = (dialogue.messages for _, dialogue in read_corpus(data, _reader(data, options), keep_empty=True))
     while batch := list(islice(chats, 64)):
         for suggestions in suggester._suggest_all(batch, k):
             _emit({"suggestions": suggestions})

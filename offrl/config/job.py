@@ -5,34 +5,15 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, field_validator, model_validator
 
-from offrl.config.methods import Base, Drawing, Dt, MethodSettings, TfAll, TfTop
-from offrl.config.section import Count, Fraction, NotNegative, Positive, Section, Share, suggestion
+from offrl.config.data import Clean, Data
+from offrl.config.methods import Base, Drawing, Dt, MethodSettings, Quark, TfAll, TfTop
+from offrl.config.section import Count, NotNegative, Positive, Section, Share, Text, suggestion
 
 KINDS: list[str] = [settings.model_fields["kind"].default for settings in get_args(MethodSettings)]
 BASE = "tf"
 BASELINES = ("commonest", "tfidf")
 _RESERVED = (BASE, *BASELINES, "random", "oracle")
-_Text = Annotated[str, Field(min_length=1)]
 _Seed = Annotated[int, Field(ge=0, strict=True)]
-
-
-class Limits(Section):
-    train: Count | None = None
-    dev: Count | None = None
-    test: Count | None = None
-
-
-class Data(Section):
-    path: _Text
-    limit: Limits = Limits()
-    dev_share: Annotated[Fraction, Field(lt=0.5)] = 0.1
-    test_share: Annotated[Fraction, Field(lt=0.5)] = 0.1
-    shard_size: Count = 32
-
-    @field_validator("limit", mode="before")
-    @classmethod
-    def _one_for_all(cls, given: Any) -> Any:
-        return given if isinstance(given, dict | Limits | None) else dict.fromkeys(Limits.model_fields, given)
 
 
 class Context(Section):
@@ -43,7 +24,7 @@ class Context(Section):
 
 
 class Candidates(Section):
-    count: Annotated[Count, Field(le=256)] = 5
+    count: Annotated[int, Field(ge=0, le=256, strict=True)] = 5
     search: Literal["beam", "sample"] = "beam"
     temperature: Positive = 1.0
     share: Share = 1.0
@@ -55,7 +36,7 @@ class Candidates(Section):
 class Reward(Section):
     kind: dict[str, float] = Field(default={"bertclick": 1.0}, min_length=1)
     threshold: float = 0.6
-    encoder: _Text = "FacebookAI/roberta-large"
+    encoder: Text = "FacebookAI/roberta-large"
     layer: Count | None = None
     baseline: Annotated[float, Field(lt=1)] | None = None
 
@@ -91,14 +72,20 @@ class Compute(Section):
     sync_tolerance: Positive | None = None
 
 
-class Job(Section):
-    out: _Text
+class Corpus(Section):
+    """The part of a job that commands on data alone take."""
+
     data: Data
+    clean: Clean = Clean()
+    context: Context = Context()
+
+
+class Job(Corpus):
+    out: Text
     seed: _Seed = 0
     seeds: Annotated[tuple[_Seed, ...], Field(min_length=1)] | None = None
-    reuse: tuple[_Text, ...] = ()
-    model: _Text = "distilbert/distilgpt2"
-    context: Context = Context()
+    reuse: tuple[Text, ...] = ()
+    model: Text = "distilbert/distilgpt2"
     base: Base = Base()
     candidates: Candidates = Candidates()
     reward: Reward = Reward()
@@ -136,6 +123,8 @@ class Job(Section):
         for label, method in self.methods.items():
             if isinstance(method, TfTop) and None not in (method.threshold, method.quantile):
                 raise ValueError(f"methods.{label}: give `threshold` or `quantile`, not both.")
+            if isinstance(method, Quark) and not self.candidates.but(method.candidates).but(method.collect).count:
+                raise ValueError(f"methods.{label}: with no candidates, Quark needs a `collect.count`.")
         for label in self.evaluate.rankers or ():
             if label not in (labels := [BASE, *self.methods]):
                 raise ValueError(f"evaluate.rankers: the job has no method `{label}`. {suggestion(label, labels)}")

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,10 +10,11 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
-from offrl.config.job import KINDS, Job
+from offrl.config.job import KINDS, Corpus, Job
 from offrl.config.section import Section
 from offrl.errors import UserError
 
+_LITERAL = ("out", "model", "data.path", "data.key", "data.sheet", "data.agent", "clean.region", "reward.encoder")
 S = TypeVar("S", bound=Section)
 
 
@@ -48,7 +50,10 @@ def _override(job: dict[str, Any], assignment: str) -> None:
         job[key] = dict(job.get(key) or {})
         job = job[key]
     # A folder may be called 2025 or "a: b".
-    job[last] = text if path in ("out", "model", "data.path", "reward.encoder") else _parse(text, assignment)
+    literal = path in _LITERAL or path.startswith(("data.columns.", "clean.patterns."))
+    job[last] = text if literal else _parse(text, assignment)
+    if path == "data.agent":  # so that 007 and No stay names
+        job[last] = [name.strip().strip("\"'") for name in text.strip("[]").split(",")]
 
 
 def checked(section: type[S], given: Any, origin: str) -> S:
@@ -85,6 +90,16 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequ
     for assignment in overrides:
         _override(given, assignment)
     return checked(Job, given, origin)
+
+
+def load_corpus(path: str, overrides: Sequence[str]) -> Corpus:
+    """For commands that take DATA. A key may leave out its `data.`."""
+    given: dict[str, Any] = {"data": {"path": path}}
+    for assignment in overrides:
+        _override(
+            given, assignment if re.split(r"[.=]", assignment)[0] in Corpus.model_fields else f"data.{assignment}"
+        )
+    return checked(Corpus, given, "")
 
 
 def dump_job(job: Job) -> str:

@@ -12,7 +12,7 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 class Drawing(Section):
     """How a method's own candidates differ from the job's."""
 
-    count: Annotated[Count, Field(le=256)] | None = None
+    count: Annotated[int, Field(ge=0, le=256, strict=True)] | None = None
     search: Literal["beam", "sample"] | None = None
     temperature: Positive | None = None
 

@@ -12,6 +12,29 @@ ROLES = (USER, ASSISTANT, "system", "tool")
 SPLITS = ("train", "dev", "test")
 GOLD = -1
 RANK_SCORE = "rank_score"
+LOGGED = "logged"
+"""The measure that holds a suggestion's real outcome."""
+
+GROUP, REPEATED, SHOWN, UNSENT = "split_group", "repeated", "shown", "unsent"
+
+
+def _is_shown(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(each, dict)
+        and isinstance(each.get("text"), str)
+        and isinstance(each.get("reward"), int | float)
+        and 0 <= each["reward"] <= 1
+        for each in value
+    )
+
+
+MARKS: dict[str, Callable[[Any], bool]] = {
+    GROUP: lambda value: isinstance(value, str),
+    REPEATED: lambda value: isinstance(value, bool),
+    SHOWN: _is_shown,
+    UNSENT: lambda value: isinstance(value, bool),
+}
+"""The keys of `Message.extra` that change how a message is used, and their valid values."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +43,15 @@ class Message:
     content: str
     extra: dict[str, Any] = field(default_factory=dict, compare=False)
     """Author, addressee, time and dialogue state, where the source has them."""
+
+    @property
+    def repeated(self) -> bool:
+        """An earlier dialogue holds it too, so here it is only context."""
+        return bool(self.extra.get(REPEATED))
+
+    @property
+    def is_target(self) -> bool:
+        return self.role in (USER, ASSISTANT) and not self.repeated and not self.extra.get(UNSENT)
 
     def as_dict(self) -> dict[str, Any]:
         return {"role": self.role, "content": self.content, **self.extra}
@@ -38,7 +70,22 @@ class Dialogue:
 
     @property
     def agent_turns(self) -> list[int]:
-        return [index for index, message in enumerate(self.messages) if message.role == ASSISTANT]
+        """Those with a gold reply."""
+        return [index for index, m in enumerate(self.messages) if m.role == ASSISTANT and m.is_target]
+
+    @property
+    def group(self) -> str:
+        """Equal for dialogues that must share a split."""
+        return str(self.messages[0].extra.get(GROUP) or self.key)
+
+    @property
+    def logged(self) -> list["Candidate"]:
+        """Suggestions that an agent was really shown, with their outcomes."""
+        return [
+            Candidate(turn, rank, shown["text"], measures={LOGGED: shown["reward"]})
+            for turn, message in enumerate(self.messages)
+            for rank, shown in enumerate(message.extra.get(SHOWN, ()))
+        ]
 
     def as_dict(self) -> dict[str, Any]:
         return {"id": self.id, "messages": [message.as_dict() for message in self.messages]}
@@ -76,6 +123,9 @@ class Example:
         for candidate in self.candidates:
             turns.setdefault(candidate.turn, []).append(candidate)
         return turns
+
+    def with_logged(self) -> "Example":
+        return Example(self.dialogue, (*self.candidates, *self.dialogue.logged))
 
     def generated(self) -> list[list[Candidate]]:
         """Each turn's candidates, without the gold reply."""

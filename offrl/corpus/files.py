@@ -1,22 +1,30 @@
-"""Finding the files of a corpus, and reading them as lines of JSON."""
+"""Finding the files of a corpus, and opening them."""
 
+import gzip
 import io
-import json
 import re
+import urllib.request
+import zlib
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from http.client import HTTPException
 from pathlib import PurePosixPath
 from typing import Any, TextIO
+from urllib.parse import urlsplit
 
 from pyarrow import fs
 
 from offrl.errors import UserError
 from offrl.storage.folder import Folder, locate
 
-MAX_LINE = 16_000_000
-_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_SPLITS = {"train": "train", "dev": "dev", "validation": "dev", "valid": "dev", "val": "dev", "test": "test"}
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
+SPLIT_NAMES = {"train": "train", "dev": "dev", "validation": "dev", "valid": "dev", "val": "dev", "test": "test"}
+_COMPANIONS = ("schema.json", "dialog_acts.json", "ontology.json")
+"""Public corpora keep these beside their dialogues."""
+_WEB = ("http://", "https://")
+_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -26,54 +34,76 @@ class Source:
     """Its path within the corpus."""
 
     @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name.lower().removesuffix(".gz")).suffix
+
+    @property
     def split(self) -> str | None:
         """From names such as train.jsonl, Train-0001.jsonl or train/day1.jsonl."""
         for part in PurePosixPath(self.name).parts:
             match = re.fullmatch(r"([a-z]+)(?:[-_ ]?\d[^.]*)?(?:\..*)?", part.lower())
-            if match and match[1] in _SPLITS:
-                return _SPLITS[match[1]]
+            if match and match[1] in SPLIT_NAMES:
+                return SPLIT_NAMES[match[1]]
         return None
 
     @contextmanager
-    def text(self) -> Iterator[TextIO]:
-        system, path = locate(self.uri)
+    def raw(self) -> Iterator[Any]:
+        """The bytes as stored."""
         try:
-            with system.open_input_stream(path, compression="gzip" if path.lower().endswith(".gz") else None) as raw:
-                yield io.TextIOWrapper(raw, encoding="utf-8-sig", newline="")
-        except UnicodeError as error:
-            raise UserError(f"{self.uri} is not UTF-8 text. Save it as UTF-8.") from error
-        except OSError as error:
+            if self.uri.startswith(_WEB):
+                opened = urllib.request.urlopen(self.uri, timeout=_TIMEOUT_SECONDS)
+            else:
+                system, path = locate(self.uri)
+                opened = system.open_input_file(path)
+            with opened as stream:
+                yield stream
+        except (OSError, EOFError, zlib.error, HTTPException) as error:
             raise UserError(f"Cannot read {self.uri}: {error}") from error
 
+    @contextmanager
+    def binary(self, seekable: bool = False) -> Iterator[Any]:
+        with ExitStack() as stack:
+            stream = stack.enter_context(self.raw())
+            if seekable and self.uri.startswith(_WEB):
+                stream = io.BytesIO(stream.read())
+            yield stack.enter_context(gzip.open(stream)) if self.name.lower().endswith(".gz") else stream
 
-def sources(place: str) -> list[Source]:
-    system, path = locate(place)
-    kind = system.get_file_info(path).type
-    if kind == fs.FileType.NotFound:
-        raise UserError(f"{place} does not exist.")
-    if kind != fs.FileType.Directory:
-        return [Source(place, PurePosixPath(path).name)]
-    names = [name for name in sorted(Folder.at(place).sizes()) if not re.search(r"(^|/)(\.|__MACOSX)", name)]
-    found = [name for name in names if name.lower().removesuffix(".gz").endswith(_SUFFIXES)]
-    if not found:
-        raise UserError(f"{place} holds no data files ({', '.join(_SUFFIXES)}, plain or .gz).")
-    return [Source(f"{place.rstrip('/')}/{name}", name) for name in found]
-
-
-def json_lines(source: Source) -> Iterator[tuple[int, Any]]:
-    """Each line that is not blank, with its number."""
-    with source.text() as text:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
-            where = f"{source.uri}, line {number}"
-            if len(line) > MAX_LINE:
-                raise UserError(f"{where}: longer than the limit of {MAX_LINE:,} characters.")
-            if not line.strip():
-                continue
+    @contextmanager
+    def text(self, encoding: str = "utf-8") -> Iterator[TextIO]:
+        with self.binary() as stream:
             try:
-                record = json.loads(line)
-            except RecursionError as error:
-                raise UserError(f"{where}: nested too deeply.") from error
-            except ValueError as error:
-                reason = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-                raise UserError(f"{where}: not one JSON object on a line ({reason}).") from error
-            yield number, record
+                yield io.TextIOWrapper(stream, encoding="utf-8-sig" if encoding == "utf-8" else encoding, newline="")
+            except UnicodeError as error:
+                raise UserError(
+                    f"{self.uri} is not {encoding.upper()} text. Save it as UTF-8, or name its encoding, such as "
+                    "data.encoding=cp1252 or data.encoding=utf-16."
+                ) from error
+
+
+def _glob(pattern: str) -> re.Pattern[str]:
+    pieces = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+    parts = re.split(r"(\*\*/?|\*|\?|\[[\w-]+\])", pattern)
+    joined = "".join(pieces.get(part, part) if index % 2 else re.escape(part) for index, part in enumerate(parts))
+    return re.compile(f"{joined}(?:/.*)?")
+
+
+def sources(place: str, counts: Counter[str] | None = None) -> list[Source]:
+    """The files of a file, folder, glob or URI, in order of name."""
+    if place.startswith(_WEB):
+        return [Source(place, PurePosixPath(urlsplit(place).path).name)]
+    system, path = locate(place)
+    kind, root, pattern = system.get_file_info(path).type, place.rstrip("/"), "**"
+    if kind == fs.FileType.NotFound:
+        if not (match := re.fullmatch(r"(?:([^*?\[]*)/)?([^/]*[*?\[].*)", root)):
+            raise UserError(f"{place} does not exist.")
+        root, pattern = "." if match[1] is None else match[1] or "/", match[2]
+    elif kind != fs.FileType.Directory:
+        return [Source(place, PurePosixPath(path).name)]
+    names = sorted(filter(_glob(pattern).fullmatch, Folder.at(root).sizes()))
+    listed = [Source(f"{root}/{name}", name) for name in names if not re.search(r"(^|/)(\.|~\$|__MACOSX)", name)]
+    found = [s for s in listed if s.suffix in SUFFIXES and not s.name.lower().removesuffix(".gz").endswith(_COMPANIONS)]
+    if not found:
+        raise UserError(f"{place} holds no data files ({', '.join(SUFFIXES)}; plain or .gz).")
+    if counts is not None and len(listed) > len(found):
+        counts["other files skipped"] += len(listed) - len(found)
+    return found

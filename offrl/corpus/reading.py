@@ -1,66 +1,95 @@
-"""Dialogues from `messages` JSONL."""
+"""Dialogues from any file: its name says how to get records, and its first record says what they are."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
 from typing import Any
 
-from offrl.corpus.dialogue import ASSISTANT, ROLES, USER, Dialogue, Message
-from offrl.corpus.files import json_lines, sources
+from offrl.corpus.dialogue import Dialogue
+from offrl.corpus.files import SUFFIXES, Source, sources
+from offrl.corpus.formats.chats import chat_of, is_chat
+from offrl.corpus.formats.feedback import Feedback, is_feedback
+from offrl.corpus.formats.json_files import Record, json_lines, json_records
+from offrl.corpus.formats.messages import is_message, parse_messages
+from offrl.corpus.formats.names import Reader, plain
+from offrl.corpus.formats.rows import MessageTable, is_message_table
+from offrl.corpus.formats.table_files import delimited_records, no_header, parquet_records, xlsx_records
 from offrl.errors import UserError
 
-MAX_MESSAGE = 1_000_000
-MAX_MESSAGES = 10_000
-_ROLES = {role: role for role in ROLES} | {"customer": USER, "agent": ASSISTANT}
+Found = Iterator[tuple[str | None, Dialogue]]
 
 
-def checked_text(value: Any, what: str) -> str:
-    if not isinstance(value, str):
-        raise UserError(f"{what} must be text, not {value!r:.40}.")
-    if len(value) > MAX_MESSAGE:
-        raise UserError(f"{what} is longer than the limit of {MAX_MESSAGE:,} characters.")
-    try:
-        value.encode()
-    except UnicodeError as error:
-        raise UserError(f"{what} holds half of a surrogate pair, which is not text.") from error
-    return value
+def _records(source: Source, reader: Reader) -> Iterator[Record]:
+    def is_header(names: Sequence[Any]) -> bool:
+        holds_chats = plain(reader.options.key or "messages") in (plain(str(name)) for name in names)
+        return is_message_table(names, reader) or is_feedback(names, reader) or (holds_chats and len(names) > 1)
+
+    def is_record(value: Any) -> bool:
+        """Within a larger JSON value, where a message of a lone dialogue must not pass for a table's row."""
+        names = list(value) if isinstance(value, dict) else []
+        grouped = reader.matches(names, "conversation") and is_message_table(names, reader)
+        return bool(grouped) or is_feedback(names, reader) or (not is_message(value, reader) and is_chat(value, reader))
+
+    if source.suffix == ".json":
+        return json_records(source, reader.options.encoding, is_record)
+    if source.suffix in (".csv", ".tsv", ".txt"):
+        return delimited_records(source, is_header, reader)
+    if source.suffix == ".xlsx":
+        return xlsx_records(source, is_header, reader)
+    if source.suffix == ".parquet":
+        return parquet_records(source)
+    if source.suffix in (".jsonl", ".ndjson", ""):
+        return json_lines(source, reader.options.encoding)
+    raise UserError(
+        f"{source.uri}: offrl does not read {source.suffix} files. Save it as one of {', '.join(SUFFIXES)}."
+    )
 
 
-def parse_messages(given: Any, where: str, counts: Counter[str] | None = None) -> tuple[Message, ...]:
-    """Blank messages are dropped, and counted."""
-    if not isinstance(given, list | tuple):
-        raise UserError(f'{where}: expected "messages": a list of {{"role": …, "content": …}}.')
-    if len(given) > MAX_MESSAGES:
-        raise UserError(f"{where}: more than the limit of {MAX_MESSAGES:,} messages.")
-    messages = []
-    for number, message in enumerate(given, 1):
-        what = f"{where}: message {number}"
-        if not isinstance(message, dict) or not {"role", "content"} <= message.keys():
-            raise UserError(f'{what} needs "role" and "content".')
-        role = _ROLES.get(str(message["role"]).strip().lower())
-        if role is None:
-            raise UserError(f"{what} has the role {message['role']!r:.40}. The roles are {', '.join(_ROLES)}.")
-        content = "" if message["content"] is None else checked_text(message["content"], f"{what}'s content")
-        if content.strip():
-            messages.append(Message(role, content, {k: v for k, v in message.items() if k not in ("role", "content")}))
-        elif counts is not None:
-            counts["blank messages dropped"] += 1
-    return tuple(messages)
+def _dialogues(source: Source, reader: Reader) -> Found:
+    records, layouts = _records(source, reader), set()
+    if (first := next(records, None)) is None:
+        return
+    records = chain([first], records)
+    header = list(first.value) if isinstance(first.value, dict) else []
+    logged = is_feedback(header, reader)
+    if logged or (not is_chat(first.value, reader) and is_message_table(header, reader)):
+        table = (Feedback if logged else MessageTable)(header, source.uri, reader)
+        layouts.add(table.layout)
+        for split, part in groupby(records, lambda record: record.split):
+            yield from ((split, dialogue) for dialogue in table.dialogues(part, source.name))
+    elif not is_chat(first.value, reader) and is_message(first.value, reader):
+        if source.suffix != ".json":
+            raise no_header(source.uri, header)
+        layouts.add("one dialogue as a list of messages")
+        yield None, Dialogue(source.name, parse_messages([record.value for record in records], source.uri, reader))
+    elif not is_chat(first.value, reader) and source.suffix == ".parquet":
+        raise no_header(source.uri, header)
+    else:
+        for record in records:
+            layout, dialogue = chat_of(record, source.name, reader)
+            layouts.add(layout)
+            yield record.split, dialogue
+    reader.layouts.update(layouts)
 
 
-def read_corpus(place: str, counts: Counter[str], keep_empty: bool = False) -> Iterator[tuple[str | None, Dialogue]]:
-    """Each dialogue, with the split that its file's name gives. `counts` gathers what was read and dropped."""
-    for source in sources(place):
-        for number, record in json_lines(source):
-            where = f"{source.uri}, line {number}"
-            messages = parse_messages(record.get("messages") if isinstance(record, dict) else None, where, counts)
-            if not messages and not keep_empty:
+def read_corpus(place: str, reader: Reader, keep_empty: bool = False) -> Found:
+    """Each dialogue, with the split that its file's name or its key gives. `reader` counts what is read and dropped."""
+    counts = reader.counts
+    for source in sources(place, counts):
+        for split, dialogue in _dialogues(source, reader):
+            if not dialogue.messages and not keep_empty:
                 counts["empty dialogues dropped"] += 1
                 continue
-            name = f"{source.name}:{number}" if record.get("id") is None else str(record["id"])
-            dialogue = Dialogue(checked_text(name, f"{where}: the id"), messages)
-            counts.update({"dialogues": 1, "messages": len(messages), "agent turns": len(dialogue.agent_turns)})
-            yield source.split, dialogue
+            counts["dialogues"] += 1
+            counts["messages"] += sum(not message.repeated for message in dialogue.messages)
+            counts["agent turns"] += len(dialogue.agent_turns)
+            counts["logged suggestions"] += len(dialogue.logged)
+            yield split or source.split, dialogue
+    if reader.options.agent and not reader.agent_seen:
+        raise UserError(f"No speaker in {place} is called {' or '.join(reader.options.agent)}, as data.agent says.")
 
 
 def describe(counts: Counter[str]) -> str:
-    return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items(), key=lambda c: "dropped" in c[0]))
+    order = ("dialogues", "messages", "agent turns")
+    names = [*order, *(name for name in counts if name not in order and counts[name])]
+    return ", ".join(f"{counts[name]:,} {name}" for name in names)

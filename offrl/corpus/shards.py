@@ -36,7 +36,7 @@ def write_dialogues(folder: Folder, dialogues: Sequence[Dialogue]) -> str:
         {
             "id": dialogue.id,
             "messages": [
-                {"role": m.role, "content": m.content, "extra": json.dumps(m.extra) if m.extra else None}
+                {"role": m.role, "content": m.content, "extra": json.dumps(m.extra, default=str) if m.extra else None}
                 for m in dialogue.messages
             ],
         }

@@ -1,95 +1,101 @@
-"""A corpus as train, dev and test shards."""
+"""Which split each dialogue belongs to."""
 
-import heapq
+import logging
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime
+from typing import TYPE_CHECKING
 
-from offrl.corpus.dialogue import SPLITS, Dialogue
+from offrl.corpus.cleaning import Cleaning
+from offrl.corpus.dialogue import GROUP, Dialogue
 from offrl.corpus.files import sources
-from offrl.corpus.reading import describe, read_corpus
-from offrl.corpus.shards import Shard, examples_of, write_dialogues
+from offrl.corpus.formats.names import Reader
+from offrl.corpus.formats.times import aware, parse_time
+from offrl.corpus.public import read_public
+from offrl.corpus.reading import read_corpus
 from offrl.errors import UserError
-from offrl.storage.folder import Folder
-from offrl.storage.stage import fingerprint, stable_seed
+from offrl.storage.stage import stable_seed
+
+if TYPE_CHECKING:
+    from offrl.config.data import Data
+
+log = logging.getLogger(__name__)
 
 
-@dataclass
-class Split:
-    """Dialogues, written a shard at a time as they are added."""
-
-    folder: Folder
-    shard_size: int
-    shards: list[Shard] = field(default_factory=list)
-    dialogues: int = 0
-    turns: int = 0
-    _waiting: list[Dialogue] = field(default_factory=list)
-
-    def add(self, dialogue: Dialogue) -> None:
-        self._waiting.append(dialogue)
-        self.dialogues += 1
-        self.turns += len(dialogue.agent_turns)
-        if len(self._waiting) == self.shard_size:
-            self.close()
-
-    def close(self, last: Iterable[Dialogue] = ()) -> "Split":
-        for dialogue in last:
-            self.add(dialogue)
-        if self._waiting:
-            self.shards.append(Shard(write_dialogues(self.folder, self._waiting), len(self._waiting), self.folder))
-        self._waiting = []
-        return self
-
-    @property
-    def key(self) -> str:
-        return fingerprint([shard.name for shard in self.shards])
-
-    def sample(self, share: float, seed: int) -> "Split":
-        """The dialogues with the smallest hashes, so a smaller share is part of a larger one."""
-        if share == 1:
-            return self
-        draws = ((stable_seed(seed, e.dialogue.key), index) for index, e in enumerate(examples_of(self.shards)))
-        chosen = {index for _, index in heapq.nsmallest(max(1, round(share * self.dialogues)), draws)}
-        kept = (example.dialogue for index, example in enumerate(examples_of(self.shards)) if index in chosen)
-        return Split(self.folder, self.shard_size).close(kept)
+def cleaned(dialogue: Dialogue, cleaning: Cleaning, counts: Counter[str]) -> Dialogue:
+    if not cleaning:
+        return dialogue
+    messages = cleaning.messages(dialogue.messages)
+    counts["messages dropped as blank after cleaning"] += len(dialogue.messages) - len(messages)
+    if messages and GROUP in dialogue.messages[0].extra:
+        messages[0].extra[GROUP] = dialogue.messages[0].extra[GROUP]
+    return replace(dialogue, messages=messages)
 
 
-def hashed_split(dialogue: Dialogue, shares: dict[str, float]) -> str:
-    """Equal dialogues share a split, and a dialogue keeps its split when others are added."""
-    place = int(dialogue.key[:12], 16) / 16**12
-    if place < shares.get("test", 0):
-        return "test"
-    return "dev" if place >= 1 - shares.get("dev", 0) else "train"
+class Splitter:
+    """A name decides if there is one; then a date, if one is set; then a hash of the content."""
 
+    def __init__(self, data: "Data", cleaning: Cleaning) -> None:
+        self._data, self._cleaning, self.reader = data, cleaning, Reader(data)
+        self.place = data.path or str(data.name)
+        self._dates = {name: aware(day) for name, day in (("test", data.test_from), ("dev", data.dev_from)) if day}
+        if len(self._dates) == 2 and self._dates["dev"] >= self._dates["test"]:
+            raise UserError("data.dev_from must come before data.test_from.")
+        self._first: dict[int, str] = {}
+        self._dated: dict[str, str | None] = {}
+        self.duplicates = 0
+        self.overlap: Counter[str] = Counter()
+        """Dialogues that an earlier split holds too, by the pair of splits."""
 
-def split_corpus(
-    place: str, folder: Folder, shard_size: int, shares: dict[str, float], limits: dict[str, int]
-) -> tuple[dict[str, Split], Counter[str]]:
-    """The splits, and what was read. A split that no file is named after is cut from train, by `shares`."""
-    files = sources(place)
-    named = {source.split for source in files}
-    if {None, "train"} <= named:
-        stray = next(source for source in files if source.split is None)
-        raise UserError(f"{stray.uri} lies beside files named after splits. Move it into train, dev or test.")
-    if not named & {None, "train"}:
-        raise UserError(f"{place} is named as held-out data only. Add a `train` file or folder, or rename it.")
-    shares = {name: share for name, share in shares.items() if name not in named}
-    splits = {name: Split(folder, shard_size) for name in SPLITS}
-    counts: Counter[str] = Counter()
-    for given, dialogue in read_corpus(place, counts):
-        name = hashed_split(dialogue, shares) if given in (None, "train") else str(given)
-        if not dialogue.agent_turns:
-            counts["dialogues with no agent turn dropped"] += 1
-        elif splits[name].dialogues != limits.get(name):
-            splits[name].add(dialogue)
-    if not counts["agent turns"]:
-        raise UserError(
-            f"{place} has no agent turn: no message has the role `assistant`, so there is nothing to learn."
-        )
-    for name, split in splits.items():
-        if not split.close().dialogues:
+    def _by_date(self, dialogue: Dialogue) -> str | None:
+        try:
+            began: datetime = parse_time(next(m.extra["time"] for m in dialogue.messages if m.extra.get("time")))
+        except (StopIteration, ValueError, OverflowError) as error:
             raise UserError(
-                f"The {name} split of {place} has no dialogue with an agent turn (read: {describe(counts)}). "
-                "Add dialogues, or give files named train, dev and test."
-            )
-    return splits, counts
+                f"Dialogue {dialogue.id} has no clear time, which splitting by date needs. Name the column with "
+                "data.columns.time, and the order of day and month with data.dates."
+            ) from error
+        found = next((name for name, start in self._dates.items() if began >= start), None)
+        return self._dated.setdefault(dialogue.group, found)  # a duplicate follows its first copy
+
+    def _cut(self, dialogue: Dialogue, named: set[str | None]) -> str:
+        if self._dates and (name := self._by_date(dialogue)):
+            return name
+        place, given = stable_seed(dialogue.group) / 16**15, named | self._dates.keys()
+        if "test" not in given and place < self._data.test_share:
+            return "test"
+        return "dev" if "dev" not in given and place >= 1 - self._data.dev_share else "train"
+
+    def _note(self, dialogue: Dialogue, split: str) -> None:
+        key = int(dialogue.key[:15], 16)
+        self.duplicates += key in self._first
+        if (first := self._first.setdefault(key, split)) != split:
+            self.overlap[" and ".join(sorted([first, split]))] += 1
+
+    def __iter__(self) -> Iterator[tuple[str, Dialogue]]:
+        data = self._data
+        named: set[str | None] = {"train", "dev", "test"}
+        if data.path:
+            files = sources(data.path)
+            named = {source.split for source in files}
+            if {None, "train"} <= named:
+                stray = next(source for source in files if source.split is None)
+                raise UserError(f"{stray.uri} lies beside files named after splits. Move it into train, dev or test.")
+            if any(source.suffix == ".json" and not source.split for source in files):  # its keys may name splits
+                named |= _inner_splits(data.path, Reader(data))
+        found = read_corpus(data.path, self.reader) if data.path else read_public(self.place, data.mirror, self.reader)
+        for given, dialogue in found:
+            dialogue = cleaned(dialogue, self._cleaning, self.reader.counts)
+            if dialogue.messages:
+                split = self._cut(dialogue, named) if given is None or given == "train" else given
+                self._note(dialogue, split)
+                yield split, dialogue
+        for pair, count in self.overlap.items():
+            log.warning("%s dialogue(s) are in both %s, which flatters every model", f"{count:,}", pair)
+
+
+def _inner_splits(place: str, reader: Reader) -> set[str | None]:
+    found = (split for split, _ in read_corpus(place, reader))
+    first = next(found, None)
+    return {first, *found} if first else set()

@@ -1,16 +1,20 @@
 """Scoring pairs and evaluating one model outside a job, in this process."""
 
-from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from offrl.config.job import Evaluate, Reward
 from offrl.corpus.dialogue import Example
-from offrl.corpus.files import json_lines, sources
-from offrl.corpus.reading import checked_text, read_corpus
+from offrl.corpus.files import sources
+from offrl.corpus.formats.json_files import json_lines
+from offrl.corpus.formats.names import Reader
+from offrl.corpus.limits import checked_text
+from offrl.corpus.reading import read_corpus
+from offrl.corpus.splits import cleaned
 from offrl.errors import UserError
 from offrl.generation.decoding import top_k
+from offrl.models.card import Card
 from offrl.models.sources import require_model
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.rule import RewardRule
@@ -34,8 +38,7 @@ def _scorer(reward: Reward, precision: str) -> "Scorer":
 
 def _pairs(place: str) -> Iterator[dict[str, Any]]:
     for source in sources(place):
-        for number, row in json_lines(source):
-            where = f"{source.uri}, line {number}"
+        for where, _, row, *_ in json_lines(source):
             if not isinstance(row, dict) or not {"candidate", "reference"} <= row.keys():
                 raise UserError(f'{where}: expected an object with "candidate" and "reference".')
             for key in ("candidate", "reference"):
@@ -54,8 +57,12 @@ def score_pairs(place: str, reward: Reward, precision: str) -> Iterator[dict[str
             yield row | {"bertscore": score, "click": int(score > reward.threshold)}
 
 
-def evaluate_model(model: Folder, place: str, reward: Reward, settings: Evaluate, precision: str) -> dict[str, Any]:
-    examples = [Example(dialogue) for _, dialogue in read_corpus(place, Counter()) if dialogue.agent_turns]
+def evaluate_model(
+    model: Folder, place: str, reader: Reader, reward: Reward, settings: Evaluate, precision: str
+) -> dict[str, Any]:
+    cleaning = Card.read(model).cleaning
+    dialogues = (cleaned(dialogue, cleaning, reader.counts) for _, dialogue in read_corpus(place, reader))
+    examples = [Example(dialogue) for dialogue in dialogues if dialogue.agent_turns]
     if not examples:
         raise UserError(f"{place} has no agent turn: no message has the role `assistant`.")
     scorer = _scorer(reward, precision)

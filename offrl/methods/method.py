@@ -57,14 +57,17 @@ class Method(Objective, Generic[Settings]):
         """Derive cuts or bins from the training rows."""
 
     def values(self, shards: Sequence[Shard], measure: Callable[[Candidate], float]) -> list[float]:
-        return [measure(c) for example in examples_of(shards) for c in example.candidates if self.uses(c)]
+        return [measure(c) for e in examples_of(shards) for c in e.with_logged().candidates if self.uses(c)]
 
     def uses(self, candidate: Candidate) -> bool:
         return True
 
     def turns(self, example: Example) -> list[Turn]:
         contexts = self.renderer.contexts(example.dialogue.messages)
-        turns = (self.rows(contexts[turn], list(filter(self.uses, found))) for turn, found in example.by_turn().items())
+        turns = (
+            self.rows(contexts[turn], list(filter(self.uses, found)))
+            for turn, found in example.with_logged().by_turn().items()
+        )
         return [rows for rows in turns if rows]
 
     def rows(self, context: Ids, candidates: list[Candidate]) -> Turn:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from torch import Tensor
 
-from offrl.corpus.dialogue import GOLD, Candidate
+from offrl.corpus.dialogue import Candidate
 from offrl.methods.method import Method
 from offrl.models.network import Outputs, Request
 from offrl.models.output_layer import Columns
@@ -31,7 +31,7 @@ def clipped_policy_loss(logprobs: Tensor, old: Tensor, advantages: Tensor, clip:
 
 class OnPolicy(Method[Settings]):
     def uses(self, candidate: Candidate) -> bool:
-        return candidate.rank != GOLD
+        return candidate.tokens is not None
 
     def row(self, context: Ids, candidate: Candidate, reward_bin: int = -1) -> Row | None:
         """Exactly what was sampled: a reply that was cut off gets no end marker."""

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from offrl.corpus.cleaning import Cleaning
 from offrl.errors import UserError
 from offrl.storage.folder import Folder
 from offrl.storage.stage import read_versioned, write_versioned
@@ -30,6 +31,8 @@ class Card:
     reward: dict[str, Any] = field(default_factory=dict)
     """The job's encoder and threshold, so that a later evaluation scores as the job did."""
 
+    cleaning: Cleaning = field(default_factory=Cleaning)
+
     def write(self, folder: Folder) -> None:
         write_versioned(folder, CARD, asdict(self))
 
@@ -40,4 +43,11 @@ class Card:
         saved = read_versioned(folder, CARD)
         markup = Markup(**{**saved["markup"], "roles": tuple(saved["markup"]["roles"])})
         guide = Guide(**saved["guide"]) if saved["guide"] else None
-        return cls(saved["method"], markup, tuple(saved["edges"]), guide, saved["reward"])
+        return cls(
+            saved["method"],
+            markup,
+            tuple(saved["edges"]),
+            guide,
+            saved["reward"],
+            Cleaning(**saved.get("cleaning", {})),
+        )

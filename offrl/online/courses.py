@@ -38,7 +38,8 @@ class LoopCourse(OfflineCourse):
     decoding: Decoding
 
     def __post_init__(self) -> None:
-        renderer, dialogue = self.method.renderer, self.train[0].read()[0].dialogue
+        renderer = self.method.renderer
+        dialogue = next(example.dialogue for example in examples_of(self.train) if example.dialogue.agent_turns)
         contexts, length = renderer.contexts(dialogue.messages), renderer.markup.max_new_tokens - 1
         self._probe = [
             Row(renderer.prompt(contexts[turn]), renderer.reply(dialogue.messages[turn].content)[: max(1, length)])
@@ -145,14 +146,17 @@ class OnPolicyCourse(LoopCourse):
         dialogues = [self.method.turns(example) for example in self.learner.group.lead(lambda: self._sample(epoch))]
         for pack, outputs in self.learner.infer(Dataset.in_memory(dialogues)):
             self.method.record(pack, outputs)
-        mine = {index: turns for index, turns in enumerate(dialogues) if turns[0][0].per_token}
+        mine = {index: turns for index, turns in enumerate(dialogues) if turns and turns[0][0].per_token}
         for recorded in self.learner.group.gather(mine):
             for index, turns in recorded.items():
                 dialogues[index] = turns
-        self._figures |= self.method.begin_round(list(chain.from_iterable(dialogues)))
+        if turns := list(chain.from_iterable(dialogues)):
+            self._figures |= self.method.begin_round(turns)
         return Dataset.in_memory(dialogues, self.method.settings.passes)
 
     def review(self, trained: dict[str, float], validate: bool) -> tuple[float | None, dict[str, float]]:
+        if not trained:  # the round's dialogues had no gold reply to score against
+            return super().review(trained, validate)
         self._figures["clip_fraction"] = trained["clip_fraction"]
         for text in set(self.method.advice(self._figures)) - self._said if self.learner.group.rank == 0 else ():
             self._said.add(text)

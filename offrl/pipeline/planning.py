@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 from offrl.config import methods as config
 from offrl.config.job import BASE, BASELINES, Candidates, Job
 from offrl.corpus.shards import Shard
-from offrl.corpus.splits import Split
+from offrl.corpus.storing import Split
+from offrl.errors import UserError
 from offrl.generation.decoding import Decoding, top_k
 from offrl.pipeline.steps import Call, Generate, Rank, Retrieve, Score, Settle, Step
 from offrl.pipeline.work import ShardWork, TrainWork, rule_of
@@ -133,8 +134,10 @@ class Planner:
         identity: list[Any] = [base.stage.key, settings.identity(), seed, [s.key for s in plan.samples.values()]]
         identity += [job.reward.identity("encoder"), self._encoder_key, self._function_key, collect and asdict(collect)]
         train, dev = (self._stored(plan.samples[name]) for name in ("train", "dev"))
-        if not isinstance(settings, config.OnPolicy):
-            wanted = job.candidates.but(settings.candidates)
+        wanted = None if isinstance(settings, config.OnPolicy) else job.candidates.but(settings.candidates)
+        if wanted and not wanted.count and not plan.samples["train"].logged:
+            raise UserError(f"methods.{label}: candidates.count is 0, and the data holds no logged suggestions.")
+        if wanted and wanted.count:
             rows: ShardWork | None = self._candidates("train", wanted)
             plan.fed_by[label] = []
             while rows:

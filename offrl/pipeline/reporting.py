@@ -13,7 +13,7 @@ from offrl.evaluation.report import disagreements, render_report
 from offrl.evaluation.results import summarise
 from offrl.models.card import CARD, Card
 from offrl.pipeline.planning import Plan
-from offrl.pipeline.work import ShardWork, TrainWork, rule_of
+from offrl.pipeline.work import ShardWork, TrainWork, cleaning_of, rule_of
 from offrl.storage.folder import Folder
 from offrl.storage.stage import FORMAT, RUN, read_versioned, write_versioned
 
@@ -54,7 +54,7 @@ def _publish_models(plan: Plan, out: Folder) -> None:
         if known.get(label) != identity or not sizes.items() <= target.sizes().items():
             target.remove("")
             source.copy_to(target, list(sizes))
-        replace(Card.read(source), reward=reward).write(target)
+        replace(Card.read(source), reward=reward, cleaning=cleaning_of(plan.job)).write(target)
         known[label] = identity
         write_versioned(out, RUN, {"models": known})
 

@@ -12,7 +12,8 @@ from typing import Any
 from offrl.config.job import Job
 from offrl.config.loading import dump_job, load_job
 from offrl.corpus.reading import describe
-from offrl.corpus.splits import split_corpus
+from offrl.corpus.splits import Splitter
+from offrl.corpus.storing import store_splits
 from offrl.distributed.resources import Resources, local_hardware, plan_resources
 from offrl.distributed.runner import InProcess, Runner
 from offrl.distributed.startup import connected_hardware, embedded, require_training_extra
@@ -21,6 +22,7 @@ from offrl.models.sources import require_model
 from offrl.pipeline.display import showing_progress
 from offrl.pipeline.execution import Execution, waves
 from offrl.pipeline.planning import Plan, Planner
+from offrl.pipeline.work import cleaning_of
 from offrl.storage.folder import Folder
 from offrl.storage.lease import lease
 from offrl.storage.stage import RUN, read_versioned, write_versioned
@@ -54,7 +56,7 @@ def _check_folders(job: Job) -> None:
         read_versioned(out, RUN)
     elif taken := {"job.yaml", "models", "results.json", "report.html"} & set(out.children()):
         raise UserError(f"out: {out} is not a run folder, and a run would overwrite its {min(taken)}. Choose another.")
-    if f"{out}/".startswith(f"{Folder.at(job.data.path)}/"):
+    if job.data.path and f"{out}/".startswith(f"{Folder.at(job.data.path)}/"):
         raise UserError(f"out: {out} lies inside data.path, where its files would be read as chats. Choose another.")
     for other in map(Folder.at, job.reuse):
         if not other.has(RUN):
@@ -68,13 +70,11 @@ def prepared(source: JobSource, overrides: Sequence[str] = ()) -> Iterator[Prepa
     _check_folders(job)
     folders = [Path.cwd(), *([] if isinstance(source, Mapping) else [Path(source).resolve().parent])]
     with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
-        shares = {"dev": job.data.dev_share, "test": job.data.test_share}
-        splits, counts = split_corpus(
-            job.data.path, Folder(scratch), job.data.shard_size, shares, job.data.limit.identity()
-        )
+        splitter = Splitter(job.data, cleaning_of(job))
+        splits = store_splits(splitter, Folder(scratch), job.data.shard_size, job.data.limit.identity())
         plan = Planner(job, splits, tuple(map(str, folders))).plan()
         hardware = connected_hardware() or local_hardware()
-        yield Prepared(plan, plan_resources(job.compute, *hardware), hardware, describe(counts))
+        yield Prepared(plan, plan_resources(job.compute, *hardware), hardware, describe(splitter.reader.counts))
 
 
 def _store_dialogues(plan: Plan, folder: Folder) -> None:

@@ -5,7 +5,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from offrl.config.job import Job
+from offrl.config.job import Corpus, Job
+from offrl.corpus.cleaning import Cleaning
 from offrl.corpus.dialogue import ASSISTANT, USER
 from offrl.corpus.shards import Shard, write_candidates
 from offrl.generation.decoding import Decoding
@@ -16,7 +17,11 @@ from offrl.storage.stage import MANIFEST, Stage
 from offrl.tokens.markup import Markup
 
 
-def markup_of(job: Job) -> Markup:
+def cleaning_of(job: Corpus) -> Cleaning:
+    return Cleaning(**job.clean.model_dump())
+
+
+def markup_of(job: Corpus) -> Markup:
     context = job.context
     return Markup(
         context.window, context.sliding, (USER, ASSISTANT, *sorted(set(context.include))), context.max_new_tokens

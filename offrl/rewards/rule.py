@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from offrl.corpus.dialogue import Candidate
+from offrl.corpus.dialogue import LOGGED, Candidate
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,8 @@ class RewardRule:
     threshold: float
 
     def _sum(self, candidate: Candidate, click: bool) -> float:
+        if LOGGED in candidate.measures:
+            return candidate.measures[LOGGED]
         known = dict(candidate.measures)
         if (score := candidate.bertscore) is not None:
             known |= {"bertscore": score, "bertclick": float(score > self.threshold) if click else score}

@@ -4,8 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from offrl.config.data import Reading
 from offrl.corpus.dialogue import Message
-from offrl.corpus.reading import parse_messages
+from offrl.corpus.formats.messages import parse_messages
+from offrl.corpus.formats.names import Reader
 from offrl.errors import UserError
 from offrl.generation.decoding import Decoding, Prompt
 from offrl.models.card import Card
@@ -22,7 +24,7 @@ def check_count(k: int) -> None:
 class Suggester:
     def __init__(self, model: str | os.PathLike[str]) -> None:
         folder = Folder.at(model)
-        Card.read(folder)  # a wrong folder fails before torch is imported
+        self._cleaning = Card.read(folder).cleaning  # a wrong folder fails before torch is imported
         from offrl.generation.tree_decoder import TreeDecoder
         from offrl.models.hardware import Hardware
 
@@ -31,12 +33,14 @@ class Suggester:
 
     def suggest(self, messages: Sequence[Mapping[str, Any]], k: int = 3) -> list[dict[str, Any]]:
         """Up to `k` different replies, each as `{"text": …}`. The first is the model's greedy reply."""
-        return self._suggest_all([parse_messages(messages, "messages")], k)[0]
+        return self._suggest_all([parse_messages(messages, "messages", Reader(Reading()))], k)[0]
 
     def _suggest_all(self, chats: Sequence[Sequence[Message]], k: int) -> list[list[dict[str, Any]]]:
         check_count(k)
         renderer = self._policy.renderer
-        prompts = [Prompt("", renderer.prompt(renderer.contexts(messages)[-1])) for messages in chats]
+        prompts = [
+            Prompt("", renderer.prompt(renderer.contexts(self._cleaning.messages(messages))[-1])) for messages in chats
+        ]
         # Spare beams, since one usually repeats the greedy reply and some differ only in spacing.
         decodings = [Decoding(), *([Decoding("beam", k + 2)] if k > 1 else [])]
         found = (

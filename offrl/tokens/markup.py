@@ -39,6 +39,11 @@ class Markup:
         edges = [f"<_{_SPEAKERS[role]}_{edge}_>" for role in self.roles for edge in ("start", "end")]
         return [_START, *edges, *self.reward_markers]
 
+    def spelled(self, messages: Sequence[Message]) -> str:
+        """A dialogue as the model sees it, before the window, for people to read."""
+        turns = ((_SPEAKERS[message.role], message.content) for message in messages if message.role in self.roles)
+        return _START + "".join(f"<_{name}_start_>{text}<_{name}_end_>" for name, text in turns)
+
 
 class Renderer:
     def __init__(self, tokenizer: Any, markup: Markup, positions: int) -> None:
@@ -121,5 +126,5 @@ class Renderer:
         return [
             self.row(context, self._turn(message))
             for context, message in zip(self.contexts(messages), messages, strict=False)
-            if message.role in (USER, ASSISTANT)
+            if message.is_target
         ]

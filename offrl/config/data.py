@@ -1,0 +1,108 @@
+"""The settings that say where chats are, how to read them, and how to clean them."""
+
+import codecs
+import re
+from datetime import date, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from offrl.config.section import Count, Fraction, Section, Text
+
+_Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)]
+"""YAML reads a speaker called 7 or true as a number."""
+
+
+def _listed(given: Any) -> Any:
+    return [given] if isinstance(given, str | int) else given
+
+
+class Columns(Section):
+    conversation: _Name | None = None
+    speaker: _Name | None = None
+    text: _Name | None = None
+    time: _Name | None = None
+    order: _Name | None = None
+    author: _Name | None = None
+    id: _Name | None = None
+    parent: _Name | None = None
+    context: _Name | None = None
+    suggestion: _Name | None = None
+    reward: _Name | None = None
+    sent: _Name | None = None
+
+
+class Reading(Section):
+    encoding: Text = "utf-8"
+    key: Text | None = None
+    columns: Columns = Columns()
+    agent: Annotated[tuple[_Name, ...], BeforeValidator(_listed)] = ()
+    roles: dict[_Name, Literal["user", "assistant", "system", "tool"]] = Field(default={})
+    dates: Literal["day-first", "month-first"] | None = None
+    sheet: _Name | None = None
+    quotes: bool = True
+    rating_scale: tuple[float, float] | None = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, name: str) -> str:
+        try:
+            "".encode(name)
+            return codecs.lookup(name).name
+        except LookupError as error:
+            raise ValueError(f"`{name}` is not an encoding. Common ones are cp1252 and utf-16.") from error
+
+    @field_validator("rating_scale")
+    @classmethod
+    def _has_a_range(cls, scale: tuple[float, float] | None) -> tuple[float, float] | None:
+        if scale and scale[0] == scale[1]:
+            raise ValueError("give the worst rating and then the best, such as [1, 5].")
+        return scale
+
+
+class Limits(Section):
+    train: Count | None = None
+    dev: Count | None = None
+    test: Count | None = None
+
+
+class Data(Reading):
+    path: Text | None = None
+    name: Literal["abcd", "multiwoz", "taskmaster3"] | None = None
+    mirror: Text | None = None
+    limit: Limits = Limits()
+    dev_share: Annotated[Fraction, Field(lt=0.5)] = 0.1
+    test_share: Annotated[Fraction, Field(lt=0.5)] = 0.1
+    dev_from: date | datetime | None = None
+    test_from: date | datetime | None = None
+    shard_size: Count = 32
+
+    @field_validator("limit", mode="before")
+    @classmethod
+    def _one_for_all(cls, given: Any) -> Any:
+        return given if isinstance(given, dict | Limits | None) else dict.fromkeys(Limits.model_fields, given)
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> "Data":
+        if not (self.path or self.name):
+            raise ValueError("give the `path` of your chats, or the `name` of a public corpus.")
+        return self
+
+
+class Clean(Section):
+    handles: bool = False
+    signatures: bool = False
+    mask: Annotated[tuple[Literal["email", "phone", "card"], ...], BeforeValidator(_listed)] = ()
+    region: Annotated[str, Field(pattern="^[A-Z]{2}$")] = "US"
+    patterns: dict[Annotated[str, Field(pattern=r"^\w+$")], Text] = Field(default={})
+
+    @field_validator("patterns")
+    @classmethod
+    def _compile(cls, patterns: dict[str, str]) -> dict[str, str]:
+        for name, pattern in patterns.items():
+            try:
+                if re.search(pattern, ""):
+                    raise ValueError(f"the pattern `{name}` matches empty text, and so would match everywhere.")
+            except re.error as error:
+                raise ValueError(f"the pattern `{name}` is not a regular expression: {error}.") from error
+        return patterns

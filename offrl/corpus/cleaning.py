@@ -1,0 +1,78 @@
+"""Optional cleaning. It looks at one message at a time, so serving does exactly what training did."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from offrl.corpus.dialogue import ASSISTANT, SHOWN, Message
+
+_HANDLE = r"(?<![\w.@])@\w{1,64}\b(?!\.\w)"
+_NAME = r"[A-ZÀ-Þ][\w'.]{0,20}(?: [A-ZÀ-Þ][\w'.]{0,20}){0,2}"
+_FAREWELL = r"(?i:(?:(?:best|kind|warm|warmest) )?(?:regards|wishes)|best|cheers|sincerely|(?:many )?thanks)"
+_SIGNATURE = re.compile(
+    rf"(?:\s\^\s?\w{{1,20}}"  # ^AB
+    rf"|(?:(?<=[.!?)])\s|\n)\s{{0,3}}(?:[-–—~/*]{{1,2}} ?{_NAME}"  # -Sam
+    rf"|{_FAREWELL},?\s{{0,3}}\n\s{{0,3}}{_NAME}(?:\r?\n{_NAME})?))\s*\Z"
+)
+_SIGNATURE_ROOM = 200
+_EMAIL = re.compile(r"(?<![\w.+-])[\w.+'-]{1,64}@(?:[\w-]{1,63}\.){1,8}[^\W\d]{2,24}\b")
+_CARD = re.compile(r"(?<![\d-])(?=[2-6])(?:\d{13,19}|\d{4}([ -])\d{4}\1\d{4}\1\d{4}|\d{4}([ -])\d{6}\2\d{4,5})(?!\d)")
+PERSONAL = ("email", "card", "phone")
+
+
+def personal_data(kind: str, text: str, region: str) -> Iterator[tuple[int, int]]:
+    """Where `text` holds an e-mail address, a card number that passes its checksum, or a valid phone number."""
+    if kind == "email":
+        yield from (match.span() for match in _EMAIL.finditer(text) if "@" in text)
+    elif kind == "card":
+        from stdnum import luhn
+
+        yield from (match.span() for match in _CARD.finditer(text) if luhn.is_valid(re.sub(r"\D", "", match[0])))
+    elif sum(map(str.isdigit, text)) > 5:
+        from phonenumbers import Leniency, PhoneNumberMatcher
+
+        yield from ((found.start, found.end) for found in PhoneNumberMatcher(text, region, Leniency.VALID))
+
+
+@dataclass(frozen=True)
+class Cleaning:
+    """It is saved with the model."""
+
+    handles: bool = False
+    signatures: bool = False
+    mask: Sequence[str] = ()
+    region: str = "US"
+    patterns: dict[str, str] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.handles or self.signatures or self.mask or self.patterns)
+
+    def text(self, text: str, role: str) -> str:
+        for name, pattern in self.patterns.items():
+            text = re.sub(pattern, f"[{name}]", text)
+        for kind in (kind for kind in PERSONAL if kind in self.mask):
+            spans = list(personal_data(kind, text, self.region))
+            kept = zip([0, *(end for _, end in spans)], [*(start for start, _ in spans), None], strict=True)
+            text = f"[{kind}]".join(text[start:end] for start, end in kept)
+        if self.handles:
+            text = re.sub(_HANDLE, "[handle]", re.sub(rf"\A\s*(?:{_HANDLE}[\s,:]*)+", "", text))
+        if (
+            self.signatures
+            and role == ASSISTANT
+            and (found := _SIGNATURE.search(text, max(0, len(text) - _SIGNATURE_ROOM)))
+        ):
+            text = text[: found.start()].rstrip()
+        return text
+
+    def _message(self, message: Message) -> Message:
+        # Names go too when anything is masked, since an author's name is often an address.
+        extra = {
+            key: value for key, value in message.extra.items() if key != "author" or not (self.mask or self.handles)
+        }
+        if SHOWN in extra:
+            extra[SHOWN] = [shown | {"text": self.text(shown["text"], ASSISTANT)} for shown in extra[SHOWN]]
+        return replace(message, content=self.text(message.content, message.role), extra=extra)
+
+    def messages(self, messages: Sequence[Message]) -> tuple[Message, ...]:
+        """Without those that cleaning leaves blank."""
+        return tuple(m for m in map(self._message, messages) if m.content.strip()) if self else tuple(messages)

@@ -1,0 +1,99 @@
+"""Logged feedback: each record is a context, a suggestion that was shown, and how it fared."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from offrl.corpus.dialogue import ASSISTANT, GROUP, REPEATED, SHOWN, UNSENT, USER, Dialogue, Message
+from offrl.corpus.formats.chats import unpacked
+from offrl.corpus.formats.json_files import Record, parse_json
+from offrl.corpus.formats.messages import parse_messages
+from offrl.corpus.formats.names import Reader, identifier, truth
+from offrl.corpus.formats.rows import cell_text
+from offrl.errors import UserError
+from offrl.storage.stage import fingerprint
+
+_NEEDED = ("context", "suggestion", "reward")
+
+
+def is_feedback(header: Sequence[Any], reader: Reader) -> bool:
+    return all(reader.matches(header, purpose) for purpose in _NEEDED)
+
+
+class Feedback:
+    def __init__(self, header: Sequence[str], where: str, reader: Reader) -> None:
+        self._reader = reader
+        self._columns = {
+            purpose: reader.column(header, purpose, where) for purpose in (*_NEEDED, "sent", "conversation")
+        }
+
+    @property
+    def layout(self) -> str:
+        return (
+            f"logged feedback ({', '.join(f'{purpose}: {name!r}' for purpose, name in self._columns.items() if name)})"
+        )
+
+    def _context(self, value: Any, where: str) -> tuple[Message, ...]:
+        value = unpacked(value, where)
+        if isinstance(value, list):
+            return parse_messages(value, where, self._reader)
+        text = cell_text(value, where)
+        return (Message(USER, text),) if text.strip() else ()
+
+    def _suggestion(self, value: Any, where: str) -> str:
+        if isinstance(value, str) and value.startswith('{"role"'):
+            value = parse_json(value, where)
+        if not isinstance(value, dict | list):
+            return cell_text(value, where)
+        messages = parse_messages([value] if isinstance(value, dict) else value, where, self._reader)
+        return "\n".join(message.content for message in messages if message.role == ASSISTANT)
+
+    def _reward(self, value: Any, where: str) -> float:
+        scale = self._reader.options.rating_scale
+        try:
+            number = float(flag if (flag := truth(value)) is not None else identifier(value).replace(",", "."))
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number):
+            raise UserError(f"{where}: the outcome {value!r:.40} is neither a number nor yes or no.")
+        worst, best = scale or (0, 1)
+        if not 0 <= (reward := (number - worst) / (best - worst)) <= 1:
+            raise UserError(
+                f"{where}: the outcome {number:g} lies outside {worst:g} to {best:g}. Give the worst and best ratings, "
+                "such as data.rating_scale=[1,5]."
+            )
+        return reward
+
+    def dialogues(self, records: Iterable[Record], file: str) -> Iterator[Dialogue]:
+        """Suggestions for one turn share a dialogue, and a conversation's messages count once however often logged."""
+        turns: dict[tuple[str, tuple[tuple[str, str], ...], str], Dialogue] = {}
+        for where, number, row, *_ in records:
+            if not isinstance(row, dict) or not all(self._columns[purpose] in row for purpose in _NEEDED):
+                raise UserError(f"{where}: expected {', '.join(repr(self._columns[purpose]) for purpose in _NEEDED)}.")
+            cells = {purpose: row.get(name) for purpose, name in self._columns.items()}
+            text = self._suggestion(cells["suggestion"], where)
+            if not text.strip() or not identifier(cells["reward"]):
+                self._reader.counts[f"suggestions with no {'outcome' if text.strip() else 'text'} dropped"] += 1
+                continue
+            context, sent = self._context(cells["context"], where), cell_text(cells["sent"], where)
+            reply = (
+                Message(ASSISTANT, sent, {SHOWN: []})
+                if sent.strip()
+                else Message(ASSISTANT, text, {SHOWN: [], UNSENT: True})
+            )
+            name = identifier(cells["conversation"])
+            key = (name, tuple((message.role, message.content) for message in context), sent)
+            dialogue = turns.setdefault(key, Dialogue(name or f"{file}:{number}", (*context, reply)))
+            dialogue.messages[-1].extra[SHOWN].append({"text": text, "reward": self._reward(cells["reward"], where)})
+        seen: set[str] = set()
+        for (name, _, _), dialogue in turns.items():
+            # With no conversation id, an equal opening is the only sign of the same conversation.
+            opening = next((m.content for m in dialogue.messages if m.role == USER), "")
+            prefix, messages = name, []
+            for message in dialogue.messages:
+                prefix = fingerprint(prefix, message.role, message.content, UNSENT in message.extra)
+                messages.append(replace(message, extra=message.extra | ({REPEATED: True} if prefix in seen else {})))
+                seen.add(prefix)
+            messages[0].extra[GROUP] = fingerprint(name or opening)
+            yield Dialogue(dialogue.id, tuple(messages))

@@ -1,0 +1,88 @@
+"""Public corpora by name: downloaded once from their publishers at a fixed commit, with the paper's splits."""
+
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from offrl.corpus.dialogue import Dialogue
+from offrl.corpus.files import Source
+from offrl.corpus.formats.names import Reader
+from offrl.corpus.reading import read_corpus
+from offrl.errors import UserError
+from offrl.storage.folder import Folder
+
+log = logging.getLogger(__name__)
+_HOST = "https://raw.githubusercontent.com"
+
+
+@dataclass(frozen=True)
+class Corpus:
+    repository: str
+    commit: str
+    folder: str
+    files: tuple[str, ...]
+    credit: str
+    shuffled: bool = False
+    """Its official splits overlap, so it is split as in the paper."""
+
+
+CORPORA = {
+    "abcd": Corpus(
+        "asappresearch/abcd",
+        "6b8700ce67c6b37b062dd7a60abc76d7ef832a97",
+        "data",
+        ("abcd_v1.1.json.gz",),
+        "Chen et al. 2021, MIT licence",
+    ),
+    "multiwoz": Corpus(
+        "budzianowski/multiwoz",
+        "fe0c8e65cfcd8462bd33c86e35f21addc84ca82b",
+        "data/MultiWOZ_2.2",
+        tuple(
+            f"{split}/dialogues_{n + 1:03}.json"
+            for split, count in (("train", 17), ("dev", 2), ("test", 2))
+            for n in range(count)
+        ),
+        "Budzianowski et al. 2018 and Zang et al. 2020, MIT licence",
+    ),
+    "taskmaster3": Corpus(
+        "google-research-datasets/Taskmaster",
+        "d92cb6af3005f1dc09c39e75e7daf4a04905e00b",
+        "TM-3-2020/data",
+        tuple(f"data_{n:02}.json" for n in range(20)),
+        "Google, CC BY 4.0",
+        shuffled=True,
+    ),
+}
+
+
+def _download(name: str, mirror: str | None) -> str:
+    corpus = CORPORA[name]
+    cache = Folder.at(
+        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "offrl", f"{name}-{corpus.commit}")
+    )
+    if missing := [file for file in corpus.files if not cache.has(file)]:
+        log.info("Downloading %s (%s) to %s", name, corpus.credit, cache)
+    for file in missing:
+        url = f"{(mirror or _HOST).rstrip('/')}/{corpus.repository}/{corpus.commit}/{corpus.folder}/{file}"
+        try:
+            with Source(url, file).raw() as stream:
+                content = stream.read()  # whole, since only then is a short download an error
+        except UserError as error:
+            raise UserError(f"{error}. Try again, or fetch the corpus yourself and give it as data.path.") from error
+        cache.write(file, content)
+    return cache.uri
+
+
+def read_public(name: str, mirror: str | None, reader: Reader) -> Iterator[tuple[str | None, Dialogue]]:
+    place = _download(name, mirror)
+    if not CORPORA[name].shuffled:
+        return read_corpus(place, reader)
+    total = sum(1 for _ in read_corpus(place, Reader(reader.options), keep_empty=True))
+    ranks = np.argsort(np.random.RandomState(42).permutation(total))
+    splits = ("train" if rank < int(0.8 * total) else "dev" if rank < int(0.9 * total) else "test" for rank in ranks)
+    return ((split, found) for split, (_, found) in zip(splits, read_corpus(place, reader, True), strict=True))

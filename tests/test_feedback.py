@@ -1,0 +1,55 @@
+import json
+
+import pytest
+
+import offrl
+from offrl.config.data import Data
+from offrl.corpus.cleaning import Cleaning
+from offrl.corpus.splits import Splitter
+from offrl.errors import UserError
+from tests.support import toy
+
+
+def dialogues(path, **options):
+    return [dialogue for _, dialogue in Splitter(Data(path=str(path), **options), Cleaning())]
+
+
+def test_suggestions_for_one_turn_share_a_dialogue_and_context_counts_once(tmp_path):
+    chat = [{"role": "assistant", "content": "Hi"}, {"role": "user", "content": "Late"}]
+    longer = [*chat, {"role": "assistant", "content": "Sorry"}, {"role": "user", "content": "Well?"}]
+    rows = [
+        (chat, "Wait", False, "Sorry"),
+        (chat, "Sorry", True, "Sorry"),
+        (longer, "Bye", False, None),
+        (chat, "?", None, ""),
+    ]
+    keys = ("context", "suggestion", "used", "sent_reply")
+    (tmp_path / "a.json").write_text(json.dumps([dict(zip(keys, row, strict=True), chat_id=1) for row in rows]))
+    first, second = dialogues(tmp_path / "a.json")
+    assert [(c.turn, c.text, c.measures["logged"]) for c in first.logged] == [(2, "Wait", 0), (2, "Sorry", 1)]
+    assert (first.agent_turns, second.agent_turns, len(second.logged)) == ([0, 2], [], 1)
+    assert first.group == second.group
+
+
+def test_ratings_need_their_scale(tmp_path):
+    (tmp_path / "a.csv").write_text("Context;Suggestion;Rating\nlate;sorry;4\nlate;no;1\n")
+    with pytest.raises(UserError, match=r"line 2.*data\.rating_scale"):
+        dialogues(tmp_path / "a.csv")
+    assert [c.measures["logged"] for c in dialogues(tmp_path / "a.csv", rating_scale=(1, 5))[0].logged] == [0.75, 0]
+
+
+@pytest.mark.parametrize(("count", "liked"), [(0, toy.BAD), (0, toy.GOOD), (1, toy.BAD)])
+def test_dt_learns_what_agents_used_in_place_of_or_beside_generated_rows(toy_job, tmp_path, count, liked):
+    toy.write_corpus(tmp_path / "logs")
+    shown = [(n, reply) for n in range(30) for reply in toy.REPLIES]
+    rows = [
+        {"chat": n, "context": toy.QUESTIONS[n % 3], "suggestion": reply, "used": reply == liked} for n, reply in shown
+    ]
+    (tmp_path / "logs/train-2.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    job = toy_job(tmp_path / "run", methods={"dt": {"lr": 3e-3, "epochs": 4}}, candidates={"count": count})
+    reward = "reward.kind={tests.support.toy:helpful: 0.1}"  # so no generated or gold reply reaches the top bin
+    results = offrl.run(job, [f"data.path={tmp_path / 'logs'}", reward, "evaluate.top_k=1"])
+    assert any("beam" in title for title in results["seconds"]) == bool(count)
+    assert offrl.load(tmp_path / "run/models/dt").suggest([{"role": "user", "content": "parcel late"}], 1) == [
+        {"text": liked}
+    ]
