@@ -56,6 +56,13 @@ def test_overrides_are_typed_and_the_resolved_job_loads_again():
     assert load_job(yaml.safe_load(dump_job(job))) == job
 
 
+def test_yaml_anchors_share_settings(tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "out: a\ndata: {path: b}\nmethods:\n  dt: &x {lr: 0.5}\n  dpo: {<<: *x, beta: 2}"
+    )
+    assert load_job(tmp_path / "job.yaml").methods["dpo"].lr == 0.5
+
+
 def test_every_kind_has_a_method():
     assert set(METHODS) == {"tf", *KINDS}
 

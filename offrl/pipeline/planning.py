@@ -131,7 +131,8 @@ class Planner:
         elif getattr(settings, "select", None) == "reward":
             collect = Decoding()
         base = plan.models[BASE]
-        identity: list[Any] = [base.stage.key, settings.identity(), seed, [s.key for s in plan.samples.values()]]
+        own = settings.identity("candidates", "collect")  # what they resolve to is added below
+        identity: list[Any] = [base.stage.key, own, seed, [s.key for s in plan.samples.values()]]
         identity += [job.reward.identity("encoder"), self._encoder_key, self._function_key, collect and asdict(collect)]
         train, dev = (self._stored(plan.samples[name]) for name in ("train", "dev"))
         wanted = None if isinstance(settings, config.OnPolicy) else job.candidates.but(settings.candidates)
