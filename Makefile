@@ -3,7 +3,7 @@ TORCH := torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.installed
 VLLM := .venv-vllm
-# Every Ray worker imports torch and Ray again, which takes several times longer without cached bytecode.
+# Imports take several times longer without cached bytecode, and every worker repeats them.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo models test test-long test-vllm lint
@@ -13,8 +13,8 @@ install: $(READY)
 # torch goes first and alone, so that a machine that offers a CPU build gets it.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile $(TORCH)
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 demo: install

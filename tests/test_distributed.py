@@ -37,7 +37,8 @@ def two_workers(cluster, tiny_model, tmp_path_factory):
     sources = {name: tiny.exported(tiny_model(name, spread=0.1), out / name) for name in ("gpt2", "llama")}
     shard = scored_shard(out, LanguageModel.load(sources["gpt2"], MARKUP, CPU).renderer)
     jobs = [
-        partial(job, sources["gpt2"], shard, out) for job in (workers.lone_row, workers.ilql_export, workers.resumed)
+        partial(job, sources["gpt2"], shard, out)
+        for job in (workers.in_bf16, workers.lone_row, workers.ilql_export, workers.resumed)
     ]
     steps = partial(workers.steps, [(sources[family], *rest) for family, *rest in STEPS], shard, out)
     with relay() as mailbox:
@@ -53,6 +54,12 @@ def saved(path):
 def test_two_deepspeed_workers_take_the_step_of_one_plain_worker(two_workers, family, kind, stage):
     out, shard = two_workers
     assert_same_step(saved(out / "steps.pt")[out / family, kind, stage], one_step(*build(out / family, kind, shard)))
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_deepspeed_in_bf16_takes_nearly_the_same_step(two_workers, stage):
+    out, shard = two_workers
+    assert_same_step(saved(out / "bf16.pt")[stage], one_step(*build(out / "gpt2", "ilql", shard)), 0.1)
 
 
 def test_a_worker_with_no_rows_neither_hangs_nor_changes_the_step(two_workers):
@@ -75,11 +82,15 @@ def test_a_deepspeed_checkpoint_resumes_exactly(two_workers, stage):
 
 
 def test_every_method_gives_the_same_results_on_two_ray_workers_as_in_process(cluster, toy_job, toy_run, tmp_path):
-    offline, online = {"lr": 1e-3, "epochs": 1, "batch": 11}, {"lr": 2e-4, "rounds": 2, "batch": 11}
+    offline, online = {"lr": 1e-3, "epochs": 1, "batch": 33}, {"lr": 2e-4, "rounds": 2, "batch": 33}
     methods = dict.fromkeys(["dt", "dpo", "ilql"], offline) | dict.fromkeys(["quark", "ppo", "grpo"], online)
     job = toy_job(tmp_path / "here", methods=methods, reuse=[str(toy_run)], candidates={"count": 4, "search": "sample"})
+    job["evaluate"]["top_k"] = 1
     expected = offrl.run(job)
-    found = offrl.run(job, [f"out={tmp_path / 'ray'}", "compute.runner=ray", "compute.workers=2", "compute.zero=3"])
+    found = offrl.run(
+        job,
+        [f"out={tmp_path / 'ray'}", "compute.runner=ray", "compute.workers=2", "compute.zero=3", "compute.actors=1"],
+    )
     for label in methods:
         assert found["methods"][label]["reward"] == expected["methods"][label]["reward"]
         for name in ("loss", "gradient_norm", "updates"):

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import offrl
+from offrl.corpus.shards import examples_of
 from offrl.errors import UserError
 from offrl.pipeline.run import prepared
 from offrl.pipeline.work import ShardWorker
@@ -200,3 +201,16 @@ def test_a_live_driver_keeps_others_out_and_a_dead_one_does_not(tmp_path):
         folder.write_json("lease.json", {"id": "old", "host": host, "pid": 2**22 + 1})
         with lease(folder, 0.1):
             assert folder.read_json("lease.json")["pid"] == os.getpid()
+
+
+def test_the_whole_job_runs_in_bf16_and_settles_its_clicks(toy_job, tmp_path):
+    methods = {"tf_top": {"lr": 2e-3}, "ilql": {"epochs": 1, "batch": 33}, "ppo": {"rounds": 1, "batch": 16}}
+    job = toy_job(tmp_path, methods=methods, compute={"precision": "bf16"})
+    results = offrl.run(job, ["evaluate.top_k=1"])
+    assert results["methods"]["tf_top"]["reward"]["mean"] == 1
+    assert 0 <= results["training"]["ppo"][0]["sync_gap"] < 0.25
+    changes = ["methods={}", "evaluate.top_k=1", "reward.threshold=0.99"]  # next to every exact match
+    offrl.run(job, changes)
+    with prepared(job, changes) as ready:
+        found = [c for example in examples_of(ready.plan.evaluated["tf"].outputs) for c in example.candidates]
+    assert {(c.bertscore == 1, c.approximate) for c in found} == {(True, False), (False, True)}

@@ -106,6 +106,12 @@ def test_names_give_the_splits_and_a_missing_one_is_cut_from_train(tmp_path):
         split(tmp_path / "data", tmp_path)
 
 
+@pytest.mark.parametrize("start", range(0, 30, 3))
+def test_three_dialogues_are_enough_to_fill_every_split(tmp_path, start):
+    (tmp_path / "a.jsonl").write_text(jsonl(ROWS[start : start + 3]))
+    assert [len(ids) for ids in split(tmp_path / "a.jsonl", tmp_path).values()] == [1, 1, 1]
+
+
 def test_a_smaller_share_is_part_of_a_larger_one(tmp_path):
     (tmp_path / "a.jsonl").write_text(jsonl(ROWS))
     train = stored(tmp_path / "a.jsonl", tmp_path)["train"]

@@ -44,6 +44,7 @@ class Splitter:
             raise UserError("data.dev_from must come before data.test_from.")
         self._first: dict[int, str] = {}
         self._dated: dict[str, str | None] = {}
+        self._ends = 1.0, 0.0
         self.duplicates = 0
         self.overlap: Counter[str] = Counter()
         """Dialogues that an earlier split holds too, by the pair of splits."""
@@ -63,9 +64,16 @@ class Splitter:
         if self._dates and (name := self._by_date(dialogue)):
             return name
         place, given = stable_seed(dialogue.group) / 16**15, named | self._dates.keys()
+        if dialogue.agent_turns:
+            self._ends = min(place, self._ends[0]), max(place, self._ends[1])
         if "test" not in given and place < self._data.test_share:
             return "test"
         return "dev" if "dev" not in given and place >= 1 - self._data.dev_share else "train"
+
+    def minimal(self) -> "Splitter":
+        """For a tiny corpus that left a split empty: one dialogue each for dev and test, from the ends of the hash."""
+        shares = {"test_share": self._ends[0] + 1e-12, "dev_share": 1 - self._ends[1] + 1e-12}
+        return Splitter(self._data.model_copy(update=shares), self._cleaning)
 
     def _note(self, dialogue: Dialogue, split: str) -> None:
         key = int(dialogue.key[:15], 16)

@@ -55,13 +55,20 @@ class Split:
         return Split(self.folder, self.shard_size).close(kept)
 
 
-def store_splits(splitter: Splitter, folder: Folder, shard_size: int, limits: dict[str, int]) -> dict[str, Split]:
+def _filled(splitter: Splitter, folder: Folder, shard_size: int, limits: dict[str, int]) -> dict[str, Split]:
     splits, counts = {name: Split(folder, shard_size) for name in SPLITS}, splitter.reader.counts
     for name, dialogue in splitter:
         if not dialogue.agent_turns and not dialogue.logged:
             counts["dialogues with no agent turn dropped"] += 1
         elif splits[name].dialogues != limits.get(name):
             splits[name].add(dialogue)
+    return splits
+
+
+def store_splits(splitter: Splitter, folder: Folder, shard_size: int, limits: dict[str, int]) -> dict[str, Split]:
+    splits, counts = _filled(splitter, folder, shard_size, limits), splitter.reader.counts
+    if counts["agent turns"] and not all(split.turns for split in splits.values()):
+        splits = _filled(splitter.minimal(), folder, shard_size, limits)
     if not counts["agent turns"]:
         raise UserError(
             f"{splitter.place} has no agent turn to learn from: no message that was sent has the role `assistant`. "

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _RETRIES = 3
+_DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)
 _COLLECTIVE_SECONDS = 24 * 3600
 """The other workers wait in a collective while the first collects a round."""
 
@@ -54,6 +55,10 @@ class _Host:
             return getattr(self._target, method)(*arguments)
         except UserError as error:
             return error
+        except OSError as error:
+            if isinstance(error, ConnectionError):
+                raise
+            return UserError(str(error))
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         return {"result": [pickle.dumps(self.call("__call__", pickle.loads(item))) for item in batch["item"]]}
@@ -108,8 +113,11 @@ class OnRay:
                 max_restarts=_RETRIES,
                 max_task_retries=_RETRIES,
             )
-        for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
-            yield from (_raised(pickle.loads(result)) for result in batch["result"])
+        try:
+            for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
+                yield from (_raised(pickle.loads(result)) for result in batch["result"])
+        except _DEATHS as error:
+            raise _keeps_dying("An actor", "compute.actors or data.shard_size") from error
 
     def train(self, role: Role, work: Callable[[], None]) -> None:
         resources = {"CPU": role.cpus, **({"GPU": role.gpus} if role.gpus else {})}
@@ -133,8 +141,12 @@ class OnRay:
                 faults = list(getattr(error, "worker_failures", {}).values())
                 for fault in faults:
                     _raised(fault)
-                if attempt == _RETRIES or not any(map(_is_death, faults)):
+                if not any(map(_is_death, faults)):
+                    for fault in faults:
+                        _raised(UserError(str(fault)) if isinstance(fault, OSError) else None)
                     raise
+                if attempt == _RETRIES:
+                    raise _keeps_dying("A worker", "compute.pack_tokens, compute.workers or compute.actors") from error
                 log.warning("A worker died; training resumes from its last checkpoint")
             finally:
                 self._scratch.remove("")
@@ -152,7 +164,11 @@ class OnRay:
                 ray.kill(handle)
 
 
+def _keeps_dying(who: str, settings: str) -> UserError:
+    return UserError(f"{who} keeps dying, most likely for want of memory. Lower {settings}. Finished work is kept.")
+
+
 def _is_death(fault: BaseException) -> bool:
     """A lost process, as against a fault in the code, which would only happen again."""
-    lost = isinstance(fault, ray.exceptions.RayActorError) or "HealthCheck" in type(fault).__name__
+    lost = isinstance(fault, (*_DEATHS, ConnectionError)) or "HealthCheck" in type(fault).__name__
     return lost or "Connection" in str(fault)

@@ -36,8 +36,9 @@ class Commonest:
 
 
 def _recent(dialogue: Dialogue, turn: int, back: int) -> str:
-    spoken = [message for message in dialogue.messages[:turn] if message.role in (USER, ASSISTANT)]
-    return f"{spoken[-back].role} {spoken[-back].content}" if back <= len(spoken) else "start"
+    earlier = (dialogue.messages[index] for index in reversed(range(turn)))
+    spoken = (f"{message.role} {message.content}" for message in earlier if message.role in (USER, ASSISTANT))
+    return next(islice(spoken, back - 1, None), "start")
 
 
 class Tfidf:

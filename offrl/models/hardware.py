@@ -72,7 +72,7 @@ def pack_weights(model: nn.Module) -> None:
     weight = next(model.parameters())
     if not (weight.is_cpu and torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"):
         return
-    if weight.dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported():
+    if weight.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return
     for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
         layer: Any = model.get_submodule(name)

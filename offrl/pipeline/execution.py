@@ -44,9 +44,20 @@ class Execution:
 
     def run(self) -> None:
         for wave in waves(self._plan):
-            pending: list[Any] = [work for work in wave if not work.finished()]
-            if pending:
-                (self._train if isinstance(pending[0], TrainWork) else self._map)(pending)
+            pending = [work for work in wave if not work.finished()]
+            for works in self._together(pending):
+                (self._train if isinstance(works[0], TrainWork) else self._map)(works)
+
+    def _together(self, works: list[Work]) -> list[list[Any]]:
+        """vLLM gives its memory back only when its process ends, so each of its models gets new actors."""
+        groups: dict[Any, list[Work]] = defaultdict(list)
+        for work in works:
+            if isinstance(work, TrainWork):
+                model = work.stage if work.collect else None
+            else:
+                model = work.step.tool if isinstance(work.step, Generate) else None
+            groups[model if self._resources.engine == "vllm" else None].append(work)
+        return list(groups.values())
 
     def _train(self, works: list[TrainWork]) -> None:
         from offrl.pipeline.fitting import Fitting

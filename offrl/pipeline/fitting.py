@@ -100,3 +100,4 @@ class Fitting:
             compute.checkpoint_seconds,
         )
         Loop(learner, self._course(work, learner, method), schedule, Checkpoints(work.stage, learner, setup)).run()
+        learner.backend.close()

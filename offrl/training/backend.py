@@ -51,6 +51,9 @@ class Backend(Protocol):
 
     def load(self, path: Path) -> None: ...
 
+    def close(self) -> None:
+        """Let go of memory, for the next method in the same process."""
+
 
 class TorchBackend:
     def __init__(self, network: Network, settings: Optimisation, hardware: Hardware) -> None:
@@ -87,3 +90,6 @@ class TorchBackend:
         weights, optimiser = torch.load(path / "torch.pt", map_location="cpu")
         self._network.load_state_dict(weights)
         self._optimiser.load_state_dict(optimiser)
+
+    def close(self) -> None:
+        self._optimiser.state.clear()

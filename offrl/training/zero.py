@@ -59,3 +59,6 @@ class DeepSpeedBackend:
 
     def load(self, path: Path) -> None:
         self._engine.load_checkpoint(str(path), tag="deepspeed", load_module_strict=False)
+
+    def close(self) -> None:
+        self._engine.destroy()

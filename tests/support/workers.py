@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from offrl.models.card import Card
+from offrl.models.hardware import Hardware
 from offrl.training.backend import Optimisation
 from offrl.training.group import Group
 from offrl.training.zero import DeepSpeedBackend
@@ -20,6 +21,19 @@ def steps(cases, shard, out):
     found = {(source, kind, stage): one_step(*_learner(source, kind, shard, stage)) for source, kind, stage in cases}
     if Group().rank == 0:
         torch.save(found, out / "steps.pt")
+
+
+def in_bf16(source, shard, out):
+    found = {}
+    for stage in range(4):
+        hardware = Hardware(torch.device("cpu"), torch.bfloat16)
+        learner, dataset = _learner(source, "ilql", shard, stage, hardware=hardware)
+        found[stage] = one_step(learner, dataset)
+        learner.backend.save(out / f"bf16-{stage}")
+        learner.backend.load(out / f"bf16-{stage}")
+        learner.backend.close()
+    if Group().rank == 0:
+        torch.save(found, out / "bf16.pt")
 
 
 def lone_row(source, shard, out):
