@@ -24,6 +24,9 @@ EVERYTHING = Cleaning(True, True, ("email", "phone", "card"), "US", {"order": r"
         ("Card 4111 1111 1111 1111 or 378282246310005.", "Card [card] or [card]."),
         ("Order A12345 is late.", "Order [order] is late."),
         ("Parcel 4111111111111112 costs $12.50 - Monday is fine", None),
+        ("Card no-4111111111111111, exp 2027 4111 1111 1111 1111", "Card no-[card], exp 2027 [card]"),
+        ("Choose:\n- Refund.\n- Store Credit", None),
+        ("Type this.\n/Cancel", None),
         ("Use the drop-Down. Thanks, Maria", None),
     ],
 )

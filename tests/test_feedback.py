@@ -53,3 +53,13 @@ def test_dt_learns_what_agents_used_in_place_of_or_beside_generated_rows(toy_job
     assert offrl.load(tmp_path / "run/models/dt").suggest([{"role": "user", "content": "parcel late"}], 1) == [
         {"text": liked}
     ]
+
+
+def test_feedback_shares_a_split_with_the_chat_of_the_same_id(tmp_path):
+    chats = [{"id": n, "messages": [{"role": "assistant", "content": f"hello {n}"}]} for n in range(30)]
+    feedback = [{"chat_id": n, "context": [], "suggestion": "hi", "used": 1} for n in range(30)]
+    (tmp_path / "chats.json").write_text(json.dumps(chats))
+    (tmp_path / "feedback.json").write_text(json.dumps([{"context": [], "suggestion": "pending"}, *feedback]))
+    found = [split for split, _ in Splitter(Data(path=str(tmp_path), test_share=0.4), Cleaning())]
+    assert found[:30] == found[30:]
+    assert len(set(found)) > 1

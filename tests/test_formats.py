@@ -186,3 +186,33 @@ def test_a_file_that_is_not_what_its_name_says_is_refused(tmp_path, name):
     (tmp_path / name).write_text("just some text")
     with pytest.raises(UserError, match=name):
         list(offrl.read(tmp_path / name))
+
+
+def test_keys_that_the_first_record_lacks_still_count(tmp_path):
+    root, reply = {"id": 1, "role": "user", "text": "hi"}, {"id": 2, "parent_id": 1, "role": "agent", "text": "hello"}
+    for value in ([root, reply, root | {"id": 3}], {"posts": [root, reply, root | {"id": 3}]}):
+        assert spoken(read_json(tmp_path, value)) == spoken([{"messages": HELLO}, {"messages": HELLO[:1]}])
+    rows = [{"chat": n, "role": "user", "text": "hi"} for n in range(1100)]
+    with pytest.raises(UserError, match="record 1101: the key 'time' first appears"):
+        read_json(tmp_path, [*rows, rows[0] | {"time": 5}])
+
+
+def test_an_empty_first_record_does_not_hide_its_array(tmp_path):
+    assert len(read_json(tmp_path, {"train": [{"dialog": []}, {"dialog": HELLO}], "test": [{"dialog": HELLO}]})) == 2
+
+
+def test_a_list_that_may_be_many_conversations_is_not_merged(tmp_path):
+    rows = [message | {"room_id": room} for room in "ab" for message in HELLO]
+    for value in (rows, {"rows": rows}):
+        with pytest.raises(UserError, match=r"data\.columns\.conversation=room_id"):
+            read_json(tmp_path, value)
+        assert len(read_json(tmp_path, value, columns={"conversation": "room_id"})) == 2
+
+
+def test_what_exporters_write_for_blanks_and_line_ends_is_not_text(tmp_path):
+    (tmp_path / "a.jsonl").write_text(
+        json.dumps({"messages": [*HELLO, {"role": "assistant", "content": float("nan")}]})
+    )
+    assert next(offrl.read(tmp_path / "a.jsonl"))["messages"] == HELLO
+    (tmp_path / "a.xlsx").write_bytes(xlsx([{"chat": 1, "role": "user", "text": "one_x000D_\ntwo"}]))
+    assert spoken(offrl.read(tmp_path / "a.xlsx")) == [[("user", "one\r\ntwo")]]

@@ -33,6 +33,8 @@ SMALLEST = {"out": "run", "data": {"path": "logs"}}
         ("methods.tf_top={threshold: 0.5, quantile: 0.5}", "not both"),
         ("evaluate.rankers=[ilql]", "no method `ilql`"),
         ("data=logs", "data: expected keys and values"),
+        ("clean.region=UK", "such as US, GB"),
+        ("data.dev_share=0", "greater than 0"),
         ("seed", "is not KEY=VALUE"),
     ],
 )

@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 
 import pytest
 
@@ -144,9 +145,10 @@ def test_splits_by_time_keep_a_duplicate_with_its_first_copy(tmp_path):
     (tmp_path / "a.jsonl").write_text(jsonl([*rows, dated(ROWS[0], 9, "copy")]))
     found = split(tmp_path / "a.jsonl", tmp_path, dev_from="2024-01-04", test_from="2024-01-05")
     assert found == {"train": ["1", "2", "3", "copy"], "dev": ["4"], "test": ["5", "6"]}
-    (tmp_path / "a.jsonl").write_text(jsonl(ROWS))
-    with pytest.raises(UserError, match="no clear time"):
+    (tmp_path / "a.jsonl").write_text(re.sub(r'"time": "2024-01-(..)T', r'"sent_at": "\1/01/2024 ', jsonl(rows)))
+    with pytest.raises(UserError, match=r"no clear time.*data\.dates"):
         split(tmp_path / "a.jsonl", tmp_path, test_from="2024-01-05")
+    assert split(tmp_path / "a.jsonl", tmp_path, test_from="2024-01-05", dates="day-first")["test"] == ["5", "6"]
 
 
 @pytest.mark.parametrize(

@@ -119,15 +119,43 @@ def test_an_unclear_table_names_the_option_that_settles_it(read, content, messag
         (table() + "7,Agent,soon,x\n", "line 5: 'soon' is not a time"),
         (table() + "7,Agent,,x\n", "line 5: this message has no time"),
         (table(times=["13/01/2024", "01/13/2024", "01/01/2024"]), "line 2.*day first.*line 3.*month first"),
+        (table(times=["23:59", "00:01", "00:02"]), "past midnight"),
+        ("chat,role,date,time,text\n1,user,,10:00,a\n", "under 'date' is empty"),
         ("id,role,text\n1,user,a\n2,agent,b\n", "which conversation"),
         (LINKED + "1,c,True,,a,2\n2,s,False,,b,1\n", "circle"),
         (LINKED + "1,c,True,,a,\n1,s,False,,b,\n", "line 3: the id 1 is also"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_no_row_is_lost_or_misplaced_silently(read, content, message):
     with pytest.raises(UserError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "second"),
+    [
+        ("date,time", "2024-03-25,2024-03-25 10:00:00", "2024-03-25,2024-03-25T11:00:00Z"),
+        ("Created Date", "Mon Mar 25 2024 10:00:00 GMT+0200 (Eastern European Time)", "Mon Mar 25 2024 09:00 GMT+0000"),
+        ("timestamp", "15000", "25000"),
+    ],
+)
+def test_awkward_time_columns_keep_the_true_order(read, header, first, second):
+    assert read(f"chat,role,text,{header}\n1,agent,b,{second}\n1,user,a,{first}\n") == [["u:a", "a:b"]]
+
+
+def test_lookalike_ids_and_names_stay_apart(read):
+    assert read('chat,from,text\n1,Ai,a\n"1,000",Sam,b\n', agent="Sam") == [["u:a"], ["a:b"]]
+
+
+def test_a_thread_keeps_its_split_when_another_customer_joins(tmp_path):
+    rows = [f"{n},shop,False,,news {n},\n{n + 100},ann,True,,hm,{n}" for n in range(1, 21)]
+    joined = [f"{n + 200},bob,True,,oh,{n}" for n in range(1, 21)]
+    found = []
+    for lines in (rows, rows + joined):
+        (tmp_path / "a.csv").write_text(LINKED + "\n".join(lines))
+        found.append({d.id: split for split, d in Splitter(Data(path=str(tmp_path), test_share=0.4), Cleaning())})
+    assert found[0].items() <= found[1].items()
 
 
 def test_a_misspelt_agent_is_refused(read):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from offrl.config.section import Count, Fraction, Section, Text
+from offrl.config.section import Count, Section, Text
 
 _Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)]
 """YAML reads a speaker called 7 or true as a number."""
@@ -71,8 +71,8 @@ class Data(Reading):
     name: Literal["abcd", "multiwoz", "taskmaster3"] | None = None
     mirror: Text | None = None
     limit: Limits = Limits()
-    dev_share: Annotated[Fraction, Field(lt=0.5)] = 0.1
-    test_share: Annotated[Fraction, Field(lt=0.5)] = 0.1
+    dev_share: Annotated[float, Field(gt=0, lt=0.5)] = 0.1
+    test_share: Annotated[float, Field(gt=0, lt=0.5)] = 0.1
     dev_from: date | datetime | None = None
     test_from: date | datetime | None = None
     shard_size: Count = 32
@@ -93,8 +93,17 @@ class Clean(Section):
     handles: bool = False
     signatures: bool = False
     mask: Annotated[tuple[Literal["email", "phone", "card"], ...], BeforeValidator(_listed)] = ()
-    region: Annotated[str, Field(pattern="^[A-Z]{2}$")] = "US"
+    region: str = "US"
     patterns: dict[Annotated[str, Field(pattern=r"^\w+$")], Text] = Field(default={})
+
+    @field_validator("region")
+    @classmethod
+    def _is_a_country(cls, region: str) -> str:
+        from phonenumbers import SUPPORTED_REGIONS
+
+        if region.upper() not in SUPPORTED_REGIONS:
+            raise ValueError(f"`{region}` is not a two-letter ISO country code, such as US, GB or DE.")
+        return region.upper()
 
     @field_validator("patterns")
     @classmethod

@@ -10,13 +10,15 @@ _HANDLE = r"(?<![\w.@])@\w{1,64}\b(?!\.\w)"
 _NAME = r"[A-ZÀ-Þ][\w'.]{0,20}(?: [A-ZÀ-Þ][\w'.]{0,20}){0,2}"
 _FAREWELL = r"(?i:(?:(?:best|kind|warm|warmest) )?(?:regards|wishes)|best|cheers|sincerely|(?:many )?thanks)"
 _SIGNATURE = re.compile(
-    rf"(?:\s\^\s?\w{{1,20}}"  # ^AB
-    rf"|(?:(?<=[.!?)])\s|\n)\s{{0,3}}(?:[-–—~/*]{{1,2}} ?{_NAME}"  # -Sam
-    rf"|{_FAREWELL},?\s{{0,3}}\n\s{{0,3}}{_NAME}(?:\r?\n{_NAME})?))\s*\Z"
+    rf"(?:\s\^\s?\w{{1,20}}|\s[/*~][A-Z]{{2,3}}"  # ^ab, /AB
+    rf"|(?<=[.!?)])\s{{1,4}}[-–—~]{{1,2}} ?{_NAME}"  # -Sam, after a sentence
+    rf"|(?:(?<=[.!?)])\s|\n)\s{{0,3}}{_FAREWELL},?\s{{0,3}}\n\s{{0,3}}{_NAME}(?:\r?\n{_NAME})?)\s*\Z"
 )
+_BULLET = re.compile(r"^[ \t]*[-–—*] ", re.MULTILINE)
 _SIGNATURE_ROOM = 200
 _EMAIL = re.compile(r"(?<![\w.+-])[\w.+'-]{1,64}@(?:[\w-]{1,63}\.){1,8}[^\W\d]{2,24}\b")
-_CARD = re.compile(r"(?<![\d-])(?=[2-6])(?:\d{13,19}|\d{4}([ -])\d{4}\1\d{4}\1\d{4}|\d{4}([ -])\d{6}\2\d{4,5})(?!\d)")
+# Inside a lookahead, so that a number just before a card does not hide it.
+_CARD = re.compile(r"(?<!\d)(?=[2-6])(?=(\d{13,19}|\d{4}(?:[ -]\d{4}){3}|\d{4}[ -]\d{6}[ -]\d{4,5})(?!\d))")
 PERSONAL = ("email", "card", "phone")
 
 
@@ -27,11 +29,18 @@ def personal_data(kind: str, text: str, region: str) -> Iterator[tuple[int, int]
     elif kind == "card":
         from stdnum import luhn
 
-        yield from (match.span() for match in _CARD.finditer(text) if luhn.is_valid(re.sub(r"\D", "", match[0])))
+        yield from (match.span(1) for match in _CARD.finditer(text) if luhn.is_valid(re.sub(r"\D", "", match[1])))
     elif sum(map(str.isdigit, text)) > 5:
         from phonenumbers import Leniency, PhoneNumberMatcher
 
         yield from ((found.start, found.end) for found in PhoneNumberMatcher(text, region, Leniency.VALID))
+
+
+def _unsigned(text: str) -> str:
+    found = _SIGNATURE.search(text, max(0, len(text) - _SIGNATURE_ROOM))
+    if not found or (_BULLET.search(found[0]) and _BULLET.search(text[: found.start()])):  # a list's last item
+        return text
+    return text[: found.start()].rstrip()
 
 
 @dataclass(frozen=True)
@@ -56,13 +65,7 @@ class Cleaning:
             text = f"[{kind}]".join(text[start:end] for start, end in kept)
         if self.handles:
             text = re.sub(_HANDLE, "[handle]", re.sub(rf"\A\s*(?:{_HANDLE}[\s,:]*)+", "", text))
-        if (
-            self.signatures
-            and role == ASSISTANT
-            and (found := _SIGNATURE.search(text, max(0, len(text) - _SIGNATURE_ROOM)))
-        ):
-            text = text[: found.start()].rstrip()
-        return text
+        return _unsigned(text) if self.signatures and role == ASSISTANT else text
 
     def _message(self, message: Message) -> Message:
         # Names go too when anything is masked, since an author's name is often an address.

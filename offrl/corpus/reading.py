@@ -2,20 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from typing import Any
 
+from offrl.corpus import limits
 from offrl.corpus.dialogue import Dialogue
 from offrl.corpus.files import SUFFIXES, Source, sources
-from offrl.corpus.formats.chats import chat_of, is_chat
+from offrl.corpus.formats.chats import chat_of, check_one_conversation, is_chat
 from offrl.corpus.formats.feedback import Feedback, is_feedback
 from offrl.corpus.formats.json_files import Record, json_lines, json_records
 from offrl.corpus.formats.messages import is_message, parse_messages
-from offrl.corpus.formats.names import Reader, plain
+from offrl.corpus.formats.names import COLUMNS, Reader, plain
 from offrl.corpus.formats.rows import MessageTable, is_message_table
 from offrl.corpus.formats.table_files import delimited_records, no_header, parquet_records, xlsx_records
 from offrl.errors import UserError
 
+_HEADER_RECORDS = 1000
 Found = Iterator[tuple[str | None, Dialogue]]
 
 
@@ -27,11 +29,13 @@ def _records(source: Source, reader: Reader) -> Iterator[Record]:
     def is_record(value: Any) -> bool:
         """Within a larger JSON value, where a message of a lone dialogue must not pass for a table's row."""
         names = list(value) if isinstance(value, dict) else []
-        grouped = reader.matches(names, "conversation") and is_message_table(names, reader)
+        grouped = any(reader.matches(names, key) for key in ("conversation", "parent")) and is_message_table(
+            names, reader
+        )
         return bool(grouped) or is_feedback(names, reader) or (not is_message(value, reader) and is_chat(value, reader))
 
     if source.suffix == ".json":
-        return json_records(source, reader.options.encoding, is_record)
+        return json_records(source, reader, is_record)
     if source.suffix in (".csv", ".tsv", ".txt"):
         return delimited_records(source, is_header, reader)
     if source.suffix == ".xlsx":
@@ -45,23 +49,42 @@ def _records(source: Source, reader: Reader) -> Iterator[Record]:
     )
 
 
+def _keys(record: Record) -> list[str]:
+    return list(record.value) if isinstance(record.value, dict) else []
+
+
+def _under(header: list[str], records: Iterator[Record], reader: Reader) -> Iterator[Record]:
+    known = set(header)
+    for record in records:
+        late = [key for key in _keys(record) if key not in known]
+        if late and (found := [key for purpose in COLUMNS for key in reader.matches(late, purpose)]):
+            raise UserError(
+                f"{record.where}: the key {found[0]!r} first appears here. Give it in the first record too."
+            )
+        yield record
+
+
 def _dialogues(source: Source, reader: Reader) -> Found:
     records, layouts = _records(source, reader), set()
     if (first := next(records, None)) is None:
         return
-    records = chain([first], records)
-    header = list(first.value) if isinstance(first.value, dict) else []
-    logged = is_feedback(header, reader)
+    top, header = [first], _keys(first)
+    if not is_chat(first.value, reader) or reader.matches(header, "suggestion"):  # JSON leaves empty cells out
+        top += islice(records, _HEADER_RECORDS)
+        header = list(dict.fromkeys(key for record in top for key in _keys(record)))
+    records, logged = chain(top, records), is_feedback(header, reader)
     if logged or (not is_chat(first.value, reader) and is_message_table(header, reader)):
         table = (Feedback if logged else MessageTable)(header, source.uri, reader)
         layouts.add(table.layout)
-        for split, part in groupby(records, lambda record: record.split):
+        for split, part in groupby(_under(header, records, reader), lambda record: record.split):
             yield from ((split, dialogue) for dialogue in table.dialogues(part, source.name))
     elif not is_chat(first.value, reader) and is_message(first.value, reader):
         if source.suffix != ".json":
             raise no_header(source.uri, header)
+        listed = [record.value for record in islice(records, limits.MESSAGES + 1)]
+        check_one_conversation(listed, source.uri)
         layouts.add("one dialogue as a list of messages")
-        yield None, Dialogue(source.name, parse_messages([record.value for record in records], source.uri, reader))
+        yield None, Dialogue(source.name, parse_messages(listed, source.uri, reader))
     elif not is_chat(first.value, reader) and source.suffix == ".parquet":
         raise no_header(source.uri, header)
     else:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ from offrl.corpus.cleaning import Cleaning
 from offrl.corpus.dialogue import GROUP, Dialogue
 from offrl.corpus.files import sources
 from offrl.corpus.formats.names import Reader
-from offrl.corpus.formats.times import aware, parse_time
+from offrl.corpus.formats.times import aware, day_first_readings, parse_time
 from offrl.corpus.public import read_public
 from offrl.corpus.reading import read_corpus
 from offrl.errors import UserError
@@ -43,22 +43,33 @@ class Splitter:
         if len(self._dates) == 2 and self._dates["dev"] >= self._dates["test"]:
             raise UserError("data.dev_from must come before data.test_from.")
         self._first: dict[int, str] = {}
+        self._ids: tuple[dict[int, str], dict[int, str]] = {}, {}
+        """The splits of chats, and of feedback."""
         self._dated: dict[str, str | None] = {}
         self._ends = 1.0, 0.0
         self.duplicates = 0
         self.overlap: Counter[str] = Counter()
         """Dialogues that an earlier split holds too, by the pair of splits."""
 
+    def _began(self, dialogue: Dialogue) -> datetime:
+        """Raises ValueError if it has no time, or one that could be read two ways."""
+        for message in dialogue.messages:
+            keys = ["time"] if "time" in message.extra else self.reader.matches(message.extra, "time")
+            if stamps := [message.extra[key] for key in keys]:
+                (day_first,), _ = day_first_readings([(f"Dialogue {dialogue.id}", stamps[0])], self._data.dates)
+                return parse_time(stamps[0], day_first)
+        raise ValueError
+
     def _by_date(self, dialogue: Dialogue) -> str | None:
         try:
-            began: datetime = parse_time(next(m.extra["time"] for m in dialogue.messages if m.extra.get("time")))
-        except (StopIteration, ValueError, OverflowError) as error:
+            began = self._began(dialogue)
+        except (ValueError, OverflowError) as error:
             raise UserError(
                 f"Dialogue {dialogue.id} has no clear time, which splitting by date needs. Name the column with "
                 "data.columns.time, and the order of day and month with data.dates."
             ) from error
         found = next((name for name, start in self._dates.items() if began >= start), None)
-        return self._dated.setdefault(dialogue.group, found)  # a duplicate follows its first copy
+        return self._dated.setdefault(dialogue.group, found)
 
     def _cut(self, dialogue: Dialogue, named: set[str | None]) -> str:
         if self._dates and (name := self._by_date(dialogue)):
@@ -70,16 +81,25 @@ class Splitter:
             return "test"
         return "dev" if "dev" not in given and place >= 1 - self._data.dev_share else "train"
 
-    def minimal(self) -> "Splitter":
-        """For a tiny corpus that left a split empty: one dialogue each for dev and test, from the ends of the hash."""
-        shares = {"test_share": self._ends[0] + 1e-12, "dev_share": 1 - self._ends[1] + 1e-12}
-        return Splitter(self._data.model_copy(update=shares), self._cleaning)
+    def minimal(self, names: Collection[str]) -> "Splitter":
+        """For a small corpus that left splits empty: one dialogue for each of `names`, from the ends of the hash."""
+        shares = {"test": self._ends[0] + 1e-12, "dev": 1 - self._ends[1] + 1e-12}
+        changes = {f"{name}_share": share for name, share in shares.items() if name in names}
+        return Splitter(self._data.model_copy(update=changes), self._cleaning)
 
-    def _note(self, dialogue: Dialogue, split: str) -> None:
-        key = int(dialogue.key[:15], 16)
+    def _assign(self, dialogue: Dialogue, given: str | None, named: set[str | None]) -> str:
+        """A duplicate follows its first copy, and feedback the chat of the same id, unless a name says otherwise."""
+        key, logged, name = int(dialogue.key[:15], 16), bool(dialogue.logged), stable_seed(dialogue.id)
+        earlier = self._ids[not logged].get(name) or self._ids[True].get(name) or self._first.get(key)
+        split = given or ""
+        if given in (None, "train"):
+            split = earlier if earlier and earlier not in named - {"train"} else self._cut(dialogue, named)
         self.duplicates += key in self._first
-        if (first := self._first.setdefault(key, split)) != split:
-            self.overlap[" and ".join(sorted([first, split]))] += 1
+        self._first.setdefault(key, split)
+        self._ids[logged].setdefault(name, split)
+        if earlier and earlier != split:
+            self.overlap[" and ".join(sorted([earlier, split]))] += 1
+        return split
 
     def __iter__(self) -> Iterator[tuple[str, Dialogue]]:
         data = self._data
@@ -96,9 +116,7 @@ class Splitter:
         for given, dialogue in found:
             dialogue = cleaned(dialogue, self._cleaning, self.reader.counts)
             if dialogue.messages:
-                split = self._cut(dialogue, named) if given is None or given == "train" else given
-                self._note(dialogue, split)
-                yield split, dialogue
+                yield self._assign(dialogue, given, named), dialogue
         for pair, count in self.overlap.items():
             log.warning("%s dialogue(s) are in both %s, which flatters every model", f"{count:,}", pair)
 

@@ -67,8 +67,9 @@ def _filled(splitter: Splitter, folder: Folder, shard_size: int, limits: dict[st
 
 def store_splits(splitter: Splitter, folder: Folder, shard_size: int, limits: dict[str, int]) -> dict[str, Split]:
     splits, counts = _filled(splitter, folder, shard_size, limits), splitter.reader.counts
-    if counts["agent turns"] and not all(split.turns for split in splits.values()):
-        splits = _filled(splitter.minimal(), folder, shard_size, limits)
+    empty = [name for name, split in splits.items() if not split.turns]
+    if counts["agent turns"] and empty:
+        splits = _filled(splitter.minimal(SPLITS if counts["dialogues"] < 10 else empty), folder, shard_size, limits)
     if not counts["agent turns"]:
         raise UserError(
             f"{splitter.place} has no agent turn to learn from: no message that was sent has the role `assistant`. "

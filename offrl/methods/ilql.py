@@ -104,6 +104,8 @@ class Ilql(Method["config.Ilql"]):
             by_turn = zip(pack.turns, scores.split([len(turn) for turn in pack.turns]), strict=True)
             picks += [turn[int(own.argmax())].reward for turn, own in by_turn]
         sums = learner.group.sum({"reward": sum(picks), "turns": len(picks)})
+        if not sums["turns"]:
+            return None, {}
         return sums["reward"] / sums["turns"], {"validation_pick_reward": sums["reward"] / sums["turns"]}
 
     def state(self) -> dict[str, Any]:

@@ -130,6 +130,10 @@ class Planner:
             collect = self._decoding(job.candidates.but(settings.candidates).but(settings.collect), seed)
         elif getattr(settings, "select", None) == "reward":
             collect = Decoding()
+        if collect and not all(sample.turns for sample in plan.samples.values()):
+            raise UserError(
+                f"methods.{label}: the sampled dialogues have no gold reply to score. Raise candidates.share."
+            )
         base = plan.models[BASE]
         own = settings.identity("candidates", "collect")  # what they resolve to is added below
         identity: list[Any] = [base.stage.key, own, seed, [s.key for s in plan.samples.values()]]

@@ -56,7 +56,7 @@ def _check_folders(job: Job) -> None:
         read_versioned(out, RUN)
     elif taken := {"job.yaml", "models", "results.json", "report.html"} & set(out.children()):
         raise UserError(f"out: {out} is not a run folder, and a run would overwrite its {min(taken)}. Choose another.")
-    if job.data.path and f"{out}/".startswith(f"{Folder.at(job.data.path)}/"):
+    if job.data.path and "://" not in job.data.path and f"{out}/".startswith(f"{Folder.at(job.data.path)}/"):
         raise UserError(f"out: {out} lies inside data.path, where its files would be read as chats. Choose another.")
     for other in map(Folder.at, job.reuse):
         if not other.has(RUN):

@@ -7,10 +7,11 @@ from offrl.corpus.dialogue import Dialogue, Message
 from offrl.corpus.formats.corpora import NATIVE
 from offrl.corpus.formats.json_files import Record, parse_json
 from offrl.corpus.formats.messages import is_message, parse_messages
-from offrl.corpus.formats.names import Reader, plain
+from offrl.corpus.formats.names import COLUMNS, Reader, plain
 from offrl.errors import UserError
 
 _ID_KEYS = ("id", "conversationid", "dialogueid", "convoid", "chatid", "ticketid", "sessionid")
+_MESSAGE_IDS = {"toolcallid", *(name for key in ("id", "author", "order") for rank in COLUMNS[key] for name in rank)}
 _USUAL_KEYS = ("messages", "conversations")
 
 
@@ -45,6 +46,21 @@ def is_chat(value: Any, reader: Reader) -> bool:
     return any(native.fits(value) for native in NATIVE) or bool(_keys(value, reader))
 
 
+def check_one_conversation(messages: Any, where: str) -> None:
+    """A bare list whose messages differ in an id of unknown purpose may be a table of many conversations."""
+    rows = [message for message in messages if isinstance(message, dict)] if isinstance(messages, list) else []
+    for key in rows[0] if rows else ():
+        if (
+            plain(key).endswith("id")
+            and plain(key) not in _MESSAGE_IDS
+            and len({str(row.get(key)) for row in rows}) > 1
+        ):
+            raise UserError(
+                f"{where}: the messages differ in {key!r}, so they may be several conversations. If so, set "
+                f'data.columns.conversation={key}; if not, put them under "messages".'
+            )
+
+
 def _messages(record: dict[str, Any], where: str, reader: Reader) -> tuple[str, tuple[Message, ...]]:
     for native in NATIVE:
         if reader.options.key in (None, native.key) and native.fits(record):
@@ -57,6 +73,8 @@ def _messages(record: dict[str, Any], where: str, reader: Reader) -> tuple[str, 
         raise UserError(f"{where}: {' and '.join(map(repr, keys))} each hold messages. Choose with data.key=NAME.")
     if not keys and not reader.options.key and [] in record.values():
         return "empty records", ()
+    if keys and plain(keys[0]) not in _USUAL_KEYS and not reader.options.key:
+        check_one_conversation(record[keys[0]], where)
     messages = parse_messages(unpacked(record[keys[0]], where) if keys else None, where, reader)
     if isinstance(prompt := record.get("system"), str) and prompt.strip():
         messages = (Message("system", limits.checked_text(prompt, f"{where}: the system prompt")), *messages)

@@ -69,7 +69,7 @@ class Feedback:
         """Suggestions for one turn share a dialogue, and a conversation's messages count once however often logged."""
         turns: dict[tuple[str, tuple[tuple[str, str], ...], str], Dialogue] = {}
         for where, number, row, *_ in records:
-            if not isinstance(row, dict) or not all(self._columns[purpose] in row for purpose in _NEEDED):
+            if not isinstance(row, dict) or self._columns["context"] not in row:
                 raise UserError(f"{where}: expected {', '.join(repr(self._columns[purpose]) for purpose in _NEEDED)}.")
             cells = {purpose: row.get(name) for purpose, name in self._columns.items()}
             text = self._suggestion(cells["suggestion"], where)

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple, TextIO
 
 import ijson
 
 from offrl.corpus import limits
 from offrl.corpus.files import SPLIT_NAMES, Source
+from offrl.corpus.formats.names import Reader
 from offrl.errors import UserError
 
 _CHUNK = 1 << 20
@@ -80,6 +82,7 @@ class _Walk:
 
     def __init__(self, feed: _Feed, is_record: Callable[[Any], bool]) -> None:
         self._feed, self._is_record, self._count = feed, is_record, 0
+        self.skipped = 0
         self._events: Events = ijson.basic_parse(feed, multiple_values=True, use_float=True, buf_size=_CHUNK)
 
     def _value(self, event: str, value: Any, depth: int = 1) -> Any:
@@ -105,12 +108,12 @@ class _Walk:
             event, value = next(self._events)
             if event == "start_array":
                 items = (self._value(*item, 2) for item in self._until("end_array"))
-                first = next(items, fields)
-                if self._is_record(first):
-                    yield self._record(first, SPLIT_NAMES.get(key.lower()))
-                    yield from (self._record(item, SPLIT_NAMES.get(key.lower())) for item in items)
-                else:
-                    fields[key] = [] if first is fields else [first, *items]
+                fields[key] = []
+                for item in items:  # the first few may be empty, and so unrecognisable
+                    fields[key].append(item)
+                    if self._is_record(item):
+                        split = SPLIT_NAMES.get(key.lower())
+                        yield from (self._record(each, split) for each in chain(fields.pop(key), items))
             elif self._is_record(found := self._value(event, value, 2)) or (keyed and isinstance(found, dict)):
                 keyed = True
                 yield self._record(found, name=key)
@@ -118,6 +121,8 @@ class _Walk:
                 fields[key] = found
         if self._count == before:
             yield self._record(fields)
+        else:
+            self.skipped += sum(isinstance(value, dict | list) and bool(value) for value in fields.values())
 
     def records(self) -> Iterator[Record]:
         for event, value in self._events:
@@ -127,11 +132,13 @@ class _Walk:
                 yield from self._within_map() if event == "start_map" else [self._record(value)]
 
 
-def json_records(source: Source, encoding: str, is_record: Callable[[Any], bool]) -> Iterator[Record]:
-    with source.text(encoding) as text:
+def json_records(source: Source, reader: Reader, is_record: Callable[[Any], bool]) -> Iterator[Record]:
+    with source.text(reader.options.encoding) as text:
         feed = _Feed(text, source.uri)
+        walk = _Walk(feed, is_record)
         try:
-            yield from _Walk(feed, is_record).records()
+            yield from walk.records()
+            reader.counts["keys with no dialogue skipped"] += walk.skipped
         except ijson.JSONError as error:
             reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
             raise UserError(f"{feed.where}: not valid JSON ({reason.splitlines()[0].strip('. ')}).") from error

@@ -38,7 +38,7 @@ def _parts(content: Any, what: str, reader: Reader) -> tuple[str, list[Any]]:
     """A message's text, and the tool calls and results among its content parts."""
     if not isinstance(content, list):
         number = isinstance(content, int | float) and not isinstance(content, bool)
-        return "" if content is None else str(content) if number else content, []
+        return "" if content is None or content != content else str(content) if number else content, []
     texts, calls = [], []
     for part in content:
         if isinstance(text := (part.get("text") or part.get("refusal")) if isinstance(part, dict) else part, str):

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 _GROUPS = ("conversation", "dialogue", "dialog", "chat", "ticket", "thread", "session", "case", "convo", "conv")
 _PEOPLE = ("sender", "author", "speaker", "user", "participant", "actor")
+CLOCKS = ("time", "createdtime", "senttime", "timesent", "timecreated")
+DAYS = ("date", "createddate", "sentdate", "datesent", "datecreated", "messagedate")
 COLUMNS: dict[str, list[tuple[str, ...]]] = {
     "conversation": [*((f"{group}id", f"{group}number", f"{group}no") for group in _GROUPS), _GROUPS],
     "speaker": [
@@ -32,9 +34,9 @@ COLUMNS: dict[str, list[tuple[str, ...]]] = {
     ],
     "time": [
         ("timestamp", "sentat", "datetime", "messagetime"),
-        ("createdat", "created", "sent", "ts"),
-        ("time",),
-        ("date",),
+        ("createdat", "created", "createdon", "senton", "sent", "ts"),
+        CLOCKS,
+        DAYS,
     ],
     "order": [("turn", "turnid", "turnindex", "turnnumber", "sequence", "seq", "position", "messageindex")],
     "author": [("authorid", "senderid", "userid"), ("author", "authorname", "sender", "sendername", "username")],
@@ -78,7 +80,7 @@ def plain(name: str) -> str:
 def identifier(value: Any) -> str:
     """Spreadsheets and pandas write the id 3 as 3.0. Leading zeros are kept."""
     text = "" if value is None or value != value else str(value).strip()
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", text)
+    return re.sub(r"^(\d+)(\.0|,0)0?$", r"\1", text)
 
 
 def truth(value: Any) -> bool | None:
@@ -107,7 +109,9 @@ class Reader:
         if role := self._named.get(name.casefold()):
             self.agent_seen |= role == ASSISTANT
             return role
-        if role := _ROLES.get(plain(name)):
+        role = _ROLES.get(plain(name))
+        # Once agents are named, a customer may well be called Ai or Rep.
+        if role and not (role == ASSISTANT and self.options.agent and plain(name) not in ("assistant", "agent")):
             return role
         if column and (flag := truth(name)) is not None and plain(column) in COLUMNS["speaker"][1][:-1]:
             return ASSISTANT if flag == plain(column).endswith("agent") else USER

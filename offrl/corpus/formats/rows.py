@@ -1,6 +1,6 @@
 """Tables with one message a row, grouped by conversation or linked by replies."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -9,9 +9,9 @@ from typing import Any
 from offrl.corpus import limits
 from offrl.corpus.dialogue import Dialogue
 from offrl.corpus.formats.json_files import Record
-from offrl.corpus.formats.names import Reader, identifier, plain
+from offrl.corpus.formats.names import CLOCKS, DAYS, Reader, identifier, plain
 from offrl.corpus.formats.threads import Post, dialogue_of, threads
-from offrl.corpus.formats.times import day_first_readings, parse_time
+from offrl.corpus.formats.times import counts_days, day_first_readings, is_clock, parse_time
 from offrl.errors import UserError
 
 _PURPOSES = ("conversation", "speaker", "text", "time", "order", "author", "id", "parent")
@@ -51,8 +51,9 @@ class MessageTable:
             }
         if not (self._linked or columns["conversation"] or reader.options.columns.conversation == "none"):
             raise self._no_conversation(where)
-        clock = plain(columns["time"] or "") == "time"
-        self._day = next((name for name in header if clock and plain(name) == "date"), None)
+        clock = plain(columns["time"] or "") in CLOCKS
+        self._day = next((name for name in header if clock and plain(name) in DAYS), None)
+        self._sizes: Counter[str] = Counter()
 
     @staticmethod
     def _no_conversation(where: str) -> UserError:
@@ -80,9 +81,10 @@ class MessageTable:
             raise UserError(f"{record.where}: the cell under {self._columns[own]!r} is empty.")
         role = self._reader.role(cells["speaker"], record.where, self._columns["speaker"] or "") if text.strip() else ""
         stamp = cells["time"] if identifier(cells["time"]) else None
-        if self._day and stamp:
-            day = record.value.get(self._day)
-            stamp = f"{day.date() if isinstance(day, datetime) else day or ''} {stamp}"
+        if self._day and is_clock(stamp):
+            if not identifier(day := record.value.get(self._day)):
+                raise UserError(f"{record.where}: the cell under {self._day!r} is empty.")
+            stamp = f"{day.date() if isinstance(day, datetime) else day} {stamp}"
         try:
             order = float(identifier(cells["order"]) or "nan") if self._columns["order"] else 0
         except ValueError:
@@ -92,11 +94,15 @@ class MessageTable:
                 f"{record.where}: {cells['order']!r} is no turn number. To ignore it, set data.columns.order=none."
             )
         ids = (identifier(cells[purpose]) for purpose in (own, "parent", "author"))
-        return Post(record.where, role, text, stamp, order, *ids)
+        post = Post(record.where, role, text, stamp, order, *ids)
+        if not self._linked:
+            self._sizes[post.id] += 1
+            limits.check_messages(self._sizes[post.id], record.where)
+        return post
 
-    def _timed(self, post: Post, day_first: bool) -> Post:
+    def _timed(self, post: Post, day_first: bool, days: bool) -> Post:
         try:
-            return post if post.time is None else replace(post, time=parse_time(post.time, day_first))
+            return post if post.time is None else replace(post, time=parse_time(post.time, day_first, days))
         except (ValueError, OverflowError) as error:
             raise UserError(
                 f"{post.where}: {post.time!r:.50} is not a time. To keep the file's order, set data.columns.time=none."
@@ -115,7 +121,10 @@ class MessageTable:
     def dialogues(self, records: Iterable[Record], file: str) -> Iterator[Dialogue]:
         posts = list(filter(None, map(self._post, records)))
         readings, unclear = day_first_readings([(post.where, post.time) for post in posts], self._reader.options.dates)
-        first, *other = (self._assembled([self._timed(post, reading) for post in posts], file) for reading in readings)
+        days = counts_days(post.time for post in posts)
+        first, *other = (
+            self._assembled([self._timed(post, reading, days) for post in posts], file) for reading in readings
+        )
         if other and other[0] != first:
             raise UserError(
                 f"{unclear} could have the day or the month first, and the messages' order depends on which. "

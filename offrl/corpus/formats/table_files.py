@@ -113,6 +113,7 @@ def _sheet(book: Any, source: Source, is_header: IsHeader, wanted: str | None) -
 
 def xlsx_records(source: Source, is_header: IsHeader, reader: Reader) -> Iterator[Record]:
     import openpyxl
+    from openpyxl.utils.escape import unescape
 
     with source.binary(seekable=True) as stream:
         try:
@@ -121,7 +122,9 @@ def xlsx_records(source: Source, is_header: IsHeader, reader: Reader) -> Iterato
                 raise UserError(f"{source.uri} expands past the limit of {_XLSX_EXPANSION} times its size.")
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             sheet = _sheet(book, source, is_header, reader.options.sheet)
-            yield from _records(enumerate(sheet.values, 1), f"{source.uri}, row", is_header, reader)
+            # A workbook stores a carriage return as _x000D_.
+            rows = ([unescape(cell) if isinstance(cell, str) else cell for cell in row] for row in sheet.values)
+            yield from _records(enumerate(rows, 1), f"{source.uri}, row", is_header, reader)
         except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
             raise UserError(f"{source.uri} is not a readable xlsx workbook ({error}).") from error
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from typing import Any
 
 from offrl.corpus import limits
@@ -41,8 +42,15 @@ def _in_order(posts: Sequence[Post]) -> list[Post]:
 
 
 def dialogue_of(name: str, posts: Sequence[Post]) -> Dialogue:
-    limits.check_messages(len(posts), posts[-1].where)
-    return Dialogue(name, tuple(post.message() for post in _in_order(posts)))
+    ordered = _in_order(posts)
+    if ordered != posts and all(post.time and post.time.date() == date(1970, 1, 1) for post in posts):
+        hours = (ordered[-1].time - ordered[0].time).total_seconds() / 3600
+        if hours > 12:
+            raise UserError(
+                f"{ordered[0].where}: the times have no date, and this chat may run past midnight. Add a date column, "
+                "or keep the file's order with data.columns.time=none."
+            )
+    return Dialogue(name, tuple(post.message() for post in ordered))
 
 
 def _distinct(posts: Sequence[Post], counts: Counter[str]) -> dict[str, Post]:
@@ -94,14 +102,13 @@ def threads(posts: Sequence[Post], counts: Counter[str]) -> Iterator[Dialogue]:
         replies[post.parent].append(post)
     used: set[str] = set()
     for root in (post for post in known.values() if post.parent not in known):
-        paths = list(_paths(root, replies))
-        for number, path in enumerate(paths, 1):
+        for number, path in enumerate(_paths(root, replies), 1):
             spoken = [post for post in _by_time(path) if post.role]
             messages = [post.message() for post in spoken]
             for post, message in zip(spoken, messages, strict=True):
                 message.extra.update({REPEATED: True} if post.id in used else {})
-            if len(paths) > 1 and messages:
-                messages[0].extra[GROUP] = fingerprint(root.text)
+            if messages:  # even with one path, so that a later reply does not move the thread to another split
+                messages[0].extra[GROUP] = fingerprint(root.id)
             used.update(post.id for post in path)
             yield Dialogue(root.id if number == 1 else f"{root.id}/{number}", tuple(messages))
     if stray := next((post for post in known.values() if post.id not in used), None):

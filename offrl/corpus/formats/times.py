@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
@@ -20,27 +20,45 @@ def aware(moment: date) -> datetime:
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def _from_number(number: float) -> datetime:
-    if 20_000 < number < 80_000:  # a spreadsheet's count of days, from 1954 to 2119
+def _number(value: Any) -> float | None:
+    text = str(value).strip()
+    is_date = re.fullmatch(r"(19|20)\d\d[01]\d[0-3]\d(\d{4}|\d{6})?", text)
+    return float(text.replace(",", ".")) if re.fullmatch(r"\d{1,20}([.,]\d+)?", text) and not is_date else None
+
+
+def counts_days(column: Iterable[Any]) -> bool:
+    """Whether a column's numbers are a spreadsheet's days, from 1954 to 2119, rather than seconds."""
+    return all(20_000 < number < 80_000 for number in map(_number, column) if number is not None)
+
+
+def is_clock(value: Any) -> bool:
+    return bool(re.match(r"\s*\d{1,2}:\d\d", str(value)))
+
+
+def _from_number(number: float, days: bool) -> datetime:
+    if days:
         return _SPREADSHEET_EPOCH + timedelta(seconds=round(number * 86_400))
     while number > 1e11:  # milli-, micro- or nanoseconds
         number /= 1000
     return _EPOCH + timedelta(seconds=number)
 
 
-def parse_time(value: Any, day_first: bool = False) -> datetime:
+def parse_time(value: Any, day_first: bool = False, days: bool = False) -> datetime:
     """Raises ValueError or OverflowError."""
     if isinstance(value, date):
         return aware(value)
-    text = str(value).strip()
-    if re.fullmatch(r"\d{1,20}([.,]\d+)?", text) and not re.fullmatch(r"(19|20)\d\d[01]\d[0-3]\d(\d{4}|\d{6})?", text):
-        return _from_number(float(text.replace(",", ".")))
+    if (number := _number(value)) is not None:
+        return _from_number(number, days)
+    # dateutil reads GMT+0200 with the sign reversed, as POSIX does.
+    text = re.sub(r"(?:GMT|UTC) ?(?=[+-]\d)| \([\w ]+\)$", "", str(value).strip()[:100])
     try:
         return aware(datetime.fromisoformat(text))
     except ValueError:
         with warnings.catch_warnings(action="ignore"):  # about zone names that it does not know
             dayfirst = day_first and bool(_NUMERIC.search(text))
-            return aware(parser.parse(text[:100], default=_EPOCH.replace(tzinfo=None), dayfirst=dayfirst))
+            moment = aware(parser.parse(text, default=_EPOCH.replace(tzinfo=None), dayfirst=dayfirst))
+        moment.utcoffset()  # raises for an impossible zone
+        return moment
 
 
 def day_first_readings(cells: Sequence[tuple[str, Any]], option: str | None) -> tuple[list[bool], str]:
