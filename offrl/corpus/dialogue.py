@@ -84,7 +84,8 @@ class Dialogue:
         return [
             Candidate(turn, rank, shown["text"], measures={LOGGED: shown["reward"]})
             for turn, message in enumerate(self.messages)
-            for rank, shown in enumerate(message.extra.get(SHOWN, ()))
+            if SHOWN in message.extra
+            for rank, shown in enumerate(message.extra[SHOWN])
         ]
 
     def as_dict(self) -> dict[str, Any]:

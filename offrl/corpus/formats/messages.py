@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from offrl.corpus import limits
-from offrl.corpus.dialogue import MARKS, Message
+from offrl.corpus.dialogue import MARKS, ROLES, Message
 from offrl.corpus.formats.names import Reader, plain
 from offrl.errors import UserError
 
@@ -59,7 +59,7 @@ def _check_marks(extra: dict[str, Any], what: str) -> None:
             raise UserError(f"{what}: offrl reserves the key {name!r}, and {extra[name]!r:.40} is not a value of it.")
 
 
-def _messages(given: dict[str, Any], what: str, reader: Reader, keep_extra: bool) -> Iterator[Message]:
+def _messages(given: dict[str, Any], what: str, reader: Reader) -> Iterator[Message]:
     columns = reader.options.columns
     speaker, text = _key(given, _SPEAKER_KEYS, columns.speaker), _key(given, _TEXT_KEYS, columns.text)
     if speaker is None or (text is None and not given.keys() & set(_CALL_KEYS)):
@@ -70,7 +70,7 @@ def _messages(given: dict[str, Any], what: str, reader: Reader, keep_extra: bool
     if len(given) > 2 or text is None:
         calls += [given[key] for key in _CALL_KEYS if given.get(key)]
         left_out = (speaker, text, "role", "content", *_CALL_KEYS)
-        extra = {key: value for key, value in given.items() if keep_extra and key not in left_out and value is not None}
+        extra = {key: value for key, value in given.items() if key not in left_out and value is not None}
         _check_marks(extra, what)
     if limits.checked_text(content, f"{what}'s content").strip():
         yield Message(role, content, extra)
@@ -79,14 +79,24 @@ def _messages(given: dict[str, Any], what: str, reader: Reader, keep_extra: bool
     yield from (Message("tool", limits.checked_text(as_json(call), f"{what}'s tool call")) for call in calls)
 
 
-def parse_messages(given: Any, where: str, reader: Reader, keep_extra: bool = True) -> tuple[Message, ...]:
+def _is_plain(message: Any) -> bool:
+    """Already in our own form. Most messages of a large log are, and skipping the checks halves its reading time."""
+    if type(message) is not dict or len(message) != 2 or message.get("role") not in ROLES:
+        return False
+    text = message.get("content")
+    return type(text) is str and 0 < len(text) <= limits.MESSAGE and text.isascii() and not text.isspace()
+
+
+def parse_messages(given: Any, where: str, reader: Reader) -> tuple[Message, ...]:
     """A tool call becomes a `tool` message, so that it is never taken for a reply."""
     if not isinstance(given, list | tuple):
         raise UserError(f'{where}: expected "messages": a list of {{"role": …, "content": …}}.')
     limits.check_messages(len(given), where)
     found: list[Message] = []
+    untouched = not (reader.options.agent or reader.options.roles or reader.options.columns.model_fields_set)
     for number, message in enumerate(given, 1):
-        found += _messages(
-            message if isinstance(message, dict) else {}, f"{where}: message {number}", reader, keep_extra
-        )
+        if untouched and _is_plain(message):
+            found.append(Message(message["role"], message["content"]))
+        else:
+            found += _messages(message if isinstance(message, dict) else {}, f"{where}: message {number}", reader)
     return tuple(found)
