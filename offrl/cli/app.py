@@ -81,7 +81,7 @@ def demo(overrides: Overrides = None) -> None:
     from offrl.corpus.synthetic import synthetic_dialogues
     from offrl.storage.folder import Folder
 
-    lines = (json.dumps(dialogue.as_dict()) + "\n" for dialogue in synthetic_dialogues(200))
+    lines = (json.dumps(dialogue.as_dict()) + "\n" for dialogue in synthetic_dialogues(140))
     Folder.at("runs").write("demo-chats.jsonl", "".join(lines))
     log.info("The demo's chats are synthetic, so its figures say nothing about real logs")
     run(str(Path(__file__).with_name("demo.yaml")), overrides)

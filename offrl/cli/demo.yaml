@@ -3,7 +3,7 @@ out: runs/demo
 data: {path: runs/demo-chats.jsonl, dev_share: 0.1, test_share: 0.2}
 model: distilbert/distilgpt2
 base: {epochs: 2, lr: 5.0e-4, softmax_sample: 2048}
-candidates: {count: 5, search: beam, share: 0.5}
+candidates: {count: 5, search: beam, share: 0.4}
 reward: {kind: bertclick, threshold: 0.6, encoder: FacebookAI/roberta-large}
 methods:
   tf_all: {epochs: 1, softmax_sample: 2048}

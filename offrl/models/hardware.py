@@ -42,6 +42,8 @@ CPU = Hardware(torch.device("cpu"), torch.float32)
 
 def tune_process(threads: int) -> None:
     """For worker processes, which we own."""
+    # Sharp attention leaves denormal numbers, which are very slow. Threads that start later inherit the setting.
+    torch.set_flush_denormal(True)
     torch.set_num_threads(threads)
     if platform.libc_ver()[0] == "glibc":
         # Keep freed blocks: mapping and zeroing them again for every tensor costs as much as the arithmetic.
