@@ -82,7 +82,8 @@ def test_the_reference_explains_every_key():
 
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_job_plans(path, real_data, tmp_path):
-    with prepared(path, [f"data.path={real_data / 'abcd'}", f"out={tmp_path / 'run'}", "reuse=[]"]) as ready:
+    data = {"multiwoz": "multiwoz", "feedback": "taskmaster3-rewards"}.get(path.name.split("-")[0], "abcd")
+    with prepared(path, [f"data.path={real_data / data}", f"out={tmp_path / 'run'}", "reuse=[]"]) as ready:
         assert "run   train tf" in ready.describe()
     assert not (tmp_path / "run").exists()
 

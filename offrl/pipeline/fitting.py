@@ -1,7 +1,7 @@
 """A training stage, as each training worker runs it."""
 
 import gc
-import logging
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
@@ -31,7 +31,6 @@ from offrl.training.loop import Course, Loop, Schedule
 if TYPE_CHECKING:
     from offrl.online.crew import Crew
 
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,8 @@ class Fitting:
     def learner(self, work: TrainWork, source: str) -> tuple[Learner, Method[Any], Optimisation]:
         settings, kind, markup = work.settings, METHODS[work.kind], markup_of(self.job)
         hardware = Hardware.detect(self.job.compute.precision, self.job.compute.gpus != 0)
+        if not hardware.is_gpu:  # saving a model imports DeepSpeed, which would warn that it found no GPU
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")
         torch.manual_seed(work.seed)
         model = LanguageModel.load(source, kind.markup(settings, markup), replace(hardware, dtype=torch.float32))
         if settings.top_layers:
