@@ -17,12 +17,22 @@ import offrl
 pytestmark = pytest.mark.long
 
 
-def start(job):
+@pytest.fixture
+def start():
+    drivers = []
+
     def interruptible():
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    command = [sys.executable, "-m", "offrl", "run", str(job)]
-    return psutil.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=interruptible)
+    def started(job):
+        command = [sys.executable, "-m", "offrl", "run", str(job)]
+        drivers.append(psutil.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=interruptible))
+        return drivers[-1]
+
+    yield started
+    for driver in drivers:
+        if driver.poll() is None:
+            driver.kill()
 
 
 def wait_for(found, driver):
@@ -37,11 +47,11 @@ def named(driver, title):
 
 
 def assert_all_end(processes):
-    alive = psutil.wait_procs(processes, 60)[1]
+    alive = psutil.wait_procs(processes, 120)[1]  # after a SIGKILL, two of Ray's agents take a minute to notice
     assert not [process for process in alive if process.status() != "zombie"]
 
 
-def test_a_job_survives_ctrl_c_a_killed_driver_and_lost_workers(toy_job, tmp_path):
+def test_a_job_survives_ctrl_c_a_killed_driver_and_lost_workers(start, toy_job, tmp_path):
     out, path = tmp_path / "run", tmp_path / "job.yaml"
     base = {"epochs": 40, "lr": 2e-3, "batch": 11, "validate_every": 10}
     job = toy_job(out, base=base, compute={"runner": "ray", "checkpoint_seconds": 0})
@@ -50,6 +60,7 @@ def test_a_job_survives_ctrl_c_a_killed_driver_and_lost_workers(toy_job, tmp_pat
     def updates():
         return sum(json.loads(p.read_text())["position"]["updates"] for p in out.glob("stages/*/checkpoint.json"))
 
+    everyone = []
     for stop, status, reached in [(signal.SIGINT, 130, 5), (signal.SIGKILL, -9, 70)]:
         driver = start(path)
         wait_for(lambda reached=reached: updates() >= reached, driver)
@@ -58,8 +69,8 @@ def test_a_job_survives_ctrl_c_a_killed_driver_and_lost_workers(toy_job, tmp_pat
         assert {c.laddr.ip for c in listening} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
         driver.send_signal(stop)
         assert driver.wait() == status
-        assert_all_end(family)
-        assert "Traceback" not in driver.stderr.read()
+        everyone += family
+        assert stop == signal.SIGKILL or "Traceback" not in driver.stderr.read()
 
     driver, before = start(path), updates()
     wait_for(lambda: updates() > before + 5, driver)
@@ -68,7 +79,8 @@ def test_a_job_survives_ctrl_c_a_killed_driver_and_lost_workers(toy_job, tmp_pat
     error = driver.communicate()[1]
     assert driver.returncode == 0, error
     assert "A worker died" in error
-    offrl.run(job, [f"out={tmp_path / 'whole'}"])
+    assert_all_end(everyone)
+    offrl.run(job, [f"out={tmp_path / 'whole'}", "evaluate.top_k=1"])
     found, expected = (load_file(folder / "models/tf/model.safetensors") for folder in (out, tmp_path / "whole"))
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
 

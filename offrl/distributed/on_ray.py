@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 import ray
 import ray.data
 from ray.train import RunConfig, ScalingConfig, TrainingFailedError
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchTrainer
 
 from offrl.distributed.relay import forward_logs
+from offrl.distributed.rendezvous import BoundTorchConfig
 from offrl.distributed.resources import Role
 from offrl.distributed.startup import keeping_handler
 from offrl.errors import UserError
@@ -128,7 +129,9 @@ class OnRay:
                 trainer = TorchTrainer(
                     _train_worker,
                     train_loop_config={"role": role, "mailbox": self._mailbox, "work": work},
-                    torch_config=TorchConfig(timeout_s=_COLLECTIVE_SECONDS),
+                    torch_config=BoundTorchConfig(
+                        backend="nccl" if role.gpus else "gloo", timeout_s=_COLLECTIVE_SECONDS
+                    ),
                     scaling_config=scaling,
                     run_config=RunConfig(name=name, storage_path=self._scratch.uri),
                 )

@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from offrl.online.crew import Crew
 
 
-
 @dataclass(frozen=True)
 class Fitting:
     job: Job
