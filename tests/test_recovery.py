@@ -38,7 +38,7 @@ def start():
 def wait_for(found, driver):
     while not (value := found()):
         assert driver.poll() is None, driver.stderr.read()
-        time.sleep(0.02)
+        time.sleep(0.2)
     return value
 
 
@@ -72,9 +72,10 @@ def test_a_job_survives_ctrl_c_a_killed_driver_and_lost_workers(start, toy_job, 
         everyone += family
         assert stop == signal.SIGKILL or "Traceback" not in driver.stderr.read()
 
-    driver, before = start(path), updates()
+    driver = start(path)
+    worker, before = wait_for(lambda: named(driver, "ray::RayTrain"), driver)[0], updates()
     wait_for(lambda: updates() > before + 5, driver)
-    named(driver, "ray::RayTrain")[0].kill()
+    worker.kill()
     wait_for(lambda: named(driver, "ray::MapWorker"), driver)[0].kill()
     error = driver.communicate()[1]
     assert driver.returncode == 0, error

@@ -1,6 +1,5 @@
 """Which split each dialogue belongs to."""
 
-import logging
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -19,8 +18,6 @@ from offrl.storage.stage import stable_seed
 
 if TYPE_CHECKING:
     from offrl.config.data import Data
-
-log = logging.getLogger(__name__)
 
 
 def cleaned(dialogue: Dialogue, cleaning: Cleaning, counts: Counter[str]) -> Dialogue:
@@ -117,8 +114,6 @@ class Splitter:
             dialogue = cleaned(dialogue, self._cleaning, self.reader.counts)
             if dialogue.messages:
                 yield self._assign(dialogue, given, named), dialogue
-        for pair, count in self.overlap.items():
-            log.warning("%s dialogue(s) are in both %s, which flatters every model", f"{count:,}", pair)
 
 
 def _inner_splits(place: str, reader: Reader) -> set[str | None]:

@@ -36,11 +36,11 @@ class Prepared:
     plan: Plan
     resources: Resources
     hardware: tuple[int, int]
-    read: str
+    splitter: Splitter
 
     def describe(self) -> str:
         plan, resources = self.plan, self.resources
-        lines = [f"read: {self.read}"]
+        lines = [f"read: {describe(self.splitter.reader.counts)}"]
         lines += [f"{name}: {s.dialogues:,} dialogues, {s.turns:,} agent turns" for name, s in plan.splits.items()]
         lines.append(f"training: {resources.learner}, ZeRO {resources.zero}")
         lines.append(f"generation and scoring: {resources.pool}, engine {resources.engine}")
@@ -74,7 +74,7 @@ def prepared(source: JobSource, overrides: Sequence[str] = ()) -> Iterator[Prepa
         splits = store_splits(splitter, Folder(scratch), job.data.shard_size, job.data.limit.identity())
         plan = Planner(job, splits, tuple(map(str, folders))).plan()
         hardware = connected_hardware() or local_hardware()
-        yield Prepared(plan, plan_resources(job.compute, *hardware), hardware, describe(splitter.reader.counts))
+        yield Prepared(plan, plan_resources(job.compute, *hardware), hardware, splitter)
 
 
 def _store_dialogues(plan: Plan, folder: Folder) -> None:
@@ -110,7 +110,9 @@ def run(source: JobSource, overrides: Sequence[str] = ()) -> dict[str, Any]:
             require_model(job.model, "model")
             require_model(plan.encoder.name, "reward.encoder")
         with lease(out):
-            log.info("Read %s", ready.read)
+            log.info("Read %s", describe(ready.splitter.reader.counts))
+            for pair, count in ready.splitter.overlap.items():
+                log.warning("%s dialogue(s) are in both %s, which flatters every model", f"{count:,}", pair)
             log.info("%d of %d stages are already done", len(plan.works) - len(pending), len(plan.works))
             if not out.has(RUN):
                 write_versioned(out, RUN, {})
