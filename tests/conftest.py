@@ -11,6 +11,14 @@ from huggingface_hub import try_to_load_from_cache
 from tests.support import tiny, toy
 
 
+@pytest.fixture(scope="session", autouse=True)
+def same_precision_on_every_processor():
+    """`auto` would be bf16 on some, where replies differ from batch to batch. Tests of bf16 ask for it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no GPU")
