@@ -4,7 +4,6 @@ import json
 import logging
 import signal
 import sys
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -164,6 +163,7 @@ def suggest(
     k: Annotated[int, typer.Option("-k", help="Suggestions for each.")] = 3,
 ) -> None:
     """Print suggestions for each dialogue's next agent turn, one line each."""
+    from offrl.corpus.batching import batches
     from offrl.corpus.reading import read_corpus
     from offrl.suggestion.suggester import Suggester, check_count
 
@@ -174,7 +174,7 @@ def suggest(
         raise UserError(f"{data} holds no dialogues.")
     suggester = Suggester(model)
     chats = (dialogue.messages for _, dialogue in read_corpus(data, _reader(data, options), keep_empty=True))
-    while batch := list(islice(chats, 64)):
+    for batch in batches(chats, 64):
         for suggestions in suggester._suggest_all(batch, k):
             _emit({"suggestions": suggestions})
 

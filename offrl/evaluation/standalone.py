@@ -1,10 +1,10 @@
 """Scoring pairs and evaluating one model outside a job, in this process."""
 
 from collections.abc import Iterator
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from offrl.config.job import Evaluate, Reward
+from offrl.corpus.batching import batches
 from offrl.corpus.dialogue import Example
 from offrl.corpus.files import sources
 from offrl.corpus.formats.json_files import json_lines
@@ -50,8 +50,8 @@ def score_pairs(place: str, reward: Reward, precision: str) -> Iterator[dict[str
     """The whole file is checked before the encoder loads."""
     if not sum(1 for _ in _pairs(place)):
         return
-    rows, scorer = _pairs(place), _scorer(reward, precision)
-    while batch := list(islice(rows, _PAIRS_AT_ONCE)):
+    scorer = _scorer(reward, precision)
+    for batch in batches(_pairs(place), _PAIRS_AT_ONCE):
         scores = scorer.pairs([(row["candidate"], row["reference"]) for row in batch], reward.threshold)
         for row, score in zip(batch, scores, strict=True):
             yield row | {"bertscore": score, "click": int(score > reward.threshold)}
@@ -74,8 +74,7 @@ def evaluate_model(
 
     with model.on_disk() as path:
         policy = TreeDecoder(path, Hardware.detect(precision))
-    batches = (examples[start : start + _DIALOGUES_AT_ONCE] for start in range(0, len(examples), _DIALOGUES_AT_ONCE))
-    proposed = (propose(policy, batch, top_k(settings.top_k)) for batch in batches)
+    proposed = (propose(policy, batch, top_k(settings.top_k)) for batch in batches(examples, _DIALOGUES_AT_ONCE))
     scored = (example for batch in proposed for example in scorer.settle(scorer.score(batch), reward.threshold))
     measured = Measured.of(scored, RewardRule(reward.kind, reward.threshold))
     return Bootstrap(measured.dialogue_of_turn, settings.resamples, 0).intervals(measured.columns())

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from offrl.corpus.batching import batches
 from offrl.corpus.dialogue import Example
 from offrl.corpus.shards import examples_of, write_candidates
 from offrl.generation.decoding import Decoding
@@ -22,7 +23,7 @@ from offrl.online.crew import Crew
 from offrl.storage.folder import Folder
 from offrl.storage.stage import stable_seed
 from offrl.tokens.tree import Row
-from offrl.training.dataset import Dataset, batches
+from offrl.training.dataset import Dataset
 
 log = logging.getLogger(__name__)
 _PROBE_TURNS = 4

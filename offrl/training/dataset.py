@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from offrl.corpus.batching import batches
 from offrl.corpus.dialogue import Example
 from offrl.corpus.shards import Shard
 from offrl.tokens.packing import Turn
@@ -15,7 +15,6 @@ from offrl.tokens.packing import Turn
 _OPEN_SHARDS = 64
 """Dialogues are mixed within this many shards at a time, which bounds a worker's memory."""
 
-T = TypeVar("T")
 Place = tuple[int, int]
 """A shard's index, and a dialogue's index within it."""
 
@@ -52,7 +51,3 @@ class Dataset:
     def steps(self, batch: int, seed: int, epoch: int) -> Iterator[list[Place]]:
         for repeat in range(self.passes):
             yield from batches(self.shuffled(seed, epoch, repeat), batch)
-
-
-def batches(items: Iterator[T], size: int) -> Iterator[list[T]]:
-    return iter(lambda: list(islice(items, size)), [])

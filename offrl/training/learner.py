@@ -8,11 +8,12 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from offrl.corpus.batching import batches
 from offrl.errors import UserError
 from offrl.models.network import Network, Outputs, Request
 from offrl.tokens.packing import Pack, Turn, pack, partition
 from offrl.training.backend import Backend
-from offrl.training.dataset import Dataset, Place, batches
+from offrl.training.dataset import Dataset, Place
 from offrl.training.group import Group
 from offrl.training.objective import Objective
 from offrl.training.sampled_softmax import ColumnSampler
