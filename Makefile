@@ -1,12 +1,14 @@
 PYTHON ?= python3
+OFFRL_TEST_DATA ?= ../shared/data
 TORCH := torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.installed
 VLLM := .venv-vllm
+PEERS := .venv-peers
 # Imports take several times longer without cached bytecode, and every worker repeats them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo models test test-long test-vllm lint
+.PHONY: install demo models test test-long test-vllm test-gpu lint bench bench-gpu
 
 install: $(READY)
 
@@ -35,6 +37,22 @@ test-vllm: $(VLLM)/.installed
 
 $(VLLM)/.installed: .ci/install-vllm
 	PYTHON=$(PYTHON) bash .ci/install-vllm $(VLLM) $(TORCH)
+	touch $@
+
+# These two install nothing: any Python with torch and transformers will do.
+test-gpu:
+	$(PYTHON) -m pytest -q tests/test_gpu.py
+
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+bench: models $(VLLM)/.installed $(PEERS)/.installed
+	@$(BIN)/python -m benchmarks.speed $(if $(wildcard $(OFFRL_TEST_DATA)/abcd),--data $(OFFRL_TEST_DATA)/abcd) $(ARGS)
+
+$(PEERS)/.installed: constraints.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet $(TORCH)
+	$(PEERS)/bin/pip install --quiet --constraint constraints.txt trl bert-score
 	touch $@
 
 lint: install

@@ -3,3 +3,10 @@
 
 class UserError(Exception):
     """A fault that the user can fix. The command line prints its message and exits with status 2."""
+
+
+class PackTooBig(UserError):
+    """Training ran out of memory, and must resume from its checkpoint. Its arguments are a message and a budget."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])

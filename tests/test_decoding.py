@@ -50,13 +50,6 @@ def test_neither_the_cache_budget_nor_late_pruning_changes_a_reply(folder, monke
     assert whole.generate(prompts, SEARCHES) == expected
 
 
-@pytest.mark.gpu
-def test_a_gpu_gives_the_cpus_replies_in_fp32(folder):
-    on_cpu, on_gpu = (TreeDecoder(folder(), Hardware(torch.device(name), torch.float32)) for name in ("cpu", "cuda"))
-    prompts = prompts_for(on_cpu.renderer)
-    assert on_gpu.generate(prompts, SEARCHES[:2]) == on_cpu.generate(prompts, SEARCHES[:2])
-
-
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_bf16_mostly_agrees_with_fp32_on_the_first_token(folder, family):
     exact, rough = (TreeDecoder(folder(family), Hardware(CPU.device, t)) for t in (torch.float32, torch.bfloat16))

@@ -84,8 +84,7 @@ def test_only_the_top_layers_change_when_the_rest_are_frozen(tiny_model):
 
 
 @pytest.mark.parametrize("kind", CASES)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_bf16_gives_nearly_the_fp32_gradient(start, kind, device):
+def test_bf16_gives_nearly_the_fp32_gradient(start, kind):
     source, shard = start()
-    found = one_step(*build(source, kind, shard, hardware=Hardware(torch.device(device), torch.bfloat16)))
+    found = one_step(*build(source, kind, shard, hardware=Hardware.detect("bf16")))
     assert_same_step(found, one_step(*build(source, kind, shard)), 0.1)

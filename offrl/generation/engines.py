@@ -8,13 +8,12 @@ from offrl.generation.tree_decoder import TreeDecoder
 from offrl.generation.vllm_engine import VllmEngine
 from offrl.models.card import Card
 from offrl.models.hardware import Hardware
-from offrl.storage.folder import Folder
 
 log = logging.getLogger(__name__)
 
 
 def open_policy(path: Path, engine: str, hardware: Hardware, shares_device: bool = False) -> Policy:
-    guide = Card.read(Folder.at(path)).guide
+    guide = Card.read(path).guide
     if engine == "vllm" and guide and guide.eta:
         log.info("vLLM cannot run a critic, so this ILQL model uses the tree decoder")
     elif engine == "vllm":

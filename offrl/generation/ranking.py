@@ -12,7 +12,6 @@ from offrl.models.critic import Critic
 from offrl.models.hardware import Hardware, pack_weights
 from offrl.models.language_model import LanguageModel
 from offrl.models.network import Network, Request
-from offrl.storage.folder import Folder
 from offrl.tokens.tree import Row
 
 
@@ -20,7 +19,7 @@ class Ranker:
     """A language model scores a reply by its log-probability, and a critic by its value before the end marker."""
 
     def __init__(self, path: Path, hardware: Hardware) -> None:
-        card = Card.read(Folder.at(path))
+        card = Card.read(path)
         critic = Critic.load(path, card.markup, hardware) if card.guide else None
         model = critic.model if critic else LanguageModel.load(path, card.markup, hardware)
         self._guide, self._renderer = card.guide, model.renderer

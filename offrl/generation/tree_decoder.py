@@ -1,6 +1,7 @@
 """Our own engine: all the prompts of a batch decode together over one cache."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,8 +14,8 @@ from offrl.models.card import Card
 from offrl.models.critic import Critic
 from offrl.models.hardware import Hardware, pack_weights
 from offrl.models.language_model import LanguageModel
+from offrl.models.memory import in_halves
 from offrl.models.network import Network, Request
-from offrl.storage.folder import Folder
 from offrl.storage.stage import stable_seed
 from offrl.tokens.tree import Ids, Row, shared_length
 
@@ -55,7 +56,7 @@ class TreeDecoder:
         self.load_weights(path)
 
     def load_weights(self, path: Path) -> None:
-        card = Card.read(Folder.at(path))
+        card = Card.read(path)
         model = LanguageModel.load(path, card.markup, self._hardware)
         self.renderer, self._network = model.renderer, Network(model.lm, model.flat)
         self._eta = card.guide.eta if card.guide else 0
@@ -90,23 +91,24 @@ class TreeDecoder:
 
     @torch.inference_mode()
     def generate(self, prompts: Sequence[Prompt], decodings: Sequence[Decoding]) -> list[list[Ids]]:
-        replies: list[list[Ids]] = []
-        for batch in self._batches(prompts, max(decoding.count for decoding in decodings)):
-            tokens = [prompt.tokens for prompt in batch]
-            prefills = [None if model.flat else Prefill.run(model.lm, tokens) for model in self._models]
-            found: list[list[Ids]] = [[] for _ in batch]
-            for decoding in decodings:
-                slots = len(batch) * decoding.count * self._limits.length
-                cursors: list[Cursor] = [
-                    TreeCursor(model.lm, prefill, slots) if prefill else FlatCursor(model.lm, tokens)
-                    for model, prefill in zip(self._models, prefills, strict=True)
-                ]
-                for index, reply in enumerate(
-                    self._search(_Frontier(cursors, self._logits, self._banned), batch, decoding)
-                ):
-                    found[index // decoding.count].append(reply)
-            replies += found
-        return replies
+        batches = self._batches(prompts, max(decoding.count for decoding in decodings))
+        return [found for batch in batches for found in in_halves(partial(self._decode, decodings), batch, "prompt")]
+
+    def _decode(self, decodings: Sequence[Decoding], batch: Sequence[Prompt]) -> list[list[Ids]]:
+        tokens = [prompt.tokens for prompt in batch]
+        prefills = [None if model.flat else Prefill.run(model.lm, tokens) for model in self._models]
+        found: list[list[Ids]] = [[] for _ in batch]
+        for decoding in decodings:
+            slots = len(batch) * decoding.count * self._limits.length
+            cursors: list[Cursor] = [
+                TreeCursor(model.lm, prefill, slots) if prefill else FlatCursor(model.lm, tokens)
+                for model, prefill in zip(self._models, prefills, strict=True)
+            ]
+            for index, reply in enumerate(
+                self._search(_Frontier(cursors, self._logits, self._banned), batch, decoding)
+            ):
+                found[index // decoding.count].append(reply)
+        return found
 
     def _search(self, frontier: _Frontier, prompts: Sequence[Prompt], decoding: Decoding) -> list[Ids]:
         limits, shape = self._limits, (len(prompts), decoding.count)

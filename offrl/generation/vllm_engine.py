@@ -14,7 +14,6 @@ from offrl.generation.search import Limits, beam_search
 from offrl.models.card import Card
 from offrl.models.hardware import Hardware
 from offrl.models.language_model import positions_of, pretrained
-from offrl.storage.folder import Folder
 from offrl.storage.stage import stable_seed
 from offrl.tokens.markup import Renderer
 from offrl.tokens.tree import Ids, Row
@@ -62,10 +61,11 @@ class VllmEngine:
         options: dict[str, Any] = {"gpu_memory_utilization": _SHARED_GPU_SHARE if shares_device else _GPU_SHARE}
         if not hardware.is_gpu:
             os.environ.update(TORCH_COMPILE_DISABLE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
-            options = {"gpu_memory_utilization": 0.1, "enforce_eager": True, "kv_cache_memory_bytes": 1 << 29}
+            options = {"gpu_memory_utilization": 0.1, "enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
+            options["block_size"] = 32  # the cache shares whole blocks, and most prompts are shorter than its default
         import vllm
 
-        config, markup = pretrained(AutoConfig, path), Card.read(Folder.at(path)).markup
+        config, markup = pretrained(AutoConfig, path), Card.read(path).markup
         self.renderer = Renderer(pretrained(AutoTokenizer, path), markup, positions_of(config))
         self.vocabulary, self.banned = config.vocab_size, set(self.renderer.banned(config.vocab_size))
         self._sampling = vllm.SamplingParams

@@ -12,7 +12,6 @@ from offrl.methods.method import Method
 from offrl.models.card import Card
 from offrl.training.dataset import Dataset
 from offrl.training.learner import Learner
-from offrl.training.sampled_softmax import ColumnSampler
 
 
 @dataclass
@@ -33,8 +32,7 @@ class OfflineCourse:
     def over(self, shards: Sequence[Shard]) -> Dataset:
         self.method.prepare(shards)
         dataset = Dataset.of_shards(shards, self.method.turns)
-        if size := getattr(self.method.settings, "softmax_sample", None):
-            self.learner.sampler = ColumnSampler(size, self.method.model.vocabulary, dataset)
+        self.method.sample_columns(self.learner, dataset)
         self.method.dropped = 0
         return dataset
 

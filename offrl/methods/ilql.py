@@ -18,7 +18,6 @@ from offrl.models.critic import save_critic
 from offrl.models.heads import CriticHeads
 from offrl.models.network import Outputs, Request
 from offrl.models.output_layer import Columns
-from offrl.storage.folder import Folder
 from offrl.tokens.packing import Pack, Turn
 from offrl.training.dataset import Dataset
 from offrl.training.learner import Learner
@@ -118,4 +117,4 @@ class Ilql(Method["config.Ilql"]):
         self.start.save(path)
         heads = part(weights, "head.") | self.targets.state_dict(prefix="q.")
         save_critic(path, self.model, part(weights, "lm."), heads)
-        replace(card, guide=Guide(self.settings.eta, self.settings.rank_by)).write(Folder.at(path))
+        replace(card, guide=Guide(self.settings.eta, self.settings.rank_by)).write(path)

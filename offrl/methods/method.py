@@ -13,13 +13,13 @@ from offrl.models.card import Card
 from offrl.models.language_model import LanguageModel
 from offrl.models.network import Network, Outputs
 from offrl.rewards.rule import RewardRule
-from offrl.storage.folder import Folder
 from offrl.tokens.markup import Markup
 from offrl.tokens.packing import Pack, Turn
 from offrl.tokens.tree import Ids, Row
 from offrl.training.dataset import Dataset
 from offrl.training.learner import Learner
 from offrl.training.objective import Objective, Totals
+from offrl.training.sampled_softmax import ColumnSampler
 
 Settings = TypeVar("Settings")
 
@@ -82,6 +82,11 @@ class Method(Objective, Generic[Settings]):
         self.dropped += given.count(None)
         return [row for row in given if row]
 
+    def sample_columns(self, learner: Learner, dataset: Dataset) -> None:
+        size = getattr(self.settings, "softmax_sample", None)
+        if size and size < self.model.vocabulary:
+            learner.sampler = ColumnSampler(size, self.model.vocabulary, dataset)
+
     def loss(self, outputs: Outputs, pack: Pack, totals: Totals) -> dict[str, Tensor]:
         return {"loss": -outputs["logprobs"]}
 
@@ -92,4 +97,4 @@ class Method(Objective, Generic[Settings]):
 
     def export(self, weights: dict[str, Tensor], path: Path, card: Card) -> None:
         self.model.save(path, part(weights, "lm."))
-        card.write(Folder.at(path))
+        card.write(path)

@@ -1,6 +1,8 @@
 """Attention over token trees, plugged into stock transformers models."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from offrl.tokens.tree import Tree
 
 IMPLEMENTATION = "offrl_tree"
 _BLOCK = 128
+_WIDTH_STEP = {"cpu": 16, "cuda": 256}
+"""A processor pays for padding, and a GPU for the number of calls."""
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, float], Tensor]
 """(layer, query, key, value, scale, dropout) to output. The tensors are [tokens, heads, head size]."""
@@ -64,31 +68,43 @@ class TreeAttention:
     """Block-sparse attention whose cost grows with a tree's size times its depth, not with its size squared.
 
     In pre-order, every ancestor of a node is either in the node's own block or an ancestor of the block's first
-    node. So a block of queries needs only those keys, and all blocks run as one batched call on any device.
+    node. So a block of queries needs only those keys, and blocks that need about as many run as one batched call.
     """
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
-        size = len(tree)
+        size, step = len(tree), _WIDTH_STEP[device.type]
         block = -(-size // -(-size // _BLOCK))
-        starts = range(0, size, block)
-        needed = [np.concatenate([tree.path(s)[:-1], np.arange(s, min(s + block, size))]) for s in starts]
-        width = -(-max(map(len, needed)) // 16) * 16
-        padded = np.stack([np.pad(nodes, (0, width - len(nodes)), constant_values=size) for nodes in needed])
-        keys = torch.as_tensor(padded, device=device)
-        self._keys = keys.clamp(max=size - 1)
-        # Spare queries in the last block repeat the last node, so that no row of the mask is empty.
-        self._queries = torch.arange(len(starts) * block, device=device).clamp(max=size - 1).view(-1, block)
-        ends = torch.as_tensor(tree.ends, device=device)[self._keys]
-        queries = self._queries[:, :, None]
-        self._mask = additive((keys[:, None] <= queries) & (queries < ends[:, None]))[:, None]
+        by_width: dict[int, list[tuple[int, np.ndarray]]] = defaultdict(list)
+        for start in range(0, size, block):
+            needed = np.concatenate([tree.path(start)[:-1], np.arange(start, min(start + block, size))])
+            width = -(-len(needed) // step) * step
+            by_width[width].append((start, np.pad(needed, (0, width - len(needed)), constant_values=size)))
+        starts, needs = zip(*chain.from_iterable(by_width.values()), strict=True)
+        order = (np.array(starts)[:, None] + np.arange(block)).ravel()
+        queries, keys, ends, self._back = (
+            torch.as_tensor(part, device=device)
+            for part in (order, np.concatenate(needs), tree.ends, np.argsort(order)[:size])
+        )
+        # Spare queries in the last block repeat the last node, so that no row of a mask is empty.
+        self._queries, self._keys = queries.clamp(max=size - 1), keys.clamp(max=size - 1)
+        self._shapes = [(len(blocks), block, width) for width, blocks in by_width.items()]
+        self._masks = [
+            additive((seen[:, None] <= asking[:, :, None]) & (asking[:, :, None] < end[:, None]))[:, None]
+            for asking, seen, end in zip(
+                self._split(self._queries, 1), self._split(keys, 2), self._split(ends[self._keys], 2), strict=True
+            )
+        ]
+
+    def _split(self, rows: Tensor, axis: int) -> list[Tensor]:
+        """For each width, [blocks, queries or keys, …]."""
+        parts = rows.split_with_sizes([shape[0] * shape[axis] for shape in self._shapes])
+        return [part.unflatten(0, (shape[0], -1)) for part, shape in zip(parts, self._shapes, strict=True)]
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
     ) -> Tensor:
-        def blocks(part: Tensor, index: Tensor) -> Tensor:
-            return part.contiguous().index_select(0, index.flatten()).view(*index.shape, *part.shape[1:])
-
-        output = masked_attention(
-            blocks(query, self._queries), blocks(key, self._keys), blocks(value, self._keys), self._mask, scale, dropout
-        )
-        return output.flatten(0, 1)[: len(query)]
+        queries = self._split(query.contiguous().index_select(0, self._queries), 1)
+        keys, values = (self._split(part.contiguous().index_select(0, self._keys), 2) for part in (key, value))
+        groups = zip(queries, keys, values, self._masks, strict=True)
+        outputs = [masked_attention(*group, scale, dropout).flatten(0, 1) for group in groups]
+        return torch.cat(outputs).index_select(0, self._back)

@@ -1,13 +1,16 @@
 """The small JSON file beside a model's weights: its markup, window and inference rule."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from offrl.corpus.cleaning import Cleaning
 from offrl.errors import UserError
-from offrl.storage.folder import Folder
 from offrl.storage.stage import read_versioned, write_versioned
 from offrl.tokens.markup import Markup
+
+if TYPE_CHECKING:
+    from offrl.storage.folder import Folder
 
 CARD = "offrl.json"
 CRITIC = "critic"
@@ -33,12 +36,12 @@ class Card:
 
     cleaning: Cleaning = field(default_factory=Cleaning)
 
-    def write(self, folder: Folder) -> None:
+    def write(self, folder: "Folder | Path") -> None:
         write_versioned(folder, CARD, asdict(self))
 
     @classmethod
-    def read(cls, folder: Folder) -> "Card":
-        if not folder.has(CARD):
+    def read(cls, folder: "Folder | Path") -> "Card":
+        if not ((folder / CARD).is_file() if isinstance(folder, Path) else folder.has(CARD)):
             raise UserError(f"{folder} is not an offrl model: it has no {CARD}. A run's models are in models/<label>.")
         saved = read_versioned(folder, CARD)
         markup = Markup(**{**saved["markup"], "roles": tuple(saved["markup"]["roles"])})

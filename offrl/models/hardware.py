@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from offrl.models.memory import free_bytes
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -34,7 +36,7 @@ class Hardware:
 
     def spare_bytes(self, on_cpu: int) -> int:
         """Working memory for one role: a third of what a GPU has free, since roles may share it."""
-        return torch.cuda.mem_get_info(self.device)[0] // 3 if self.is_gpu else on_cpu
+        return free_bytes(self.device) // 3 if self.is_gpu else on_cpu
 
 
 CPU = Hardware(torch.device("cpu"), torch.float32)

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from offrl.models.attention import TreeAttention, run_trunk
+from offrl.models.memory import in_halves, pack_budget
 from offrl.models.output_layer import Columns, OutputLayer, Reduce, restrict
-from offrl.tokens.packing import Pack, pack, partition
+from offrl.tokens.packing import Pack, Turn, pack, partition
 from offrl.tokens.tree import Row, Tree
 
-PACK_TOKENS = {"cpu": 2048, "cuda": 16384}
 Outputs = dict[str, Tensor]
 """Named tensors: a plain dictionary, because ZeRO-3 must find them to set its backward hooks."""
 
@@ -74,10 +74,13 @@ class Network(nn.Module):
     @torch.no_grad()
     def over(self, dialogues: Sequence[Sequence[Row]], request: Request) -> Iterator[tuple[Pack, Outputs]]:
         """Outputs for each dialogue's rows, in order, a pack at a time."""
-        device = self.lm.device
-        for turns in partition([[[row] for row in rows] for rows in dialogues], PACK_TOKENS[device.type]):
-            packed = pack(turns, device)
-            yield packed, self(packed, request)
+
+        def run(turns: Sequence[Turn]) -> list[tuple[Pack, Outputs]]:
+            packed = pack(turns, self.lm.device)
+            return [(packed, self(packed, request))]
+
+        for turns in partition([[[row] for row in rows] for rows in dialogues], pack_budget(self.lm)):
+            yield from in_halves(run, turns, "reply")
 
     @torch.no_grad()
     def logits_of(self, pack: Pack, columns: Columns | None = None) -> Callable[[slice | Tensor], Tensor]:

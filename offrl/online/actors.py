@@ -18,7 +18,6 @@ from offrl.rewards.encoders import Encoder
 from offrl.rewards.functions import RewardFunction, call_all
 from offrl.rewards.rule import RewardRule
 from offrl.rewards.scoring import Scorer
-from offrl.storage.folder import Folder
 from offrl.tokens.tree import Row
 
 
@@ -40,7 +39,7 @@ class GeneratorActor:
             path = Path(scratch)
             for name, content in files.items():
                 (path / name).write_bytes(content)
-            if self._policy and self._policy.renderer.markup == Card.read(Folder(scratch)).markup:
+            if self._policy and self._policy.renderer.markup == Card.read(path).markup:
                 self._policy.load_weights(path)
             else:  # the first sync, or a method with other markers and so another vocabulary
                 self._policy = None

@@ -9,6 +9,7 @@ from typing import Any
 
 from offrl.distributed.resources import Resources
 from offrl.distributed.runner import Runner
+from offrl.errors import PackTooBig
 from offrl.pipeline.planning import Plan, Work
 from offrl.pipeline.steps import Call, Generate, Rank, Retrieve, Score, Settle
 from offrl.pipeline.work import Done, ShardWork, ShardWorker, TrainWork, rule_of
@@ -79,7 +80,13 @@ class Execution:
                 generators = stack.enter_context(self._runner.actors(resources.generator, generator))
                 scorers = stack.enter_context(self._runner.actors(resources.scorer, scorer))
                 crew, role = Crew(generators, scorers, plan.job.compute.sync_tolerance), resources.loop_learner
-            self._runner.train(role, partial(Fitting(plan.job, resources.zero, crew).run, works))
+            budget = None
+            while True:
+                try:
+                    return self._runner.train(role, partial(Fitting(plan.job, resources.zero, crew, budget).run, works))
+                except PackTooBig as error:
+                    log.warning("%s; training resumes from its last checkpoint", error)
+                    budget = error.args[1]
 
     def _map(self, works: list[ShardWork]) -> None:
         bundles: dict[Any, dict[Folder, Any]] = defaultdict(dict)

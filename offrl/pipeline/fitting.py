@@ -19,7 +19,8 @@ from offrl.methods.registry import METHODS
 from offrl.models.card import Card
 from offrl.models.hardware import Hardware
 from offrl.models.language_model import LanguageModel
-from offrl.models.network import PACK_TOKENS, Network
+from offrl.models.memory import pack_budget
+from offrl.models.network import Network
 from offrl.pipeline.work import TrainWork, markup_of, rule_of
 from offrl.storage.folder import Folder
 from offrl.training.backend import Backend, Optimisation, TorchBackend
@@ -37,6 +38,8 @@ class Fitting:
     job: Job
     zero: int
     crew: "Crew | None" = None
+    pack_tokens: int | None = None
+    """Set after running out of memory."""
 
     def run(self, works: Sequence[TrainWork]) -> None:
         """One process group trains them all in turn, since starting a group is slow."""
@@ -48,7 +51,7 @@ class Fitting:
                     source = stack.enter_context(work.start.model().on_disk()) if work.start else work.pretrained
                     self._fit(work, str(source))
             except UserError as error:
-                raise UserError(f"{work.stage.title}: {error}") from error
+                raise type(error)(f"{work.stage.title}: {error}", *error.args[1:]) from error
             gc.collect()
 
     def learner(self, work: TrainWork, source: str) -> tuple[Learner, Method[Any], Optimisation]:
@@ -70,7 +73,7 @@ class Fitting:
             backend = DeepSpeedBackend(network, optimisation, hardware, self.zero)
         else:
             backend = TorchBackend(network, optimisation, hardware)
-        budget = self.job.compute.pack_tokens or PACK_TOKENS[hardware.device.type]
+        budget = self.pack_tokens or self.job.compute.pack_tokens or pack_budget(model.lm, training=True)
         learner = Learner(network, method, backend, hardware.device, budget, getattr(settings, "dropout", False))
         return learner, method, optimisation
 

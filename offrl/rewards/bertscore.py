@@ -13,11 +13,15 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 from offrl.errors import UserError
 from offrl.models.hardware import Hardware, pack_weights
 from offrl.models.language_model import positions_of, pretrained
+from offrl.models.memory import in_halves, pack_budget
 from offrl.rewards.encoders import Encoder
 
 _MAX_TOKENS = 512
-_BATCH_TOKENS = {"cpu": 768, "cuda": 65536}
+_CPU_BATCH_TOKENS = 768
+"""Small, so that a batch's texts are of nearly one length."""
 _CPU_CACHE_BYTES = 500 << 20
+_CACHED_TEXTS = 30_000
+"""With a small encoder, an entry's bookkeeping outweighs its vectors."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class BertScore:
         skipped = getattr(getattr(self._model, "embeddings", None), "padding_idx", -1) + 1
         self._limit = min(_MAX_TOKENS, positions_of(config) - skipped)
         self._baseline, self._device = encoder.baseline, hardware.device
+        self._budget = pack_budget(self._model) if hardware.is_gpu else _CPU_BATCH_TOKENS
         self._cache: OrderedDict[str, Embedded] = OrderedDict()
         self._room = cache_bytes or hardware.spare_bytes(_CPU_CACHE_BYTES)
 
@@ -71,11 +76,15 @@ class BertScore:
 
     def _embed(self, texts: list[str]) -> None:
         ids, added = self.tokenise(texts)
-        for batch in _by_length(list(map(len, ids)), _BATCH_TOKENS[self._device.type]):
+
+        def encode(batch: Sequence[int]) -> list[Tensor]:
             tokens = pad_sequence([torch.tensor(ids[index]) for index in batch], True, -1).to(self._device)
             padded = tokens.where(tokens >= 0, self._tokenizer.pad_token_id or 0)
             hidden = self._model(input_ids=padded, attention_mask=tokens >= 0).last_hidden_state
-            for index, vectors in zip(batch, F.normalize(hidden.float(), dim=2), strict=True):
+            return list(F.normalize(hidden.float(), dim=2))
+
+        for batch in _by_length(list(map(len, ids)), self._budget):
+            for index, vectors in zip(batch, in_halves(encode, batch, "text"), strict=True):
                 entry = Embedded(vectors[: len(ids[index])].clone(), torch.tensor(added[index]) == 0)
                 self._cache[texts[index]] = entry
                 self._room -= entry.vectors.nbytes
@@ -91,7 +100,7 @@ class BertScore:
             self._embed(new)
         raw: dict[tuple[str, str], float] = {}
         lengths = [max(len(self._cache[text].counted) for text in pair) for pair in pairs]
-        for batch in _by_length(lengths, 4 * _BATCH_TOKENS[self._device.type]):
+        for batch in _by_length(lengths, 4 * self._budget):
             chosen = [pairs[index] for index in batch]
             (left, in_left, counted_left), (right, in_right, counted_right) = map(
                 self._padded, zip(*chosen, strict=True)
@@ -100,7 +109,7 @@ class BertScore:
             raw.update(zip(chosen, greedy_f1(cosines, (counted_left, counted_right)).tolist(), strict=True))
         for text in texts:
             self._cache.move_to_end(text)
-        while self._room < 0:
+        while self._room < 0 or len(self._cache) > _CACHED_TEXTS:
             self._room += self._cache.popitem(last=False)[1].vectors.nbytes
         return raw
 

@@ -3,10 +3,13 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from offrl.errors import UserError
-from offrl.storage.folder import Folder
+
+if TYPE_CHECKING:  # the tensor code reads a model's card, and must run without PyArrow
+    from offrl.storage.folder import Folder
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -23,8 +26,8 @@ def stable_seed(*parts: Any) -> int:
     return int(fingerprint(*parts)[:15], 16)
 
 
-def read_versioned(folder: Folder, name: str) -> dict[str, Any]:
-    content: dict[str, Any] = folder.read_json(name)
+def read_versioned(folder: "Folder | Path", name: str) -> dict[str, Any]:
+    content = json.loads((folder / name).read_bytes()) if isinstance(folder, Path) else folder.read_json(name)
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise UserError(f"{folder}/{name} was not written by offrl: it has no format version.")
     if content["format"] > FORMAT:
@@ -32,14 +35,18 @@ def read_versioned(folder: Folder, name: str) -> dict[str, Any]:
     return content
 
 
-def write_versioned(folder: Folder, name: str, content: dict[str, Any]) -> None:
-    folder.write_json(name, {"format": FORMAT, **content})
+def write_versioned(folder: "Folder | Path", name: str, content: dict[str, Any]) -> None:
+    """A plain path is for a folder that is not yet published."""
+    if isinstance(folder, Path):
+        (folder / name).write_text(json.dumps({"format": FORMAT, **content}, indent=1))
+    else:
+        folder.write_json(name, {"format": FORMAT, **content})
 
 
 @dataclass(frozen=True)
 class Stage:
     title: str
-    folder: Folder
+    folder: "Folder"
 
     @property
     def key(self) -> str:

@@ -45,6 +45,9 @@ class Backend(Protocol):
     def step(self, rate: float) -> float:
         """Clip, update and clear. Returns the gradient's norm."""
 
+    def discard(self) -> bool:
+        """Forget a step that failed part-way. False if that cannot be done without starting again."""
+
     def gathered(self, parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]: ...
 
     def save(self, path: Path) -> None: ...
@@ -78,6 +81,10 @@ class TorchBackend:
         self._optimiser.step()
         self._optimiser.zero_grad()
         return float(norm)
+
+    def discard(self) -> bool:
+        self._optimiser.zero_grad()
+        return self._group.size == 1
 
     def gathered(self, parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from offrl.corpus.batching import batches
 from offrl.corpus.dialogue import Example
-from offrl.corpus.shards import Shard
 from offrl.tokens.packing import Turn
+
+if TYPE_CHECKING:
+    from offrl.corpus.shards import Shard
 
 _OPEN_SHARDS = 64
 """Dialogues are mixed within this many shards at a time, which bounds a worker's memory."""
@@ -27,7 +29,7 @@ class Dataset:
     passes: int = 1
 
     @classmethod
-    def of_shards(cls, shards: Sequence[Shard], render: Callable[[Example], Any]) -> "Dataset":
+    def of_shards(cls, shards: Sequence["Shard"], render: Callable[[Example], Any]) -> "Dataset":
         read = lru_cache(_OPEN_SHARDS)(lambda index: shards[index].read())
         return cls([shard.size for shard in shards], lambda shard, index: render(read(shard)[index]))
 

@@ -1,15 +1,19 @@
 """A network under a back end: one optimiser step, or one pass without gradients, shared among the workers."""
 
+import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from offrl.corpus.batching import batches
-from offrl.errors import UserError
+from offrl.errors import PackTooBig, UserError
+from offrl.models.memory import too_little_memory
 from offrl.models.network import Network, Outputs, Request
 from offrl.tokens.packing import Pack, Turn, pack, partition
 from offrl.training.backend import Backend
@@ -18,6 +22,8 @@ from offrl.training.group import Group
 from offrl.training.objective import Objective
 from offrl.training.sampled_softmax import ColumnSampler
 
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 _READ_AT_ONCE = 16
 """Dialogues for each worker in a pass without gradients."""
 
@@ -32,6 +38,7 @@ class Learner:
     dropout: bool = False
     sampler: ColumnSampler | None = None
     group: Group = field(default_factory=Group)
+    _running: Pack | None = None
 
     def share(self, dataset: Dataset, places: Sequence[Place]) -> list[list[Turn]]:
         """This worker's dialogues among `places`."""
@@ -41,9 +48,25 @@ class Learner:
         """Packs, and whether each counts. ZeRO needs every worker to run the same number, so some are filler."""
         groups = partition(dialogues, self.pack_tokens)
         everyone = self.group.gather((len(groups), groups[0][:1] if groups else []))
-        yield from ((pack(turns, self.device), True) for turns in groups)
         most, filler = max(everyone, key=lambda offer: offer[0])
-        yield from ((pack(filler, self.device), False) for _ in range(most - len(groups)))
+        for index, turns in enumerate(groups + [filler] * (most - len(groups))):
+            self._running = pack(turns, self.device)
+            yield self._running, index < len(groups)
+
+    def _within_memory(self, attempt: Callable[[], T]) -> T:
+        """Tries again with packs of half the size, which changes no result."""
+        while True:
+            try:
+                return attempt()
+            except torch.OutOfMemoryError:
+                pass  # the traceback holds the failed pass's tensors, so the retry must be outside this block
+            if self._running is None or len(self._running.turns) == 1:
+                raise too_little_memory("turn")
+            self.pack_tokens = len(self._running.tree) // 2
+            message = f"Out of memory, so packs are cut to {self.pack_tokens:,} tokens (compute.pack_tokens)"
+            if not self.backend.discard():
+                raise PackTooBig(message, self.pack_tokens)
+            log.warning("%s", message)
 
     def accumulate(self, dialogues: Sequence[list[Turn]], seed: int) -> dict[str, float]:
         """Leave the gradient of the whole step's mean loss. Returns the means of what the loss logs."""
@@ -67,7 +90,7 @@ class Learner:
 
     def step(self, dialogues: Sequence[list[Turn]], rate: float, seed: int) -> dict[str, float]:
         """Empty if no worker had a row."""
-        metrics = self.accumulate(dialogues, seed)
+        metrics = self._within_memory(partial(self.accumulate, dialogues, seed))
         if not metrics:
             return {}
         if not math.isfinite(metrics["loss"]):
@@ -79,12 +102,17 @@ class Learner:
     def infer(self, dataset: Dataset, request: Request | None = None) -> Iterator[tuple[Pack, Outputs]]:
         """This worker's packs, in order, with their outputs over the whole vocabulary. Read it to its end."""
         self.network.eval()
+
+        @torch.no_grad()
+        def run(dialogues: list[list[Turn]]) -> list[tuple[Pack, Outputs]]:
+            found = (
+                (one, self.backend.forward(one, request or self.objective.request(one, None)), counts)
+                for one, counts in self._packs(dialogues)
+            )
+            return [(one, outputs) for one, outputs, counts in found if counts]
+
         for places in batches(dataset.places(), _READ_AT_ONCE * self.group.size):
-            for one, counts in self._packs(self.share(dataset, places)):
-                with torch.no_grad():
-                    outputs = self.backend.forward(one, request or self.objective.request(one, None))
-                if counts:
-                    yield one, outputs
+            yield from self._within_memory(partial(run, self.share(dataset, places)))
 
     @torch.no_grad()
     def mean_loss(self, dataset: Dataset) -> float | None:

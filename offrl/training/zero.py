@@ -50,6 +50,9 @@ class DeepSpeedBackend:
         self._engine.step()
         return float(self._engine.get_global_grad_norm() or 0)
 
+    def discard(self) -> bool:
+        return False  # part of the gradient is already reduced, and other workers wait in a collective
+
     def gathered(self, parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
         whole: AbstractContextManager[Any] = deepspeed.zero.GatheredParameters(list(parameters))
         return whole

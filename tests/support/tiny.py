@@ -9,7 +9,6 @@ from offrl.corpus.synthetic import synthetic_dialogues
 from offrl.models.card import Card
 from offrl.models.hardware import CPU
 from offrl.models.language_model import LanguageModel
-from offrl.storage.folder import Folder
 from offrl.tokens.markup import Markup
 from tests.support import toy
 
@@ -72,5 +71,5 @@ def exported(source, path, markup=None, end_bias=0.0):
         weight = model.lm.get_output_embeddings().weight.data
         weight[model.renderer.end] *= end_bias
     model.save(path)
-    Card("tf", markup).write(Folder.at(path))
+    Card("tf", markup).write(path)
     return path

@@ -1,0 +1,123 @@
+"""What Ray costs, what a second worker gains, and how time and memory grow with the data."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.memory import watched
+from benchmarks.speed.workload import Inputs
+from benchmarks.tiny import tiny_reward, write_chats
+from offrl.distributed.runner import InProcess, Runner
+from offrl.distributed.startup import embedded
+from offrl.generation.decoding import Decoding
+from offrl.pipeline.fitting import Fitting
+from offrl.pipeline.run import prepared
+from offrl.pipeline.steps import Generate
+from offrl.pipeline.work import ShardWorker
+from offrl.storage.folder import Folder
+from tests.support import tiny
+
+_SHORT = {"train": 24, "generate": 16}
+_LONG = {"train": 288, "generate": 96}
+"""Dialogues. Enough that start-up is under a fifth of a two-worker run."""
+_USUAL = 250
+
+
+class _Stamped(ShardWorker):
+    def __call__(self, tasks: Any) -> Any:
+        began = time.time()
+        super().__call__(tasks)
+        return began
+
+
+def _stage(kind: str, job: dict[str, Any], model: str) -> dict[str, float]:
+    """One stage as a job runs it. Everything before its first step or shard, and after its last, is start-up."""
+    with prepared(job) as ready, ExitStack() as stack:
+        out, split, work = Folder.at(job["out"]), ready.plan.splits["train"], ready.plan.models["tf"]
+        split.folder.copy_to(out / "dialogues")
+        runner: Runner = InProcess()
+        began = time.time()
+        if job["compute"]["runner"] == "ray":
+            stack.enter_context(embedded(*ready.hardware))
+            from offrl.distributed.on_ray import OnRay
+            from offrl.distributed.relay import relay
+
+            runner = OnRay(stack.enter_context(relay()), out / "ray")
+        if kind == "train":
+            runner.train(ready.resources.learner, partial(Fitting(ready.plan.job, ready.resources.zero).run, [work]))
+            seconds = work.stage.manifest()["seconds"]
+        else:
+            step, worker = Generate(Folder(model), (Decoding("beam", 5),)), partial(_Stamped, "auto", False, "tree")
+            first = min(runner.map(ready.resources.pool, worker, [[(step, s, out / "made")] for s in work.train]))
+            seconds = time.time() - first
+        return {"seconds": seconds, "start-up": time.time() - began - seconds}
+
+
+def _trial(inputs: Inputs, kind: str, dialogues: int, threads: int | None, **compute: Any) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as out:
+        job = {
+            "out": out,
+            "data": inputs.data | {"limit": {"train": dialogues, "dev": 2, "test": 1}, "shard_size": 4},
+            "model": str(inputs.model),
+            "base": {"epochs": 1, "batch": 8},
+            "methods": {},
+            "compute": compute,
+        }
+        command = [sys.executable, "-m", __name__, json.dumps([kind, job, str(inputs.model)])]
+        environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+        return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
+
+
+def under_ray(inputs: Inputs, repeats: int) -> dict[str, Any]:
+    found: dict[str, Any] = {kind: {"in-process": [], "ray": []} for kind in _SHORT}
+    for kind, runners in found.items():
+        for index in range(repeats):
+            for runner in list(runners)[:: -1 if index % 2 else 1]:
+                runners[runner].append(_trial(inputs, kind, _SHORT[kind], None, runner=runner, actors=1))
+    return found
+
+
+def two_workers(inputs: Inputs) -> dict[str, Any]:
+    return {
+        kind: [_trial(inputs, kind, size, 1, runner="ray", workers=count, actors=count) for count in (1, 2)]
+        for kind, size in _LONG.items()
+    }
+
+
+def ten_times() -> list[dict[str, float]]:
+    """The whole job on Ray with a tiny model, in which offrl's own bookkeeping shows most."""
+    found = []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        model, reward = tiny.language_model(folder / "model"), tiny_reward(folder)
+        for size in (_USUAL, 10 * _USUAL):
+            job = {
+                "out": str(folder / f"run-{size}"),
+                "data": {"path": str(write_chats(folder / f"{size}.jsonl", size))},
+                "model": str(model),
+                "context": {"max_new_tokens": 8},
+                "base": {"epochs": 1},
+                "reward": reward,
+                "methods": {"dt": {"epochs": 1}},
+                "evaluate": {"top_k": 1},
+            }
+            (folder / "job.yaml").write_text(json.dumps(job))
+            usage = watched([sys.executable, "-m", "offrl", "run", folder / "job.yaml"])
+            stages = sum(json.loads(Path(job["out"], "results.json").read_text())["seconds"].values())
+            found.append({"dialogues": size, "stage seconds": stages, **usage})
+    return found
+
+
+if __name__ == "__main__":
+    from benchmarks.speed import scaling
+    from offrl.models.hardware import tune_process
+
+    tune_process(int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0))))
+    print(json.dumps(scaling._stage(*json.loads(sys.argv[1]))))
