@@ -4,11 +4,12 @@ TORCH := torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.installed
 VLLM := .venv-vllm
+S3 := .venv-seaweedfs
 PEERS := .venv-peers
 # Imports take several times longer without cached bytecode, and every worker repeats them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo models test test-long test-vllm test-gpu lint bench bench-gpu
+.PHONY: install demo models test test-long test-vllm test-cluster test-gpu lock lint bench bench-gpu
 
 install: $(READY)
 
@@ -29,8 +30,18 @@ models: install
 test: models
 	$(BIN)/pytest -q
 
-test-long: models
-	$(BIN)/pytest -q -m long
+test-cluster: install $(S3)/bin/weed
+	bash tests/support/isolated.sh $(BIN)/pytest -q -m 'cluster and not long'
+
+test-long: models $(S3)/bin/weed
+	bash tests/support/isolated.sh $(BIN)/pytest -q -m long
+
+$(S3)/bin/weed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(S3) --channel conda-forge seaweedfs
+
+lock: install
+	$(BIN)/uv pip compile --quiet pyproject.toml cluster/requirements.in --extra train --python-version 3.11 \
+		--python-platform x86_64-manylinux_2_36 --no-header --no-annotate --output-file cluster/requirements.txt
 
 test-vllm: $(VLLM)/.installed
 	$(VLLM)/bin/pytest -q -m vllm tests/test_vllm.py
@@ -60,3 +71,5 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/hadolint cluster/Dockerfile
+	$(BIN)/shellcheck cluster/slurm.sh .ci/run .ci/install-vllm tests/support/isolated.sh

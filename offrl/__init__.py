@@ -16,7 +16,10 @@ __all__ = ["UserError", "load", "read", "run"]
 
 
 def run(job: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Run or resume a job, given as a file or a mapping, with `KEY=VALUE` overrides. Returns its results.json."""
+    """Run or resume a job, given as a file or a mapping, with `KEY=VALUE` overrides. Returns its results.json.
+
+    For `task: generate` it returns the dataset's manifest.
+    """
     from offrl.pipeline.run import run as run_job
 
     return run_job(job, overrides)

@@ -10,3 +10,7 @@ class PackTooBig(UserError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def storage_fault(error: OSError) -> UserError:
+    return UserError(f"{str(error).rstrip('. ')}. Finished work is kept, and the same command resumes it.")

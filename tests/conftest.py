@@ -1,5 +1,6 @@
 import os
 import shutil
+import socket
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # `make test` downloads the real models beforehand
@@ -96,3 +97,35 @@ def toy_run(tmp_path_factory, toy_job):
 @pytest.fixture
 def toy_copy(toy_run, tmp_path):
     return Path(shutil.copytree(toy_run, tmp_path / "run"))
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """A server with the bucket s3://bucket, for this process and those that it starts."""
+    from tests.support.cluster import S3_SETTINGS, S3Server
+
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.skip("needs a network namespace: run `make test-cluster`")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in S3_SETTINGS.items():
+            patch.setenv(name, value)
+        server = S3Server(tmp_path_factory.mktemp("s3"))
+        server.start()
+        yield server
+        server.stop()
+
+
+@pytest.fixture(scope="session")
+def stored_job(s3, toy_job, tiny_model, tiny_encoder):
+    """The toy job with its models on S3."""
+    from offrl.storage.folder import Folder
+
+    Folder.at(tiny_model()).copy_to(Folder("s3://bucket/model"))
+    Folder.at(tiny_encoder).copy_to(Folder("s3://bucket/encoder"))
+
+    def job(out, **changes):
+        found = toy_job(out, model="s3://bucket/model", **changes)
+        found["reward"]["encoder"] = "s3://bucket/encoder"
+        return found
+
+    return job

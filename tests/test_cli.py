@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -104,5 +106,6 @@ def test_score_keeps_rows_and_their_order(tiny_encoder, tmp_path):
 
 def test_the_public_surface_is_what_the_manual_lists():
     assert offrl.__all__ == ["UserError", "load", "read", "run"]
-    names = [each.callback.__name__ for each in app.registered_commands]
-    assert names == ["run", "demo", "convert", "inspect", "score", "evaluate", "suggest"]
+    manual = (Path(__file__).parents[1] / "docs/interface.md").read_text()
+    names = {each.callback.__name__ for each in app.registered_commands}
+    assert names == set(re.findall(r"^\| `offrl (\w+)", manual, re.MULTILINE))

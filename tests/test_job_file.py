@@ -7,10 +7,10 @@ import yaml
 from offrl.config.job import KINDS, Compute, Job
 from offrl.config.loading import dump_job, load_job
 from offrl.config.section import Section
-from offrl.distributed.resources import plan_resources
+from offrl.distributed.resources import NodeGroup, Role, Supply, plan_resources, supply_of
 from offrl.errors import UserError
 from offrl.methods.registry import METHODS
-from offrl.pipeline.run import prepared
+from offrl.pipeline.run import describe_job
 
 ROOT = Path(__file__).parents[1]
 SMALLEST = {"out": "run", "data": {"path": "logs"}}
@@ -35,6 +35,8 @@ SMALLEST = {"out": "run", "data": {"path": "logs"}}
         ("data=logs", "data: expected keys and values"),
         ("clean.region=UK", "such as US, GB"),
         ("data.dev_share=0", "greater than 0"),
+        ("out=s3://me:hunter2/x@bucket/run", "out: a password in a URI"),
+        ("data.path=s3://bucket/logs?endpoint_override=x", "AWS_ENDPOINT_URL"),
         ("seed", "is not KEY=VALUE"),
     ],
 )
@@ -81,19 +83,46 @@ def test_the_reference_explains_every_key():
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.name)
-def test_every_shipped_job_plans(path, real_data, tmp_path):
+def test_every_shipped_job_plans(path, real_data, toy_run, tmp_path):
     data = {"multiwoz": "multiwoz", "feedback": "taskmaster3-rewards"}.get(path.name.split("-")[0], "abcd")
-    with prepared(path, [f"data.path={real_data / data}", f"out={tmp_path / 'run'}", "reuse=[]"]) as ready:
-        assert "run   train tf" in ready.describe()
+    changes = [f"data.path={real_data / data}", f"out={tmp_path / 'run'}", "data.limit=40"]
+    if generates := load_job(path).task == "generate":
+        changes.append(f"model={toy_run / 'models/tf'}")
+    assert ("run   generate and score" if generates else "run   train tf") in describe_job(path, changes)
     assert not (tmp_path / "run").exists()
 
 
+def test_an_autoscalers_nodes_count_before_they_exist():
+    groups, head = [NodeGroup(64, 8, 4), NodeGroup(16, 0, 10)], [NodeGroup(4, 0, 1)]
+
+    def planned(alive, **compute):
+        return plan_resources(Compute(**compute), supply_of(Compute(**compute), alive, groups))
+
+    assert (planned(head).learner.workers, planned(head).learner.gpus) == (8, 1)
+    assert planned([NodeGroup(64, 8, 1)] * 2).learner.workers == 16
+    assert planned([], gpus=20).learner == Role(20, 7, 1)
+    assert planned(head, gpus=0, workers=40).learner.workers == 40
+    with pytest.raises(UserError, match=r"asks for 33 GPU.*autoscaler's limit is 32"):
+        planned(head, gpus=33)
+
+
+def test_a_worker_fits_on_one_node_and_overlapped_pools_fit_together():
+    assert plan_resources(Compute(), Supply((4, 4), 0)).learner == Role(1, 4)
+    assert plan_resources(Compute(workers=3), Supply((6, 6), 0)).learner == Role(3, 3)
+    assert plan_resources(Compute(), Supply((2,), 0)).overlapped == (Role(1, 1), Role(1, 1))
+    assert [(r.workers, r.gpus) for r in plan_resources(Compute(), Supply((8,), 1)).overlapped] == [(1, 0.5)] * 2
+    assert [(r.workers, r.gpus) for r in plan_resources(Compute(scorers=3), Supply((64,), 8)).overlapped] == [
+        (5, 1),
+        (3, 1),
+    ]
+
+
 def test_gpus_are_used_when_present():
-    shared, separate = (plan_resources(Compute(layout=layout), 32, 8) for layout in ("shared", "separate"))
+    shared, separate = (plan_resources(Compute(layout=layout), Supply((32,), 8)) for layout in ("shared", "separate"))
     assert (shared.learner.workers, shared.learner.gpus, shared.pool.workers, shared.zero) == (8, 1, 8, 2)
     assert shared.loop_learner.gpus + shared.generator.gpus + shared.scorer.gpus <= 1
     assert [role.workers for role in (separate.loop_learner, separate.generator, separate.scorer)] == [4, 2, 2]
-    assert plan_resources(Compute(gpus=0), 32, 8).learner.gpus == 0
+    assert plan_resources(Compute(gpus=0), Supply((32,), 8)).learner.gpus == 0
 
 
 @pytest.mark.parametrize(
@@ -107,4 +136,4 @@ def test_gpus_are_used_when_present():
 )
 def test_resources_that_do_not_exist_are_refused(compute, gpus, message):
     with pytest.raises(UserError, match=message):
-        plan_resources(Compute(**compute), 8, gpus)
+        plan_resources(Compute(**compute), Supply((8,), gpus))

@@ -14,8 +14,6 @@ from typing import Any
 from benchmarks.memory import watched
 from benchmarks.speed.workload import Inputs
 from benchmarks.tiny import tiny_reward, write_chats
-from offrl.distributed.runner import InProcess, Runner
-from offrl.distributed.startup import embedded
 from offrl.generation.decoding import Decoding
 from offrl.pipeline.fitting import Fitting
 from offrl.pipeline.run import prepared
@@ -42,20 +40,14 @@ def _stage(kind: str, job: dict[str, Any], model: str) -> dict[str, float]:
     with prepared(job) as ready, ExitStack() as stack:
         out, split, work = Folder.at(job["out"]), ready.plan.splits["train"], ready.plan.models["tf"]
         split.folder.copy_to(out / "dialogues")
-        runner: Runner = InProcess()
-        began = time.time()
-        if job["compute"]["runner"] == "ray":
-            stack.enter_context(embedded(*ready.hardware))
-            from offrl.distributed.on_ray import OnRay
-            from offrl.distributed.relay import relay
-
-            runner = OnRay(stack.enter_context(relay()), out / "ray")
+        began, resources = time.time(), ready.session.resources
+        runner = stack.enter_context(ready.session.runner(out))
         if kind == "train":
-            runner.train(ready.resources.learner, partial(Fitting(ready.plan.job, ready.resources.zero).run, [work]))
+            runner.train(resources.learner, partial(Fitting(ready.plan.job, resources.zero).run, [work]))
             seconds = work.stage.manifest()["seconds"]
         else:
             step, worker = Generate(Folder(model), (Decoding("beam", 5),)), partial(_Stamped, "auto", False, "tree")
-            first = min(runner.map(ready.resources.pool, worker, [[(step, s, out / "made")] for s in work.train]))
+            first = min(runner.pipe([(resources.pool, worker)], [[(step, s, out / "made")] for s in work.train]))
             seconds = time.time() - first
         return {"seconds": seconds, "start-up": time.time() - began - seconds}
 

@@ -1,6 +1,6 @@
 # The whole job on a small synthetic corpus, with real pretrained models.
 out: runs/demo
-data: {path: runs/demo-chats.jsonl, dev_share: 0.1, test_share: 0.2}
+data: {name: synthetic, dev_share: 0.1, test_share: 0.2}
 model: distilbert/distilgpt2
 base: {epochs: 2, lr: 5.0e-4, softmax_sample: 2048}
 candidates: {count: 5, search: beam, share: 0.4}

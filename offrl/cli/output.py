@@ -4,12 +4,14 @@ import logging
 import sys
 from typing import Any
 
+from offrl.redaction import redacted
+
 
 class _ToStandardError(logging.Handler):
     """Looks the stream up each time, because a progress bar replaces it while it is drawn."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+        print("Warning: " * (record.levelno >= logging.WARNING) + redacted(record.getMessage()), file=sys.stderr)
 
 
 def log_to_terminal() -> None:
@@ -19,6 +21,9 @@ def log_to_terminal() -> None:
 
 
 def print_results(results: dict[str, Any]) -> None:
+    if "shards" in results:
+        print(", ".join(f"{count:,} {name}" for name, count in results["counts"].items()))
+        return
     from offrl.evaluation.tables import headline
 
     for table in headline(results):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from offrl.config.section import Count, Section, Text
+from offrl.config.section import Count, Place, Section, Text
 
 _Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)]
 """YAML reads a speaker called 7 or true as a number."""
@@ -67,9 +67,9 @@ class Limits(Section):
 
 
 class Data(Reading):
-    path: Text | None = None
-    name: Literal["abcd", "multiwoz", "taskmaster3"] | None = None
-    mirror: Text | None = None
+    path: Place | None = None
+    name: Literal["abcd", "multiwoz", "taskmaster3", "synthetic"] | None = None
+    mirror: Place | None = None
     limit: Limits = Limits()
     dev_share: Annotated[float, Field(gt=0, lt=0.5)] = 0.1
     test_share: Annotated[float, Field(gt=0, lt=0.5)] = 0.1

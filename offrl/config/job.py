@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from offrl.config.data import Clean, Data
 from offrl.config.methods import Base, Drawing, Dt, MethodSettings, Quark, TfAll, TfTop
-from offrl.config.section import Count, NotNegative, Positive, Section, Share, Text, suggestion
+from offrl.config.section import Count, Fraction, NotNegative, Place, Positive, Section, Share, suggestion
 
 KINDS: list[str] = [settings.model_fields["kind"].default for settings in get_args(MethodSettings)]
 BASE = "tf"
@@ -36,7 +36,7 @@ class Candidates(Section):
 class Reward(Section):
     kind: dict[str, float] = Field(default={"bertclick": 1.0}, min_length=1)
     threshold: float = 0.6
-    encoder: Text = "FacebookAI/roberta-large"
+    encoder: Place = "FacebookAI/roberta-large"
     layer: Count | None = None
     baseline: Annotated[float, Field(lt=1)] | None = None
 
@@ -48,6 +48,12 @@ class Reward(Section):
             if term not in ("bertclick", "bertscore") and not re.fullmatch(r"\w[\w.]*:\w+", str(term)):
                 raise ValueError(f"`{term}` is no reward. Use bertclick, bertscore or module:function.")
         return terms
+
+    def over(self, saved: dict[str, Any]) -> "Reward":
+        """With what a model's job used in place of whatever was not given."""
+        if {"encoder", "layer"} & self.model_fields_set:  # the saved layer and baseline belong to the saved encoder
+            saved = {key: value for key, value in saved.items() if key in ("encoder", "threshold")}
+        return Reward(**saved | self.model_dump(exclude_unset=True))
 
 
 class Evaluate(Section):
@@ -63,6 +69,7 @@ class Compute(Section):
     gpus: Annotated[int, Field(ge=0, strict=True)] | None = None
     workers: Count | None = None
     actors: Count | None = None
+    scorers: Count | None = None
     layout: Literal["shared", "separate"] = "shared"
     zero: Literal[0, 1, 2, 3] | None = None
     engine: Literal["auto", "tree", "vllm"] = "auto"
@@ -81,11 +88,12 @@ class Corpus(Section):
 
 
 class Job(Corpus):
-    out: Text
+    task: Literal["train"] = "train"
+    out: Place
     seed: _Seed = 0
     seeds: Annotated[tuple[_Seed, ...], Field(min_length=1)] | None = None
-    reuse: tuple[Text, ...] = ()
-    model: Text = "distilbert/distilgpt2"
+    reuse: tuple[Place, ...] = ()
+    model: Place = "distilbert/distilgpt2"
     base: Base = Base()
     candidates: Candidates = Candidates()
     reward: Reward = Reward()
@@ -130,4 +138,26 @@ class Job(Corpus):
                 raise ValueError(f"evaluate.rankers: the job has no method `{label}`. {suggestion(label, labels)}")
         if self.seeds and len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds: a seed is listed twice.")
+        return self
+
+
+class Regeneration(Section):
+    """A job that only generates and scores candidates. The model's card gives the window and the cleaning."""
+
+    task: Literal["generate"]
+    out: Place
+    model: Place
+    data: Data
+    seed: _Seed = 0
+    candidates: Candidates = Candidates()
+    reward: Reward = Reward()
+    compute: Compute = Compute()
+    max_bad_share: Fraction = 0.05
+
+    @model_validator(mode="after")
+    def _answers_every_turn(self) -> "Regeneration":
+        if not self.candidates.count or self.candidates.share < 1:
+            raise ValueError("candidates: every turn gets at least one. For fewer dialogues, set data.limit.")
+        if any(":" in term for term in self.reward.kind):
+            raise ValueError("reward.kind: a dataset holds BERTScore. Name your function in the job that trains on it.")
         return self

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
-from offrl.config.job import KINDS, Corpus, Job
+from offrl.config.job import KINDS, Corpus, Job, Regeneration
 from offrl.config.section import Section
 from offrl.errors import UserError
+from offrl.redaction import redacted
 
 _LITERAL = ("out", "model", "data.path", "data.key", "data.sheet", "data.agent", "clean.region", "reward.encoder")
 S = TypeVar("S", bound=Section)
@@ -76,7 +77,7 @@ def checked(section: type[S], given: Any, origin: str) -> S:
         raise UserError(": ".join(filter(None, [origin, ".".join(place), reason]))) from error
 
 
-def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Job:
+def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Job | Regeneration:
     if isinstance(source, Mapping):
         origin, given = "job", copy.deepcopy(dict(source))
     else:
@@ -89,7 +90,7 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequ
             raise UserError(f"{origin} is not a job file: it should hold keys such as `out` and `data`.")
     for assignment in overrides:
         _override(given, assignment)
-    return checked(Job, given, origin)
+    return checked(Regeneration, given, origin) if given.get("task") == "generate" else checked(Job, given, origin)
 
 
 def load_corpus(path: str, overrides: Sequence[str]) -> Corpus:
@@ -103,4 +104,6 @@ def load_corpus(path: str, overrides: Sequence[str]) -> Corpus:
 
 
 def dump_job(job: Job) -> str:
-    return yaml.safe_dump(job.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    content = job.model_dump(mode="json")
+    content["data"] |= {key: redacted(content["data"][key]) for key in ("path", "mirror") if content["data"][key]}
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)

@@ -1,9 +1,10 @@
 """What every part of a job file has in common."""
 
+import re
 from difflib import get_close_matches
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 Count = Annotated[int, Field(ge=1, strict=True)]
 Text = Annotated[str, Field(min_length=1)]
@@ -11,6 +12,18 @@ Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
+
+
+def _without_credentials(place: str) -> str:
+    if re.match(r"\w+://[^/]*(@|:[^/\d][^@]*@)", place):
+        raise ValueError("a password in a URI would be stored with the run. Put it in the environment.")
+    if re.match(r"(?!https?:)\w+://[^?]*\?\w+=", place):
+        raise ValueError("give a store's options in the environment, such as AWS_ENDPOINT_URL and AWS_REGION.")
+    return place
+
+
+Place = Annotated[Text, AfterValidator(_without_credentials)]
+"""A path or URI."""
 
 
 def suggestion(word: object, known: list[str]) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from offrl.corpus.dialogue import ASSISTANT, SHOWN, Message
+from offrl.corpus.dialogue import ASSISTANT, SHOWN, STORED, Message
 
 _HANDLE = r"(?<![\w.@])@\w{1,64}\b(?!\.\w)"
 _NAME = r"[A-ZÀ-Þ][\w'.]{0,20}(?: [A-ZÀ-Þ][\w'.]{0,20}){0,2}"
@@ -72,8 +72,8 @@ class Cleaning:
         extra = {
             key: value for key, value in message.extra.items() if key != "author" or not (self.mask or self.handles)
         }
-        if SHOWN in extra:
-            extra[SHOWN] = [shown | {"text": self.text(shown["text"], ASSISTANT)} for shown in extra[SHOWN]]
+        for key in extra.keys() & {SHOWN, STORED}:
+            extra[key] = [reply | {"text": self.text(reply["text"], ASSISTANT)} for reply in extra[key]]
         return replace(message, content=self.text(message.content, message.role), extra=extra)
 
     def messages(self, messages: Sequence[Message]) -> tuple[Message, ...]:

@@ -16,6 +16,7 @@ LOGGED = "logged"
 """The measure that holds a suggestion's real outcome."""
 
 GROUP, REPEATED, SHOWN, UNSENT = "split_group", "repeated", "shown", "unsent"
+STORED = "stored_candidates"
 
 
 def _is_shown(value: Any) -> bool:
@@ -28,10 +29,18 @@ def _is_shown(value: Any) -> bool:
     )
 
 
+def _is_stored(value: Any) -> bool:
+    kinds = {"text": str, "cut_off": bool, "bertscore": float, "approximate": bool}
+    return isinstance(value, list) and all(
+        isinstance(each, dict) and {key: type(item) for key, item in each.items()} == kinds for each in value
+    )
+
+
 MARKS: dict[str, Callable[[Any], bool]] = {
     GROUP: lambda value: isinstance(value, str),
     REPEATED: lambda value: isinstance(value, bool),
     SHOWN: _is_shown,
+    STORED: _is_stored,
     UNSENT: lambda value: isinstance(value, bool),
 }
 """The keys of `Message.extra` that change how a message is used, and their valid values."""

@@ -6,9 +6,10 @@ import re
 import urllib.request
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPException
 from pathlib import PurePosixPath
 from typing import Any, TextIO
@@ -16,6 +17,8 @@ from urllib.parse import urlsplit
 
 from pyarrow import fs
 
+from offrl.corpus.dataset import StoredCandidates
+from offrl.corpus.dialogue import Dialogue
 from offrl.errors import UserError
 from offrl.storage.folder import Folder, locate
 
@@ -32,6 +35,8 @@ class Source:
     uri: str
     name: str
     """Its path within the corpus."""
+    dialogues: Callable[[], Iterator[Dialogue]] | None = None
+    """For a shard that offrl wrote, which needs no recognising."""
 
     @property
     def suffix(self) -> str:
@@ -91,6 +96,9 @@ def sources(place: str, counts: Counter[str] | None = None) -> list[Source]:
     """The files of a file, folder, glob or URI, in order of name."""
     if place.startswith(_WEB):
         return [Source(place, PurePosixPath(urlsplit(place).path).name)]
+    if dataset := StoredCandidates.at(place):
+        shards = dataset.finished_shards().items()
+        return [Source(f"{place}/{n}", n, partial(dataset.dialogues, n, entry["files"])) for n, entry in shards]
     system, path = locate(place)
     kind, root, pattern = system.get_file_info(path).type, place.rstrip("/"), "**"
     if kind == fs.FileType.NotFound:

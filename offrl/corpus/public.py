@@ -5,17 +5,23 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from offrl.corpus.dialogue import Dialogue
 from offrl.corpus.files import Source
 from offrl.corpus.formats.names import Reader
-from offrl.corpus.reading import read_corpus
+from offrl.corpus.reading import counted, read_corpus
+from offrl.corpus.synthetic import synthetic_dialogues
 from offrl.errors import UserError
 from offrl.storage.folder import Folder
 
+if TYPE_CHECKING:
+    from offrl.config.data import Data
+
 log = logging.getLogger(__name__)
+_SYNTHETIC = 140
 _HOST = "https://raw.githubusercontent.com"
 
 
@@ -86,3 +92,12 @@ def read_public(name: str, mirror: str | None, reader: Reader) -> Iterator[tuple
     ranks = np.argsort(np.random.RandomState(42).permutation(total))
     splits = ("train" if rank < int(0.8 * total) else "dev" if rank < int(0.9 * total) else "test" for rank in ranks)
     return ((split, found) for split, (_, found) in zip(splits, read_corpus(place, reader, True), strict=True))
+
+
+def read_named(data: "Data", reader: Reader) -> Iterator[tuple[str | None, Dialogue]]:
+    """Whatever a job's `data` section names."""
+    if data.path:
+        return read_corpus(data.path, reader)
+    if data.name == "synthetic":
+        return counted(((None, dialogue) for dialogue in synthetic_dialogues(_SYNTHETIC)), reader.counts)
+    return read_public(str(data.name), data.mirror, reader)

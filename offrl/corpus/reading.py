@@ -43,7 +43,7 @@ def _records(source: Source, reader: Reader) -> Iterator[Record]:
     if source.suffix == ".parquet":
         return parquet_records(source)
     if source.suffix in (".jsonl", ".ndjson", ""):
-        return json_lines(source, reader.options.encoding)
+        return json_lines(source, reader)
     raise UserError(
         f"{source.uri}: offrl does not read {source.suffix} files. Save it as one of {', '.join(SUFFIXES)}."
     )
@@ -65,6 +65,10 @@ def _under(header: list[str], records: Iterator[Record], reader: Reader) -> Iter
 
 
 def _dialogues(source: Source, reader: Reader) -> Found:
+    if source.dialogues:
+        reader.layouts["a dataset from `offrl generate`"] += 1
+        yield from ((None, dialogue) for dialogue in source.dialogues())
+        return
     records, layouts = _records(source, reader), set()
     if (first := next(records, None)) is None:
         return
@@ -89,25 +93,33 @@ def _dialogues(source: Source, reader: Reader) -> Found:
         raise no_header(source.uri, header)
     else:
         for record in records:
-            layout, dialogue = chat_of(record, source.name, reader)
+            try:
+                layout, dialogue = chat_of(record, source.name, reader)
+            except UserError as error:
+                reader.bad_record(error, record.value)
+                continue
             layouts.add(layout)
             yield record.split, dialogue
     reader.layouts.update(layouts)
 
 
+def counted(found: Found, counts: Counter[str], keep_empty: bool = False) -> Found:
+    for split, dialogue in found:
+        if not dialogue.messages and not keep_empty:
+            counts["empty dialogues dropped"] += 1
+            continue
+        counts["dialogues"] += 1
+        counts["messages"] += sum(not message.repeated for message in dialogue.messages)
+        counts["agent turns"] += len(dialogue.agent_turns)
+        counts["logged suggestions"] += len(dialogue.logged)
+        yield split, dialogue
+
+
 def read_corpus(place: str, reader: Reader, keep_empty: bool = False) -> Found:
     """Each dialogue, with the split that its file's name or its key gives. `reader` counts what is read and dropped."""
-    counts = reader.counts
-    for source in sources(place, counts):
-        for split, dialogue in _dialogues(source, reader):
-            if not dialogue.messages and not keep_empty:
-                counts["empty dialogues dropped"] += 1
-                continue
-            counts["dialogues"] += 1
-            counts["messages"] += sum(not message.repeated for message in dialogue.messages)
-            counts["agent turns"] += len(dialogue.agent_turns)
-            counts["logged suggestions"] += len(dialogue.logged)
-            yield split or source.split, dialogue
+    for source in sources(place, reader.counts):
+        named = source.split
+        yield from ((split or named, d) for split, d in counted(_dialogues(source, reader), reader.counts, keep_empty))
     if reader.options.agent and not reader.agent_seen:
         raise UserError(f"No speaker in {place} is called {' or '.join(reader.options.agent)}, as data.agent says.")
 

@@ -30,7 +30,7 @@ CANDIDATES = pa.schema(
 )
 
 
-def write_dialogues(folder: Folder, dialogues: Sequence[Dialogue]) -> str:
+def write_dialogues(folder: Folder, dialogues: Sequence[Dialogue], identities: Sequence[str] | None = None) -> str:
     """Returns the shard's name, which depends only on its content."""
     rows = [
         {
@@ -42,8 +42,8 @@ def write_dialogues(folder: Folder, dialogues: Sequence[Dialogue]) -> str:
         }
         for dialogue in dialogues
     ]
-    name = f"{fingerprint(rows)}.parquet"
-    folder.write_table(name, pa.Table.from_pylist(rows, DIALOGUES))
+    name, table = f"{fingerprint(rows, *identities or ())}.parquet", pa.Table.from_pylist(rows, DIALOGUES)
+    folder.write_table(name, table.append_column("identity", [identities]) if identities else table)
     return name
 
 
@@ -88,8 +88,8 @@ class Shard:
     def plus(self, *folders: Folder) -> "Shard":
         return replace(self, candidates=(*self.candidates, *folders))
 
-    def only(self, folder: Folder) -> "Shard":
-        return replace(self, candidates=(folder,))
+    def only(self, *folders: Folder) -> "Shard":
+        return replace(self, candidates=folders)
 
 
 def examples_of(shards: Sequence[Shard]) -> Iterator[Example]:

@@ -11,7 +11,7 @@ from offrl.corpus.dialogue import GROUP, Dialogue
 from offrl.corpus.files import sources
 from offrl.corpus.formats.names import Reader
 from offrl.corpus.formats.times import aware, day_first_readings, parse_time
-from offrl.corpus.public import read_public
+from offrl.corpus.public import read_named
 from offrl.corpus.reading import read_corpus
 from offrl.errors import UserError
 from offrl.storage.stage import stable_seed
@@ -100,7 +100,7 @@ class Splitter:
 
     def __iter__(self) -> Iterator[tuple[str, Dialogue]]:
         data = self._data
-        named: set[str | None] = {"train", "dev", "test"}
+        named: set[str | None] = set() if data.name == "synthetic" else {"train", "dev", "test"}
         if data.path:
             files = sources(data.path)
             named = {source.split for source in files}
@@ -109,8 +109,7 @@ class Splitter:
                 raise UserError(f"{stray.uri} lies beside files named after splits. Move it into train, dev or test.")
             if any(source.suffix == ".json" and not source.split for source in files):  # its keys may name splits
                 named |= _inner_splits(data.path, Reader(data))
-        found = read_corpus(data.path, self.reader) if data.path else read_public(self.place, data.mirror, self.reader)
-        for given, dialogue in found:
+        for given, dialogue in read_named(data, self.reader):
             dialogue = cleaned(dialogue, self._cleaning, self.reader.counts)
             if dialogue.messages:
                 yield self._assign(dialogue, given, named), dialogue

@@ -3,11 +3,12 @@
 import logging
 import os
 import pickle
+import re
 import signal
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,16 +20,22 @@ from ray.train.torch import TorchTrainer
 from offrl.distributed.relay import forward_logs
 from offrl.distributed.rendezvous import BoundTorchConfig
 from offrl.distributed.resources import Role
+from offrl.distributed.runner import Lost, Pool
 from offrl.distributed.startup import keeping_handler
-from offrl.errors import UserError
+from offrl.errors import UserError, storage_fault
 from offrl.storage.folder import Folder
 
 if TYPE_CHECKING:
     from offrl.online.crew import Remote
 
-log = logging.getLogger(__name__)
 _RETRIES = 3
-_DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)
+_DEATHS = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.OutOfMemoryError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.ObjectLostError,
+    ray.exceptions.WorkerCrashedError,
+)
 _COLLECTIVE_SECONDS = 24 * 3600
 """The other workers wait in a collective while the first collects a round."""
 
@@ -59,10 +66,10 @@ class _Host:
         except OSError as error:
             if isinstance(error, ConnectionError):
                 raise
-            return UserError(str(error))
+            return storage_fault(error)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        return {"result": [pickle.dumps(self.call("__call__", pickle.loads(item))) for item in batch["item"]]}
+        return {"item": [pickle.dumps(self.call("__call__", pickle.loads(item))) for item in batch["item"]]}
 
 
 def _raised(result: Any) -> Any:
@@ -99,59 +106,57 @@ class OnRay:
         for name in ("ray.data", "ray.train"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
 
-    def map(self, role: Role, worker: Callable[[], Callable[[Any], Any]], items: Sequence[Any]) -> Iterator[Any]:
+    def pipe(self, pools: Sequence[Pool], items: Sequence[Any]) -> Iterator[Any]:
         # One block for each item, or a small job would reach only one actor.
         dataset = ray.data.from_items([pickle.dumps(item) for item in items], override_num_blocks=len(items))
         # The retry limits are deprecated, but without them a shard that kills its actor is tried for ever.
         with warnings.catch_warnings(action="ignore"):
-            results = dataset.map_batches(
-                _Host,
-                fn_constructor_args=(role, self._mailbox, worker),
-                batch_size=None,
-                compute=ray.data.ActorPoolStrategy(size=min(role.workers, len(items)), max_tasks_in_flight_per_actor=1),
-                num_cpus=role.cpus,
-                num_gpus=role.gpus,
-                max_restarts=_RETRIES,
-                max_task_retries=_RETRIES,
-            )
+            for role, build in pools:
+                size = min(role.workers, len(items))
+                dataset = dataset.map_batches(
+                    _Host,
+                    fn_constructor_args=(role, self._mailbox, build),
+                    batch_size=None,
+                    compute=ray.data.ActorPoolStrategy(size=size, max_tasks_in_flight_per_actor=1),
+                    num_cpus=role.cpus,
+                    num_gpus=role.gpus,
+                    max_restarts=_RETRIES,
+                    max_task_retries=_RETRIES,
+                )
         try:
-            for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
-                yield from (_raised(pickle.loads(result)) for result in batch["result"])
+            for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
+                yield from (_raised(pickle.loads(result)) for result in batch["item"])
         except _DEATHS as error:
-            raise _keeps_dying("An actor", "compute.actors or data.shard_size") from error
+            raise Lost("An actor", "compute.actors or data.shard_size") from error
 
     def train(self, role: Role, work: Callable[[], None]) -> None:
         resources = {"CPU": role.cpus, **({"GPU": role.gpus} if role.gpus else {})}
-        scaling = ScalingConfig(num_workers=role.workers, use_gpu=bool(role.gpus), resources_per_worker=resources)
-        for attempt in range(_RETRIES + 1):
-            name = uuid.uuid4().hex  # under a name used before, Train would resume on its own
-            try:
-                trainer = TorchTrainer(
-                    _train_worker,
-                    train_loop_config={"role": role, "mailbox": self._mailbox, "work": work},
-                    torch_config=BoundTorchConfig(
-                        backend="nccl" if role.gpus else "gloo", timeout_s=_COLLECTIVE_SECONDS
-                    ),
-                    scaling_config=scaling,
-                    run_config=RunConfig(name=name, storage_path=self._scratch.uri),
-                )
-                with keeping_handler(signal.SIGINT):
-                    trainer.fit()
-                return
-            except SystemExit as error:  # Train's answer to Ctrl-C, with status 0
-                raise KeyboardInterrupt from error
-            except TrainingFailedError as error:
-                faults = list(getattr(error, "worker_failures", {}).values())
-                for fault in faults:
-                    _raised(fault)
-                if not any(map(_is_death, faults)):
-                    for fault in faults:
-                        _raised(UserError(str(fault)) if isinstance(fault, OSError) else None)
-                    raise
-                if attempt == _RETRIES:
-                    raise _keeps_dying("A worker", "compute.pack_tokens, compute.workers or compute.actors") from error
-                log.warning("A worker died; training resumes from its last checkpoint")
-            finally:
+        trainer = TorchTrainer(
+            _train_worker,
+            train_loop_config={"role": role, "mailbox": self._mailbox, "work": work},
+            torch_config=BoundTorchConfig(backend="nccl" if role.gpus else "gloo", timeout_s=_COLLECTIVE_SECONDS),
+            scaling_config=ScalingConfig(
+                num_workers=role.workers, use_gpu=bool(role.gpus), resources_per_worker=resources
+            ),
+            # Under a name used before, Train would resume on its own.
+            run_config=RunConfig(name=uuid.uuid4().hex, storage_path=self._scratch.uri),
+        )
+        try:
+            with keeping_handler(signal.SIGINT):
+                trainer.fit()
+        except SystemExit as error:  # Train's answer to Ctrl-C, with status 0
+            raise KeyboardInterrupt from error
+        except (TrainingFailedError, *_DEATHS) as error:
+            faults = [*getattr(error, "worker_failures", {}).values()] or [getattr(error, "controller_failure", error)]
+            for fault in faults:
+                _raised(fault)
+            if any(map(_is_death, faults)):
+                raise Lost("A worker", "compute.pack_tokens, compute.workers or compute.actors") from error
+            for fault in faults:
+                _raised(storage_fault(fault) if isinstance(fault, OSError) else None)
+            raise
+        finally:
+            with suppress(OSError):
                 self._scratch.remove("")
 
     @contextmanager
@@ -167,11 +172,12 @@ class OnRay:
                 ray.kill(handle)
 
 
-def _keeps_dying(who: str, settings: str) -> UserError:
-    return UserError(f"{who} keeps dying, most likely for want of memory. Lower {settings}. Finished work is kept.")
-
-
 def _is_death(fault: BaseException) -> bool:
-    """A lost process, as against a fault in the code, which would only happen again."""
-    lost = isinstance(fault, (*_DEATHS, ConnectionError)) or "HealthCheck" in type(fault).__name__
-    return lost or "Connection" in str(fault)
+    """A lost process or node, as against a fault in the code, which would only happen again."""
+    if isinstance(fault, OSError) and not isinstance(fault, ConnectionError):  # a store that cannot be reached
+        return False
+    # Train and the collectives wrap what they caught, and keep only its text.
+    text = f"{type(fault).__name__} {fault}"
+    return isinstance(fault, _DEATHS) or bool(
+        re.search("HealthCheck|WorkerGroupStartup|Connection|NCCL|gloo|Died", text)
+    )

@@ -8,6 +8,7 @@ from logging.handlers import QueueHandler
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 _POLL_SECONDS = 0.5
 
@@ -39,7 +40,8 @@ def forward_logs(mailbox: Any) -> None:
 
 @contextmanager
 def relay() -> Iterator[Any]:
-    mailbox = ray.remote(num_cpus=0, max_restarts=-1)(_Mailbox).remote()
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    mailbox = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(_Mailbox).remote()
     closed = threading.Event()
 
     def deliver() -> None:

@@ -34,6 +34,50 @@ class Resources:
     scorer: Role
     engine: str
     zero: int
+    overlapped: tuple[Role, Role]
+    """Generators and scorers that work at the same time, in `offrl generate`."""
+
+    @property
+    def shares_gpu(self) -> bool:
+        return 0 < self.overlapped[0].gpus < 1
+
+
+@dataclass(frozen=True)
+class Supply:
+    cores: tuple[int, ...]
+    """Of each node."""
+    gpus: int
+    most: int | None = None
+    """The GPUs that an autoscaler could reach."""
+
+    def threads(self, workers: int) -> int:
+        """The most for each worker such that all find a place."""
+        return max(t for t in range(1, max(self.cores) + 1) if t == 1 or sum(c // t for c in self.cores) >= workers)
+
+
+@dataclass(frozen=True)
+class NodeGroup:
+    cores: int
+    gpus: int
+    count: int
+
+
+def supply_of(compute: Compute, alive: list[NodeGroup], scalable: list[NodeGroup]) -> Supply:
+    """The nodes that are up; or, if the job asks for more or there are none, as many as an autoscaler would start."""
+    on_gpus = compute.gpus != 0 and any(group.gpus for group in alive + scalable)
+
+    def units(group: NodeGroup) -> int:
+        return group.gpus if on_gpus else group.cores
+
+    nodes, most = [node for node in alive if units(node)], sum(group.gpus * group.count for group in scalable)
+    wanted = (on_gpus and compute.gpus) or max(compute.workers or 1, (compute.actors or 1) + (compute.scorers or 0))
+    if sum(map(units, nodes)) < wanted and any(map(units, scalable)):
+        nodes = []
+        for group in sorted(filter(units, scalable), key=units, reverse=True):
+            nodes += [group] * min(group.count, -(-(wanted - sum(map(units, nodes))) // units(group)))
+    if not nodes:
+        raise UserError("The cluster has no node with CPUs, and no autoscaler that could start one.")
+    return Supply(tuple(node.cores for node in nodes), sum(node.gpus for node in nodes), most if scalable else None)
 
 
 def _engine(compute: Compute, gpus: int) -> str:
@@ -55,40 +99,54 @@ def _loop_on_gpus(compute: Compute, workers: int, gpus: int, threads: int) -> tu
     return Role(learners, threads, 1), Role(gpus - learners - scorers, threads, 1), Role(scorers, threads, 1)
 
 
-def plan_resources(compute: Compute, cores: int, present: int) -> Resources:
-    """`present` is the number of GPUs that exist."""
+def _overlapped(compute: Compute, supply: Supply, gpus: int, threads: int) -> tuple[Role, Role]:
+    units = max(2, gpus or sum(supply.cores))
+    scorers = compute.scorers or (max(1, units - compute.actors) if compute.actors else units // 2)
+    generators = compute.actors or max(1, units - scorers)
+    if not gpus:  # each holds a model, so a large machine gets more threads rather than more processes
+        generators, scorers = compute.actors or min(generators, 4), compute.scorers or min(scorers, 4)
+        threads = supply.threads(generators + scorers)
+    if compute.scorers and generators + scorers > units:
+        raise UserError(f"compute.actors and scorers ask for {generators + scorers} devices; there are {units}.")
+    # With no device to spare, the two pools share.
+    share = min(gpus, 1) if generators + scorers <= gpus or not gpus else 0.5
+    crowded = generators + scorers > (gpus or sum(supply.cores))
+    return Role(generators, threads, share, crowded), Role(scorers, threads, share, crowded)
+
+
+def plan_resources(compute: Compute, supply: Supply) -> Resources:
+    cores, present = sum(supply.cores), supply.gpus
     gpus = present if compute.gpus is None else compute.gpus
     if gpus > present:
-        raise UserError(
-            f"compute.gpus asks for {gpus} GPU(s), but there are {present}. Leave it out to use what exists."
-        )
+        have = f"there are {present}" if supply.most is None else f"the autoscaler's limit is {supply.most}"
+        raise UserError(f"compute.gpus asks for {gpus} GPU(s), but {have}. Leave it out to use what exists.")
     if compute.runner == "in-process":
         if (compute.workers or 1) > 1 or compute.zero:
             raise UserError("compute.runner=in-process is one worker without DeepSpeed: drop compute.workers and zero.")
         alone = Role(1, cores, min(gpus, 1))
-        return Resources(alone, alone, alone, alone, alone, _engine(compute, gpus), 0)
+        return Resources(alone, alone, alone, alone, alone, _engine(compute, gpus), 0, (alone, alone))
     workers = compute.workers or gpus or 1
-    actors = compute.actors or gpus or min(cores, 4)
+    actors = compute.actors or gpus or sum(min(each, 4) for each in supply.cores)
     for key, count in (("workers", workers), ("actors", actors)):
         if count > (gpus or max(cores, 2)):
             have = f"{gpus} GPU(s)" if gpus else f"{cores} core(s) and no GPU"
             raise UserError(f"compute.{key} asks for {count}, but there are {have}.")
 
     def role(count: int, takes_turns: bool = False) -> Role:
-        return Role(
-            count, min(8, max(1, cores // gpus - 1)) if gpus else max(1, cores // count), min(gpus, 1), takes_turns
-        )
+        threads = min(8, max(1, cores // present - 1)) if gpus else supply.threads(count)
+        return Role(count, threads, min(gpus, 1), takes_turns)
 
     if gpus:
         loop = _loop_on_gpus(compute, workers, gpus, max(1, role(1).threads // 3))
     else:
         loop = role(workers, True), role(actors, True), role(actors, True)
     zero = (2 if workers > 1 else 0) if compute.zero is None else compute.zero
-    return Resources(role(workers), role(actors), *loop, _engine(compute, gpus), zero)
+    overlapped = _overlapped(compute, supply, gpus, role(1).threads)
+    return Resources(role(workers), role(actors), *loop, _engine(compute, gpus), zero, overlapped)
 
 
-def local_hardware() -> tuple[int, int]:
+def local_supply() -> Supply:
     """This machine's usable cores and GPUs."""
     import torch
 
-    return torch.get_num_threads(), torch.cuda.device_count()
+    return Supply((torch.get_num_threads(),), torch.cuda.device_count())

@@ -7,7 +7,7 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,20 +19,37 @@ log = logging.getLogger(__name__)
 _TOKEN = secrets.token_hex(32)
 """One for the process, because Ray keeps the first token that it reads."""
 _STORE_BYTES = 1 << 30
+SUBMISSION = "OFFRL_SUBMISSION"
+"""The variable in which `offrl submit` tells the driver about its client."""
+ACCEPTED = "The cluster can run this job"
+JOB_SETTINGS = {
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+    "RAY_BACKEND_LOG_LEVEL": "fatal",  # Ray Data trips a harmless error
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+}
 
 
-def require_training_extra() -> None:
-    if missing := [name for name in ("ray", "deepspeed", "tensorboard") if find_spec(name) is None]:
+def require_training_extra(names: Sequence[str] = ("ray", "deepspeed", "tensorboard")) -> None:
+    if missing := [name for name in names if find_spec(name) is None]:
         raise UserError(f"Running a job needs {' and '.join(missing)}. Run: pip install 'offrl[train]'")
 
 
-def connected_hardware() -> tuple[int, int] | None:
-    """The cores and GPUs of a Ray that the caller has already joined."""
-    ray = sys.modules.get("ray")
-    if ray is None or not ray.is_initialized():
-        return None
-    resources = ray.cluster_resources()
-    return int(resources.get("cores", resources.get("CPU", 1))), int(resources.get("GPU", 0))
+def is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def is_submitted() -> bool:
+    """Whether this is the entry point of a Ray job, and has yet to join its cluster."""
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and not is_connected()
+
+
+def announce_accepted() -> None:
+    """A detaching client waits for this line."""
+    if SUBMISSION in os.environ:
+        log.info(ACCEPTED)
 
 
 @contextmanager
@@ -48,7 +65,7 @@ def keeping_handler(number: signal.Signals) -> Iterator[None]:
 
 @contextmanager
 def embedded(cores: int, gpus: int) -> Iterator[None]:
-    if connected_hardware():
+    if is_connected():
         yield
         return
     settings = {
@@ -57,18 +74,15 @@ def embedded(cores: int, gpus: int) -> Iterator[None]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": _TOKEN,
         "RAY_worker_niceness": "0",
-        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
-        "RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal"),  # Ray Data trips a harmless error
-        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
-        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-        "RAY_TRAIN_METRICS_ENABLED": "0",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "VLLM_HOST_IP": "127.0.0.1",
     }
     log.info("Starting Ray")
-    with patch.dict(os.environ, settings), tempfile.TemporaryDirectory(prefix="offrl-") as home:
+    with (
+        patch.dict(os.environ, JOB_SETTINGS | os.environ | settings),
+        tempfile.TemporaryDirectory(prefix="offrl-") as home,
+    ):
         import ray
 
         # Unless its home holds this file, Ray's head asks the cloud metadata addresses which cloud it is on.

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from offrl.config.data import Reading
 from offrl.config.job import Evaluate, Reward
 from offrl.corpus.batching import batches
 from offrl.corpus.dialogue import Example
@@ -38,7 +39,7 @@ def _scorer(reward: Reward, precision: str) -> "Scorer":
 
 def _pairs(place: str) -> Iterator[dict[str, Any]]:
     for source in sources(place):
-        for where, _, row, *_ in json_lines(source):
+        for where, _, row, *_ in json_lines(source, Reader(Reading())):
             if not isinstance(row, dict) or not {"candidate", "reference"} <= row.keys():
                 raise UserError(f'{where}: expected an object with "candidate" and "reference".')
             for key in ("candidate", "reference"):

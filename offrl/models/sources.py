@@ -1,16 +1,35 @@
-"""Checking that a model can be found, without loading it."""
+"""Where a model comes from: a hub's name, a folder, or a folder's URI."""
 
+import hashlib
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from offrl.errors import UserError
+from offrl.storage.folder import Folder
+
+
+def folder_of(name: str) -> Folder | None:
+    """None for a hub's name."""
+    return Folder.at(name) if "://" in name or Path(name).is_absolute() or Path(name).is_dir() else None
+
+
+def model_identity(name: str) -> Any:
+    """A folder is known by its files, and a hub's model by its name."""
+    if not (folder := folder_of(name)):
+        return name
+    digests = {}
+    for file in (file for file in folder.sizes() if "/" not in file):
+        with folder.reading(file) as stream:
+            digests[file] = hashlib.file_digest(stream, "sha256").hexdigest()
+    return digests
 
 
 def require_model(name: str, key: str) -> None:
     """`key` is the setting that named it."""
-    if Path(name).is_dir():
-        if not Path(name, "config.json").is_file():
+    if folder := folder_of(name):
+        if not folder.is_folder() or not folder.has("config.json"):
             raise UserError(f"{key}: {name} is not a model folder: it has no config.json.")
         return
     try:

@@ -21,20 +21,21 @@ _LINE_SECONDS = 30.0
 
 
 class _Display(logging.Handler):
-    def __init__(self, bars: Bars, boards: Path) -> None:
+    def __init__(self, bars: Bars, boards: Path | None) -> None:
         super().__init__()
         self._bars, self._boards = bars, boards
         self._title = ""
         self._writer: Any = None
 
     def _begin(self, progress: Progress) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
         self.close()
         self._title, self._first, self._began = progress.title, progress.done / progress.total, time.monotonic()
         self._printed = self._began
         self._bar = self._bars.add_task(progress.title, total=1, status="")
-        self._writer = SummaryWriter(str(self._boards / progress.title.removeprefix("train ")), flush_secs=10)
+        if self._boards:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(str(self._boards / progress.title.removeprefix("train ")), flush_secs=10)
 
     def emit(self, record: logging.LogRecord) -> None:
         progress: Progress = record.__dict__["progress"]
@@ -64,14 +65,14 @@ class _Display(logging.Handler):
 
 
 @contextmanager
-def showing_progress(boards: Folder) -> Iterator[None]:
+def showing_progress(boards: Folder | None) -> Iterator[None]:
     console, source = Console(stderr=True), logging.getLogger("offrl.progress")
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[status]}")
     with ExitStack() as stack:
         bars = stack.enter_context(
             Bars(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False)
         )
-        display = _Display(bars, stack.enter_context(boards.filling()))
+        display = _Display(bars, stack.enter_context(boards.filling()) if boards else None)
         source.setLevel(logging.DEBUG)
         source.propagate = False
         source.addHandler(display)

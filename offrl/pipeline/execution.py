@@ -8,16 +8,17 @@ from functools import partial
 from typing import Any
 
 from offrl.distributed.resources import Resources
-from offrl.distributed.runner import Runner
+from offrl.distributed.runner import Runner, despite_losses
 from offrl.errors import PackTooBig
 from offrl.pipeline.planning import Plan, Work
-from offrl.pipeline.steps import Call, Generate, Rank, Retrieve, Score, Settle
+from offrl.pipeline.steps import Call, Generate, Rank, Recall, Retrieve, Score, Settle
 from offrl.pipeline.work import Done, ShardWork, ShardWorker, TrainWork, rule_of
 from offrl.progress import Progress
 from offrl.storage.folder import Folder
+from offrl.storage.stage import MANIFEST, POINTER
 
 log = logging.getLogger(__name__)
-_STEPS = ((Generate, Retrieve), (Score,), (Settle,), (Call,), (Rank,))
+_STEPS = ((Generate, Recall, Retrieve), (Score,), (Settle,), (Call,), (Rank,))
 
 
 def waves(plan: Plan) -> list[list[Work]]:
@@ -38,16 +39,25 @@ def waves(plan: Plan) -> list[list[Work]]:
     return [wave for wave in found if wave]
 
 
+def _stored(works: list[Work]) -> Any:
+    """Changes with every finished shard and checkpoint, and with nothing that a failed attempt leaves."""
+    folders = [work.stage.folder for work in works]
+    pointers = [folder.read(POINTER) for folder in folders if folder.has(POINTER)]
+    return pointers, [name for folder in folders for name in folder.sizes() if name.endswith((".parquet", MANIFEST))]
+
+
 class Execution:
     def __init__(self, plan: Plan, resources: Resources, runner: Runner) -> None:
         self._plan, self._resources, self._runner = plan, resources, runner
         self._hardware = (plan.job.compute.precision, bool(resources.pool.gpus))
+        self._budget: int | None = None
 
     def run(self) -> None:
         for wave in waves(self._plan):
             pending = [work for work in wave if not work.finished()]
             for works in self._together(pending):
-                (self._train if isinstance(works[0], TrainWork) else self._map)(works)
+                attempt = self._train if isinstance(works[0], TrainWork) else self._map
+                despite_losses(partial(attempt, works), partial(_stored, works))
 
     def _together(self, works: list[Work]) -> list[list[Any]]:
         """vLLM gives its memory back only when its process ends, so each of its models gets new actors."""
@@ -80,13 +90,14 @@ class Execution:
                 generators = stack.enter_context(self._runner.actors(resources.generator, generator))
                 scorers = stack.enter_context(self._runner.actors(resources.scorer, scorer))
                 crew, role = Crew(generators, scorers, plan.job.compute.sync_tolerance), resources.loop_learner
-            budget = None
             while True:
                 try:
-                    return self._runner.train(role, partial(Fitting(plan.job, resources.zero, crew, budget).run, works))
+                    return self._runner.train(
+                        role, partial(Fitting(plan.job, resources.zero, crew, self._budget).run, works)
+                    )
                 except PackTooBig as error:
                     log.warning("%s; training resumes from its last checkpoint", error)
-                    budget = error.args[1]
+                    self._budget = error.args[1]
 
     def _map(self, works: list[ShardWork]) -> None:
         bundles: dict[Any, dict[Folder, Any]] = defaultdict(dict)
@@ -110,7 +121,8 @@ class Execution:
                 log.info("Generating with %s", _ENGINES[self._resources.engine])
             Progress(title, 0, sizes.total(), "dialogues").report()
             worker = partial(ShardWorker, *self._hardware, self._resources.engine)
-            for found in self._runner.map(self._resources.pool, worker, [list(b.values()) for b in bundles.values()]):
+            items = [list(bundle.values()) for bundle in bundles.values()]
+            for found in self._runner.pipe([(self._resources.pool, worker)], items):
                 results += found
                 done += sum(result.dialogues for result in found)
                 Progress(title, done, sizes.total(), "dialogues", done, {"dialogues": done}).report()

@@ -21,6 +21,7 @@ from offrl.models.hardware import Hardware
 from offrl.models.language_model import LanguageModel
 from offrl.models.memory import pack_budget
 from offrl.models.network import Network
+from offrl.models.sources import folder_of
 from offrl.pipeline.work import TrainWork, markup_of, rule_of
 from offrl.storage.folder import Folder
 from offrl.training.backend import Backend, Optimisation, TorchBackend
@@ -48,7 +49,8 @@ class Fitting:
                 continue
             try:
                 with ExitStack() as stack:
-                    source = stack.enter_context(work.start.model().on_disk()) if work.start else work.pretrained
+                    folder = work.start.model() if work.start else folder_of(work.pretrained)
+                    source = stack.enter_context(folder.on_disk()) if folder else work.pretrained
                     self._fit(work, str(source))
             except UserError as error:
                 raise type(error)(f"{work.stage.title}: {error}", *error.args[1:]) from error

@@ -1,6 +1,5 @@
 """From a job to its stages, each named by a fingerprint of everything that it depends on."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -8,12 +7,14 @@ from typing import Any, TypeVar
 
 from offrl.config import methods as config
 from offrl.config.job import BASE, BASELINES, Candidates, Job
+from offrl.corpus.dataset import StoredCandidates
 from offrl.corpus.shards import Shard
 from offrl.corpus.storing import Split
 from offrl.errors import UserError
 from offrl.generation.decoding import Decoding, top_k
-from offrl.pipeline.steps import Call, Generate, Rank, Retrieve, Score, Settle, Step
-from offrl.pipeline.work import ShardWork, TrainWork, rule_of
+from offrl.models.sources import model_identity
+from offrl.pipeline.steps import Call, Generate, Rank, Recall, Retrieve, Score, Settle, Step
+from offrl.pipeline.work import ShardWork, TrainWork, cleaning_of, decoding_of, rule_of
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.functions import RewardFunction
 from offrl.storage.folder import Folder
@@ -21,17 +22,6 @@ from offrl.storage.stage import Stage, fingerprint
 
 Work = TrainWork | ShardWork
 W = TypeVar("W", TrainWork, ShardWork)
-
-
-def _model_identity(name: str) -> Any:
-    """A local model is known by its files, and a hub's by its name."""
-    if not Path(name).is_dir():
-        return name
-    digests = {}
-    for path in filter(Path.is_file, Path(name).iterdir()):
-        with path.open("rb") as stream:
-            digests[path.name] = hashlib.file_digest(stream, "sha256").hexdigest()
-    return digests
 
 
 @dataclass
@@ -60,7 +50,7 @@ class Planner:
         encoder = Encoder.named(job.reward.encoder, job.reward.layer, job.reward.baseline)
         functions = tuple(RewardFunction(name, folders) for name in rule_of(job).functions)
         self._plan = Plan(job, splits, encoder, functions)
-        self._encoder_key = [_model_identity(encoder.name), encoder.layer, encoder.baseline]
+        self._encoder_key = [model_identity(encoder.name), encoder.layer, encoder.baseline]
         self._function_key = {function.name: function.version() for function in functions}
 
     def _stored(self, split: Split) -> list[Shard]:
@@ -97,21 +87,33 @@ class Planner:
         identity = [model.stage.key, list(map(asdict, decodings)), self._job.compute.engine]
         return self._shards(title, Generate(model.stage, decodings), identity, self._stored(split))
 
-    def _decoding(self, wanted: Candidates, seed: int) -> Decoding:
-        if wanted.search == "beam":
-            return Decoding("beam", wanted.count)
-        return Decoding("sample", wanted.count, wanted.temperature, seed)
-
     def _candidates(self, name: str, wanted: Candidates) -> ShardWork:
         title = f"{wanted.count} {wanted.search}s a turn for {name}"
-        decodings = (self._decoding(wanted, self._job.seed),)
+        if dataset := StoredCandidates.at(self._job.data.path) if self._job.data.path else None:
+            return self._recalled(name, wanted, dataset.manifest())
+        decodings = (decoding_of(wanted, self._job.seed),)
         generated = self._generated(title, self._plan.models[BASE], decodings, self._plan.samples[name])
         return self._scored(title, generated, rule_of(self._job).needs_encoder)
+
+    def _recalled(self, name: str, wanted: Candidates, made: dict[str, Any]) -> ShardWork:
+        """A dataset's scores stand if this job would compute the same ones."""
+        job, title, encoder = self._job, f"{wanted.count} stored candidates a turn for {name}", made["encoder"]
+        if wanted.count > made["settings"]["count"]:
+            held = made["settings"]["count"]
+            raise UserError(f"{job.data.path} holds {held} candidates a turn. Set candidates.count to at most that.")
+        work = self._shards(title, Recall(wanted.count), [wanted.count], self._stored(self._plan.samples[name]))
+        same = [fingerprint(self._encoder_key[0]), *self._encoder_key[1:]] == [
+            encoder[key] for key in ("fingerprint", "layer", "baseline")
+        ]
+        if not rule_of(job).needs_encoder or not same or cleaning_of(job):
+            return self._scored(title, work, rule_of(job).needs_encoder)
+        settle = Settle(self._plan.encoder, job.reward.threshold)
+        return self._scored(title, self._shards(title, settle, [settle.threshold, self._encoder_key], work), False)
 
     def _base(self) -> TrainWork:
         job, (train, dev) = self._job, (self._plan.splits[name] for name in ("train", "dev"))
         identity = [
-            _model_identity(job.model),
+            model_identity(job.model),
             job.context.identity(),
             job.base.identity(),
             job.seed,
@@ -127,7 +129,7 @@ class Planner:
         if isinstance(settings, config.OnPolicy):
             collect = Decoding("sample", settings.samples, settings.temperature, seed)
         elif isinstance(settings, config.Quark):
-            collect = self._decoding(job.candidates.but(settings.candidates).but(settings.collect), seed)
+            collect = decoding_of(job.candidates.but(settings.candidates).but(settings.collect), seed)
         elif getattr(settings, "select", None) == "reward":
             collect = Decoding()
         if collect and not all(sample.turns for sample in plan.samples.values()):

@@ -9,19 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from offrl.config.job import Job
+from offrl.config.job import Job, Regeneration
 from offrl.config.loading import dump_job, load_job
 from offrl.corpus.reading import describe
 from offrl.corpus.splits import Splitter
 from offrl.corpus.storing import store_splits
-from offrl.distributed.resources import Resources, local_hardware, plan_resources
-from offrl.distributed.runner import InProcess, Runner
-from offrl.distributed.startup import connected_hardware, embedded, require_training_extra
-from offrl.errors import UserError
-from offrl.models.sources import require_model
-from offrl.pipeline.display import showing_progress
+from offrl.distributed.startup import announce_accepted, is_submitted, require_training_extra
+from offrl.errors import UserError, storage_fault
+from offrl.models.sources import folder_of, require_model
 from offrl.pipeline.execution import Execution, waves
 from offrl.pipeline.planning import Plan, Planner
+from offrl.pipeline.regeneration import Regenerator
+from offrl.pipeline.session import Session, check_apart
 from offrl.pipeline.work import cleaning_of
 from offrl.storage.folder import Folder
 from offrl.storage.lease import lease
@@ -34,12 +33,13 @@ JobSource = str | os.PathLike[str] | Mapping[str, Any]
 @dataclass(frozen=True)
 class Prepared:
     plan: Plan
-    resources: Resources
-    hardware: tuple[int, int]
+    session: Session
     splitter: Splitter
+    folders: tuple[str, ...]
+    """Where reward modules are looked for."""
 
     def describe(self) -> str:
-        plan, resources = self.plan, self.resources
+        plan, resources = self.plan, self.session.resources
         lines = [f"read: {describe(self.splitter.reader.counts)}"]
         lines += [f"{name}: {s.dialogues:,} dialogues, {s.turns:,} agent turns" for name, s in plan.splits.items()]
         lines.append(f"training: {resources.learner}, ZeRO {resources.zero}")
@@ -56,25 +56,26 @@ def _check_folders(job: Job) -> None:
         read_versioned(out, RUN)
     elif taken := {"job.yaml", "models", "results.json", "report.html"} & set(out.children()):
         raise UserError(f"out: {out} is not a run folder, and a run would overwrite its {min(taken)}. Choose another.")
-    if job.data.path and "://" not in job.data.path and f"{out}/".startswith(f"{Folder.at(job.data.path)}/"):
-        raise UserError(f"out: {out} lies inside data.path, where its files would be read as chats. Choose another.")
+    check_apart(job)
     for other in map(Folder.at, job.reuse):
         if not other.has(RUN):
             raise UserError(f"reuse: {other} is not a run folder.")
 
 
 @contextmanager
-def prepared(source: JobSource, overrides: Sequence[str] = ()) -> Iterator[Prepared]:
+def prepared(
+    source: JobSource, overrides: Sequence[str] = (), folders: tuple[str, ...] = (), supposing: bool = False
+) -> Iterator[Prepared]:
     """Finds every fault that can be found without Ray or a model, and writes nothing to the run folder."""
     job = load_job(source, overrides)
+    assert isinstance(job, Job)
     _check_folders(job)
-    folders = [Path.cwd(), *([] if isinstance(source, Mapping) else [Path(source).resolve().parent])]
+    folders += tuple(map(str, [Path.cwd(), *([] if isinstance(source, Mapping) else [Path(source).resolve().parent])]))
     with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
         splitter = Splitter(job.data, cleaning_of(job))
         splits = store_splits(splitter, Folder(scratch), job.data.shard_size, job.data.limit.identity())
-        plan = Planner(job, splits, tuple(map(str, folders))).plan()
-        hardware = connected_hardware() or local_hardware()
-        yield Prepared(plan, plan_resources(job.compute, *hardware), hardware, splitter)
+        plan = Planner(job, splits, folders).plan()
+        yield Prepared(plan, Session.supposed(job) if supposing else Session.of(job), splitter, folders)
 
 
 def _store_dialogues(plan: Plan, folder: Folder) -> None:
@@ -84,44 +85,73 @@ def _store_dialogues(plan: Plan, folder: Folder) -> None:
         split.folder.copy_to(folder, [s.name for s in split.shards if stored.get(s.name) != sizes[s.name]])
 
 
-def _execute(ready: Prepared, out: Folder) -> None:
-    with ExitStack() as stack:
-        stack.enter_context(showing_progress(out / "tensorboard"))
-        runner: Runner = InProcess()
-        if ready.plan.job.compute.runner == "ray":
-            stack.enter_context(embedded(*ready.hardware))
-            from offrl.distributed.on_ray import OnRay
-            from offrl.distributed.relay import relay
+def execute(ready: Prepared) -> None:
+    """The stages, without the report."""
+    plan, job = ready.plan, ready.plan.job
+    out, pending = Folder.at(job.out), [work for work in plan.works if not work.finished()]
+    log.info("Read %s", describe(ready.splitter.reader.counts))
+    for pair, count in ready.splitter.overlap.items():
+        log.warning("%s dialogue(s) are in both %s, which flatters every model", f"{count:,}", pair)
+    log.info("%d of %d stages are already done", len(plan.works) - len(pending), len(plan.works))
+    if not out.has(RUN):
+        write_versioned(out, RUN, {})
+    out.write("job.yaml", dump_job(job))
+    _store_dialogues(plan, out / "dialogues")
+    if pending:
+        with ready.session.runner(out) as runner:
+            Execution(plan, ready.session.resources, runner).run()
 
-            runner = OnRay(stack.enter_context(relay()), out / "ray")
-        try:
-            Execution(ready.plan, ready.resources, runner).run()
-        except KeyboardInterrupt:
-            log.info("Stopping. Finished work is kept, and the same command resumes it")
-            raise
 
-
-def run(source: JobSource, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def _train(source: JobSource, overrides: Sequence[str]) -> dict[str, Any]:
     with prepared(source, overrides) as ready:
-        plan, job = ready.plan, ready.plan.job
-        out, pending = Folder.at(job.out), [work for work in plan.works if not work.finished()]
-        if pending:
+        plan, out = ready.plan, Folder.at(ready.plan.job.out)
+        if not all(work.finished() for work in plan.works):
             require_training_extra()
-            require_model(job.model, "model")
+            require_model(plan.job.model, "model")
             require_model(plan.encoder.name, "reward.encoder")
         with lease(out):
-            log.info("Read %s", describe(ready.splitter.reader.counts))
-            for pair, count in ready.splitter.overlap.items():
-                log.warning("%s dialogue(s) are in both %s, which flatters every model", f"{count:,}", pair)
-            log.info("%d of %d stages are already done", len(plan.works) - len(pending), len(plan.works))
-            if not out.has(RUN):
-                write_versioned(out, RUN, {})
-            out.write("job.yaml", dump_job(job))
-            _store_dialogues(plan, out / "dialogues")
-            if pending:
-                _execute(ready, out)
+            announce_accepted()
+            execute(ready)
             from offrl.pipeline.reporting import publish_results
 
             results = publish_results(plan, out)
-        log.info("The report is %s/report.html, and the models are in %s/models", out, out)
-        return results
+    log.info("The report is %s/report.html, and the models are in %s/models", out, out)
+    return results
+
+
+def _check_cluster(job: Job | Regeneration) -> None:
+    """Before the chats are read, which may take long."""
+    from offrl.distributed.cluster import check_client, check_nodes
+
+    check_client()
+    Session.of(job)
+    named = {"model": job.model, "reward.encoder": job.reward.encoder}
+    files = {key: (folder, "config.json") for key, name in named.items() if (folder := folder_of(name))}
+    files |= {f"reuse.{n}": (Folder.at(other), RUN) for n, other in enumerate(getattr(job, "reuse", ()))}
+    check_nodes(Folder.at(job.out), files)
+
+
+def run(source: JobSource, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    job = load_job(source, overrides)
+    with ExitStack() as stack:
+        if is_submitted():
+            from offrl.distributed.cluster import joined
+
+            stack.enter_context(joined())
+            _check_cluster(job)
+        try:
+            if isinstance(job, Job):
+                return _train(source, overrides)
+            require_training_extra()
+            return Regenerator(job).run(Session.of(job))
+        except OSError as error:
+            raise storage_fault(error) from error
+
+
+def describe_job(source: JobSource, overrides: Sequence[str] = ()) -> str:
+    """What a run would do. A job that asks for more than this machine has is taken to be meant for a cluster."""
+    job = load_job(source, overrides)
+    if isinstance(job, Regeneration):
+        return Regenerator(job).describe(Session.supposed(job))
+    with prepared(source, overrides, supposing=True) as ready:
+        return ready.describe()

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from offrl.corpus.dialogue import Example
+from offrl.corpus.dialogue import GOLD, STORED, Candidate, Example
 from offrl.corpus.shards import Shard
 from offrl.generation.decoding import Decoding
 from offrl.storage.folder import Folder
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from offrl.rewards.functions import RewardFunction
 
 Transform = Callable[[list[Example]], list[Example]]
+Engine = tuple[str, bool]
+"""Its name, and whether it shares its GPU."""
 
 
 def model_folder(model: Stage | Folder) -> Folder:
@@ -34,7 +36,7 @@ class Step(ABC):
         return self
 
     @abstractmethod
-    def open(self, hardware: "Hardware", engine: str, stack: ExitStack) -> Any: ...
+    def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Any: ...
 
     def apply(self, opened: Any, examples: list[Example]) -> list[Example]:
         result: list[Example] = opened(examples)
@@ -50,10 +52,10 @@ class Generate(Step):
     def tool(self) -> Any:
         return self.model
 
-    def open(self, hardware: "Hardware", engine: str, stack: ExitStack) -> Any:
+    def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Any:
         from offrl.generation.engines import open_policy
 
-        return open_policy(stack.enter_context(model_folder(self.model).on_disk()), engine, hardware)
+        return open_policy(stack.enter_context(model_folder(self.model).on_disk()), engine[0], hardware, engine[1])
 
     def apply(self, opened: Any, examples: list[Example]) -> list[Example]:
         from offrl.generation.candidates import propose
@@ -62,12 +64,30 @@ class Generate(Step):
 
 
 @dataclass(frozen=True)
+class Recall(Step):
+    """The candidates that came with the dialogues, from a dataset of `offrl generate`."""
+
+    count: int
+
+    def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Transform:
+        return lambda examples: list(map(self._recalled, examples))
+
+    def _recalled(self, example: Example) -> Example:
+        def stored(turn: int) -> list[Candidate]:
+            found = example.dialogue.messages[turn].extra[STORED][: self.count]
+            return [Candidate(turn, rank, **fields) for rank, fields in enumerate(found)]
+
+        found = example.dialogue.answered(stored).candidates
+        return Example(example.dialogue, tuple(replace(c, bertscore=1.0) if c.rank == GOLD else c for c in found))
+
+
+@dataclass(frozen=True)
 class Retrieve(Step):
     baseline: str
     train: tuple[Shard, ...]
     count: int
 
-    def open(self, hardware: "Hardware", engine: str, stack: ExitStack) -> Transform:
+    def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Transform:
         from offrl.evaluation.baselines import BASELINES
 
         return BASELINES[self.baseline](self.train, self.count)
@@ -78,10 +98,12 @@ class Score(Step):
     reuses_texts: ClassVar[bool] = True
     encoder: "Encoder"
 
-    def open(self, hardware: "Hardware", engine: str, stack: ExitStack) -> Transform:
+    def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Transform:
         from offrl.rewards.scoring import Scorer
 
-        return Scorer(self.encoder, hardware).score
+        scorer = Scorer(self.encoder, hardware)
+        scorer.fast([])  # loads it now, outside the stage's time
+        return scorer.score
 
 
 @dataclass(frozen=True)
@@ -92,7 +114,7 @@ class Settle(Step):
     encoder: "Encoder"
     threshold: float
 
-    def open(self, hardware: "Hardware", engine: str, stack: ExitStack) -> Transform:
+    def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Transform:
         from offrl.rewards.scoring import Scorer
 
         scorer = Scorer(self.encoder, hardware)
@@ -103,7 +125,7 @@ class Settle(Step):
 class Call(Step):
     functions: tuple["RewardFunction", ...]
 
-    def open(self, hardware: "Hardware", engine: str, stack: ExitStack) -> Transform:
+    def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Transform:
         from offrl.rewards.functions import call_all
 
         return lambda examples: call_all(self.functions, examples)
@@ -113,7 +135,7 @@ class Call(Step):
 class Rank(Step):
     model: Stage | Folder
 
-    def open(self, hardware: "Hardware", engine: str, stack: ExitStack) -> Transform:
+    def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Transform:
         from offrl.generation.ranking import Ranker
 
         return Ranker(stack.enter_context(model_folder(self.model).on_disk()), hardware).rank

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from offrl.config.job import Corpus, Job
+from offrl.config.job import Candidates, Corpus, Job, Regeneration
 from offrl.corpus.cleaning import Cleaning
 from offrl.corpus.dialogue import ASSISTANT, USER
 from offrl.corpus.shards import Shard, write_candidates
@@ -28,7 +28,13 @@ def markup_of(job: Corpus) -> Markup:
     )
 
 
-def rule_of(job: Job) -> RewardRule:
+def decoding_of(wanted: Candidates, seed: int) -> Decoding:
+    if wanted.search == "beam":
+        return Decoding("beam", wanted.count)
+    return Decoding("sample", wanted.count, wanted.temperature, seed)
+
+
+def rule_of(job: Job | Regeneration) -> RewardRule:
     return RewardRule(job.reward.kind, job.reward.threshold)
 
 
@@ -90,10 +96,10 @@ class Done:
 class ShardWorker:
     """Keeps its last step's model loaded."""
 
-    def __init__(self, precision: str, use_gpu: bool, engine: str) -> None:
+    def __init__(self, precision: str, use_gpu: bool, engine: str, shares_gpu: bool = False) -> None:
         from offrl.models.hardware import Hardware
 
-        self._hardware, self._engine = Hardware.detect(precision, use_gpu), engine
+        self._hardware, self._engine = Hardware.detect(precision, use_gpu), (engine, shares_gpu)
         self._stack = ExitStack()
         self._tool: Any = None
         self._opened: Any = None
@@ -102,11 +108,12 @@ class ShardWorker:
         return [self._one(*task) for task in tasks]
 
     def _one(self, step: Step, shard: Shard, folder: Folder) -> Done:
-        began, tool = time.monotonic(), (type(step), step.tool)
+        tool = type(step), step.tool
         if tool != self._tool:
             self._tool = self._opened = None
             self._stack.close()
             self._opened, self._tool = step.open(self._hardware, self._engine, self._stack), tool
+        began = time.monotonic()
         examples = step.apply(self._opened, shard.read())
         write_candidates(folder, shard.name, examples)
         approximate = any(candidate.approximate for example in examples for candidate in example.candidates)

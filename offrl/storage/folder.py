@@ -35,6 +35,17 @@ def locate(uri: str) -> tuple[fs.FileSystem, str]:
     return _remote(f"{scheme}://{rest.split('/')[0]}"), rest.rstrip("/")
 
 
+@contextmanager
+def _naming_a_full_disk(path: str) -> Iterator[None]:
+    """torch and safetensors report a failed write in words of their own."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, UserError) and shutil.disk_usage(path).free < 1 << 16:
+            raise UserError(f"No space left on the disk that holds {path}. Finished work is kept.") from error
+        raise
+
+
 @dataclass(frozen=True)
 class Folder:
     uri: str
@@ -62,6 +73,10 @@ class Folder:
         system, path = self._locate(name)
         return bool(system.get_file_info(path).type != fs.FileType.NotFound)
 
+    def is_folder(self) -> bool:
+        system, path = self._locate()
+        return bool(system.get_file_info(path).type == fs.FileType.Directory)
+
     def sizes(self) -> dict[str, int]:
         """The size of every file below this folder, by its relative path."""
         system, path = self._locate()
@@ -72,17 +87,27 @@ class Folder:
         system, path = self._locate()
         return sorted(info.base_name for info in system.get_file_info(fs.FileSelector(path, allow_not_found=True)))
 
-    def read(self, name: str) -> bytes:
+    def reading(self, name: str) -> Any:
         system, path = self._locate(name)
-        with system.open_input_stream(path, compression=None) as stream:
+        return system.open_input_stream(path, compression=None)
+
+    def read(self, name: str) -> bytes:
+        with self.reading(name) as stream:
             return bytes(stream.read())
 
     @contextmanager
     def _writing(self, name: str) -> Iterator[Any]:
         system, path = self._locate(name)
         if not self.is_local:  # an object appears only when its upload ends
-            with system.open_output_stream(path, compression=None) as stream:
+            stream = system.open_output_stream(path, compression=None)
+            try:
                 yield stream
+            except BaseException:  # an upload cannot be called off, so what it leaves is removed
+                with suppress(OSError):
+                    stream.close()
+                    system.delete_file(path)
+                raise
+            stream.close()
             return
         target = Path(path)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -110,9 +135,10 @@ class Folder:
         self.write(name, json.dumps(value, indent=1, allow_nan=False))
 
     def read_table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        content = self.read(name)
         try:
-            return pq.ParquetFile(pa.BufferReader(self.read(name))).read(columns, use_threads=False)
-        except pa.ArrowInvalid as error:
+            return pq.ParquetFile(pa.BufferReader(content)).read(columns, use_threads=False)
+        except (pa.ArrowInvalid, OSError) as error:  # PyArrow calls a broken page an I/O error
             raise UserError(f"{self}/{name} is damaged. Delete it, and the next run makes it again.") from error
 
     def write_table(self, name: str, table: pa.Table) -> None:
@@ -122,16 +148,15 @@ class Folder:
 
     def copy_to(self, other: "Folder", names: list[str] | None = None) -> None:
         for name in self.sizes() if names is None else names:
-            system, path = self._locate(name)
-            with system.open_input_stream(path, compression=None) as source, other._writing(name) as target:
+            with self.reading(name) as source, other._writing(name) as target:
                 shutil.copyfileobj(source, target, 1 << 24)
 
     def remove(self, name: str) -> None:
         system, path = self._locate(name)
         with suppress(FileNotFoundError):
-            if system.get_file_info(path).is_file:
+            if (kind := system.get_file_info(path).type) == fs.FileType.File:
                 system.delete_file(path)
-            else:
+            elif kind == fs.FileType.Directory:
                 system.delete_dir(path)
 
     @contextmanager
@@ -149,8 +174,10 @@ class Folder:
         """A local path whose files end up in this folder. They count only once a manifest names them."""
         if self.is_local:
             Path(self.uri).mkdir(parents=True, exist_ok=True)
-            yield Path(self.uri)
+            with _naming_a_full_disk(self.uri):
+                yield Path(self.uri)
             return
         with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
-            yield Path(scratch)
+            with _naming_a_full_disk(scratch):
+                yield Path(scratch)
             Folder(scratch).copy_to(self)

@@ -17,6 +17,8 @@ from offrl.storage.folder import Folder
 
 log = logging.getLogger(__name__)
 _FILE = "lease.json"
+_released: set[object] = set()
+"""This process's past leases, whose files an outage may have left behind."""
 
 
 def _read(folder: Folder) -> dict[str, Any] | None:
@@ -34,7 +36,9 @@ def _refusal(folder: Folder, holder: dict[str, Any]) -> UserError:
 
 def _wait_out(folder: Folder, patience: float) -> None:
     first = _read(folder)
-    if first is None or (first["host"] == socket.gethostname() and not psutil.pid_exists(first["pid"])):
+    if first is None or first["id"] in _released:
+        return
+    if first["host"] == socket.gethostname() and not psutil.pid_exists(first["pid"]):
         return
     log.info("Another driver may hold %s; watching its lease for up to %.0f s", folder, patience)
     deadline = time.monotonic() + patience
@@ -70,5 +74,6 @@ def lease(folder: Folder, patience: float = 30.0) -> Iterator[None]:
     finally:
         released.set()
         thread.join()
+        _released.add(mine["id"])
         with suppress(OSError):
             folder.remove(_FILE)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # the tensor code reads a model's card, and must run without 
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+POINTER = "checkpoint.json"
 RUN = "run.json"
 """Marks a run folder, and says which stage each folder under models/ came from."""
 

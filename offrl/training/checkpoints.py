@@ -9,10 +9,8 @@ from typing import Any
 import torch
 
 from offrl.errors import UserError
-from offrl.storage.stage import Stage, read_versioned, write_versioned
+from offrl.storage.stage import POINTER, Stage, read_versioned, write_versioned
 from offrl.training.learner import Learner
-
-_POINTER = "checkpoint.json"
 
 
 @dataclass
@@ -37,9 +35,10 @@ class Checkpoints:
         self._stage, self._folder, self._learner, self._setup = stage, stage.folder, learner, setup
 
     def resume(self) -> Position:
-        if not self._folder.has(_POINTER):
+        if not self._folder.has(POINTER):
+            self._learner.group.lead(self._keep_only)
             return Position()
-        saved, sizes = read_versioned(self._folder, _POINTER), self._folder.sizes()
+        saved, sizes = read_versioned(self._folder, POINTER), self._folder.sizes()
         if saved["setup"] != self._setup:
             wanted = " ".join(f"compute.{key}={value}" for key, value in saved["setup"].items())
             raise UserError(
@@ -47,6 +46,8 @@ class Checkpoints:
             )
         if any(sizes.get(name) != size for name, size in saved["files"].items()):
             raise UserError(f"Its checkpoint is damaged. Delete {self._folder} to start it again.")
+        # What a failed attempt left half written may be what fills the disk.
+        self._learner.group.lead(lambda: self._keep_only(saved["state"], saved["position"]["model"]))
         with (self._folder / saved["state"]).on_disk() as path:
             self._learner.backend.load(path)
             self._learner.objective.restore(torch.load(path / "method.pt", map_location="cpu"))
@@ -68,7 +69,7 @@ class Checkpoints:
     def _point_at(self, name: str, position: Position) -> None:
         files = self._files(name, position.model)
         content = {"state": name, "setup": self._setup, "position": asdict(position), "files": files}
-        write_versioned(self._folder, _POINTER, content)
+        write_versioned(self._folder, POINTER, content)
         self._keep_only(name, position.model)
 
     def _keep_only(self, *names: str | None) -> None:
@@ -85,5 +86,5 @@ class Checkpoints:
     def publish(self, position: Position) -> None:
         facts = {key: value for key, value in asdict(position).items() if key not in ("epoch", "step")}
         self._stage.publish(list(self._files(position.model)), **facts, setup=self._setup)
-        self._folder.remove(_POINTER)
+        self._folder.remove(POINTER)
         self._keep_only(position.model)

@@ -61,10 +61,11 @@ class Loop:
         if at.updates and self._leads:
             log.info("%s: resuming at epoch %d, step %d", schedule.title, at.epoch + 1, at.step)
         while at.epoch < schedule.epochs:
+            began = time.monotonic()
             trained = self._train(self._course.dataset(at.epoch))
             at.epoch, at.step = at.epoch + 1, 0
             validated = at.epoch % schedule.validate_every == 0 or at.epoch == schedule.epochs
-            self._review(trained, validated)
+            self._review(trained, validated, time.monotonic() - began)
             if at.epoch < schedule.epochs:
                 # A stored round must never be ahead of the checkpoint whose weights drew it.
                 self._checkpoint(now=validated or self._course.interruptible)
@@ -88,9 +89,10 @@ class Loop:
             raise UserError("There is nothing to train on: no reply passes the method's filter and fits the model.")
         return {name: fmean(values) for name, values in seen.items()}
 
-    def _review(self, trained: dict[str, float], validate: bool) -> None:
-        at, schedule = self._at, self._schedule
+    def _review(self, trained: dict[str, float], validate: bool, seconds: float) -> None:
+        at, schedule, began = self._at, self._schedule, time.monotonic()
         merit, figures = self._course.review(trained, validate)
+        timing = {"training_seconds": seconds, "review_seconds": time.monotonic() - began}
         # With nothing to validate on, the latest model stands.
         if validate and (merit is None or at.merit is None or merit > at.merit):
             weights = self._learner.weights()
@@ -99,7 +101,9 @@ class Loop:
             )
             at.merit = merit
         at.seconds = time.monotonic() - self._began
-        at.history.append({"epoch": at.epoch, "updates": at.updates, "seconds": at.seconds, **trained, **figures})
+        at.history.append(
+            {"epoch": at.epoch, "updates": at.updates, "seconds": at.seconds, **timing, **trained, **figures}
+        )
         if self._leads and figures:
             Progress(schedule.title, 0, 0, "", at.updates, figures).report()
             shown = ", ".join(f"{name} {value:.4g}" for name, value in figures.items() if "seconds" not in name)

@@ -47,14 +47,17 @@ def bounded_lines(text: TextIO, uri: str) -> Iterator[str]:
         yield line
 
 
-def json_lines(source: Source, encoding: str = "utf-8") -> Iterator[Record]:
-    with source.text(encoding) as text:
+def json_lines(source: Source, reader: Reader) -> Iterator[Record]:
+    with source.text(reader.options.encoding) as text:
         for number, line in enumerate(bounded_lines(text, source.uri), 1):
-            if line.strip() in ("[", "{"):
+            if line.strip() in ("[", "{") and not (reader.reject and number > 1):
                 raise UserError(f"{source.uri}, line {number}: JSONL has a record on each line. Name this file .json.")
             if line.strip():
                 where = f"{source.uri}, line {number}"
-                yield Record(where, number, parse_json(line, where))
+                try:
+                    yield Record(where, number, parse_json(line, where))
+                except UserError as error:
+                    reader.bad_record(error, line.rstrip("\r\n"))
 
 
 class _Feed:

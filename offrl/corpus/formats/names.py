@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -96,6 +96,13 @@ class Reader:
     layouts: Counter[str] = field(default_factory=Counter)
     """How each file was understood, in words."""
     agent_seen: bool = False
+    reject: Callable[[UserError, Any], None] | None = None
+    """Takes each bad record with its fault, where a bad record is not to end the reading."""
+
+    def bad_record(self, error: UserError, record: Any) -> None:
+        if self.reject is None:
+            raise error
+        self.reject(error, record)
 
     @cached_property
     def _named(self) -> dict[str, str]:

@@ -1,0 +1,52 @@
+# One job on a cluster of its own. Each retry resumes from the run folder, so it also outlives a lost head.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: offrl-smoke
+spec:
+  entrypoint: offrl run /opt/offrl/jobs/smoke.yaml out=s3://BUCKET/smoke
+  backoffLimit: 3
+  shutdownAfterJobFinishes: true
+  submitterPodTemplate:
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: submitter
+          image: offrl:0.1.0
+          envFrom: [{secretRef: {name: offrl}}]
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
+      idleTimeoutSeconds: 600  # longer than the gap between two stages
+      envFrom: &secrets [{secretRef: {name: offrl}}]
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0"}  # the head runs only the driver
+      template:
+        spec:
+          restartPolicy: Never
+          containers:
+            - name: head
+              image: &image offrl:0.1.0
+              envFrom: *secrets
+              resources:
+                requests: &head {cpu: "4", memory: 16Gi}
+                limits: *head
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 8
+        rayStartParams: {}
+        template:
+          spec:
+            restartPolicy: Never
+            tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+            containers:
+              - name: worker
+                image: *image
+                envFrom: *secrets
+                resources:
+                  requests: &worker {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8"}
+                  limits: *worker

@@ -1,0 +1,17 @@
+# Sodhi et al. (2023): distilGPT2 on MultiWOZ 2.2, with candidates for 80% of the dialogues.
+# A batch counts dialogues, and is set to hold about as many tokens or rows as the paper's.
+out: runs/paper-multiwoz-80
+data: {name: multiwoz, shard_size: 256}
+model: distilbert/distilgpt2
+context: {window: 96, sliding: true, max_new_tokens: 32}
+base: {epochs: 10, lr: 1.0e-4, batch: 64, dropout: true}
+candidates: {count: 5, search: beam, share: 0.8}
+reward: {kind: bertclick, threshold: 0.6, encoder: FacebookAI/roberta-large}
+methods:
+  tf_all: &offline {epochs: 5, lr: 5.0e-5, batch: 1, dropout: true}
+  tf_top: *offline
+  dt: {<<: *offline, mark_history: true}
+  ilql: {epochs: 5, lr: 1.0e-4, batch: 1, dropout: true}
+  ppo: {rounds: 1500, dialogues: 14, batch: 2, validate_every: 100}
+evaluate: {top_k: 5, rankers: [tf, tf_all, tf_top, dt, ilql]}
+compute: {workers: 1}

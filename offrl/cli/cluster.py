@@ -1,0 +1,131 @@
+"""Commands that talk to a cluster."""
+
+import logging
+import shlex
+import sys
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from offrl.cli.arguments import JobFile, Overrides
+from offrl.errors import UserError
+from offrl.redaction import redacted
+
+log = logging.getLogger(__name__)
+_ADDRESS = typer.Option(metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="The dashboard, such as http://head:8265.")
+Address = Annotated[str, _ADDRESS]
+Name = Annotated[str, typer.Argument(metavar="ID", help="The id that `submit` printed.")]
+Passed = Annotated[list[str] | None, typer.Option("--env", metavar="NAME", help="A variable to pass on to the job.")]
+Extras = Annotated[list[Path] | None, typer.Option("--with", help="A further file or folder to ship.")]
+
+
+def _api(address: str) -> Any:
+    from offrl.distributed.startup import require_training_extra
+
+    require_training_extra(["ray"])
+    from offrl.distributed.jobs_api import JobsApi
+
+    return JobsApi(address)
+
+
+def _send(
+    source: str, overrides: Sequence[str], address: str, words: list[str], shipped: tuple[Any, Any], detach: bool
+) -> None:
+    """Runs `offrl WORDS` on the cluster, with the job file after the first word."""
+    from offrl.config.loading import load_job
+    from offrl.distributed.startup import ACCEPTED
+    from offrl.pipeline.shipping import JOB_FILE, parcel
+
+    job, name = load_job(source, overrides), f"offrl-{uuid.uuid4().hex[:8]}"
+    with parcel(job, source, shipped[0] or (), shipped[1] or ()) as ready:
+        api, command = _api(address), shlex.join(["python", "-m", "offrl", words[0], JOB_FILE, *words[1:]])
+        timed_gpus = int(words[0] == "estimate" and bool(job.compute.gpus))
+        api.submit(name, command, ready.folder, ready.variables, ready.out, timed_gpus)
+        log.info("Submitted %s", name)
+        try:
+            ended = api.follow(name, lambda line: not (line == ACCEPTED and detach) and _show(line, detach))
+        except KeyboardInterrupt:
+            log.info("The job goes on. To end it: offrl stop %s --address %s", name, address)
+            raise
+    if detach and not (ended.ended and ended.exit_status):
+        print(name)
+    elif ended.exit_status:
+        raise typer.Exit(ended.exit_status)
+
+
+def _show(line: str, aside: bool = False) -> bool:
+    """Errors go to standard error as they would in a local run, and so does everything when only the id is wanted."""
+    print(redacted(line), file=sys.stderr if aside or line.startswith("offrl: ") else sys.stdout, flush=True)
+    return True
+
+
+def submit(
+    job: JobFile,
+    address: Address,
+    overrides: Overrides = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Print the id once the cluster accepts the job.")] = False,
+    passed: Passed = None,
+    extras: Extras = None,
+) -> None:
+    """Run a job on a cluster, stream its log, and exit with its status."""
+    _send(job, overrides or (), address, ["run"], (extras, passed), detach)
+
+
+def estimate(
+    job: JobFile,
+    overrides: Overrides = None,
+    price: Annotated[float | None, typer.Option(min=0, help="The cost of one device for one hour.")] = None,
+    sample: Annotated[int, typer.Option(min=2, help="Dialogues to time each stage on.")] = 8,
+    address: Annotated[str | None, typer.Option(metavar="URL", help="Time one of this cluster's GPUs.")] = None,
+    passed: Passed = None,
+    extras: Extras = None,
+) -> None:
+    """Time a small sample of a job, and predict the hours and cost of the whole."""
+    if address:
+        words = ["estimate", f"--sample={sample}", *([] if price is None else [f"--price={price}"])]
+        _send(job, overrides or (), address, words, (extras, passed), False)
+        return
+    from offrl.pipeline.estimation import estimate as predict
+
+    print(predict(job, overrides or (), sample).describe(price))
+
+
+def status(address: Address, name: Annotated[str | None, typer.Argument(metavar="[ID]")] = None) -> None:
+    """Print the state of one submitted job, or of all."""
+    api = _api(address)
+    for job in [api.job(name)] if name else api.jobs():
+        print(f"{job.id}  {job.status:<9}  {job.started}  {job.out}")
+
+
+def logs(
+    name: Name, address: Address, follow: Annotated[bool, typer.Option("--follow", help="Until it ends.")] = False
+) -> None:
+    """Print a submitted job's log. With --follow, exit with its status."""
+    if follow:
+        raise typer.Exit(_api(address).follow(name, _show).exit_status)
+    print(redacted(_api(address).logs(name)), end="")
+
+
+def stop(name: Name, address: Address) -> None:
+    """Stop a submitted job. Submitting it again resumes it."""
+    print(f"{name}  {_api(address).stop(name).status}")
+
+
+def fetch(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder's path or URI; with --address, a job's id.")],
+    to: Annotated[Path, typer.Option(help="The folder to copy into.")],
+    model: Annotated[list[str] | None, typer.Option(metavar="LABEL", help="Only this model.")] = None,
+    models: Annotated[bool, typer.Option(help="Whether to copy models at all.")] = True,
+    address: Annotated[str | None, typer.Option(metavar="URL", help="The cluster that ran it.")] = None,
+) -> None:
+    """Copy a finished run's report, results and models."""
+    from offrl.pipeline.fetching import fetch as copy
+    from offrl.storage.folder import Folder
+
+    if address and not (run := _api(address).job(run).out):
+        raise UserError("That job was not submitted by offrl.")
+    labels = copy(Folder.at(run), Folder.at(to), model if models else [])
+    log.info("Copied the report and %d model(s) to %s", len(labels), to)

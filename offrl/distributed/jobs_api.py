@@ -1,0 +1,142 @@
+"""A cluster's Ray Jobs API, from outside it."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import aiohttp
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobSubmissionClient
+
+from offrl.errors import UserError
+
+log = logging.getLogger(__name__)
+_RECONNECTS = 12
+_PAUSE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Submitted:
+    id: str
+    status: str
+    started: str
+    out: str
+    ended: bool
+    exit_status: int
+
+    @classmethod
+    def of(cls, details: Any) -> "Submitted":
+        status = details.status.value.lower()
+        code = details.driver_exit_code or 1
+        exit_status = {"succeeded": 0, "stopped": 130}.get(status, code if code > 0 else 128 - code)
+        started = f"{datetime.fromtimestamp((details.start_time or 0) / 1000):%Y-%m-%d %H:%M}"
+        out = (details.metadata or {}).get("out", "")
+        return cls(details.submission_id, status, started, out, details.status.is_terminal(), exit_status)
+
+
+def _token() -> str:
+    """From where Ray's own tools look."""
+    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
+    return (os.environ.get("RAY_AUTH_TOKEN") or (path.read_text() if path.is_file() else "")).strip()
+
+
+class JobsApi:
+    def __init__(self, address: str) -> None:
+        if not address.startswith(("http://", "https://")):
+            raise UserError(f"--address must be the cluster's dashboard, such as http://head:8265, not {address}.")
+        self._address, token = address, _token()
+        logging.getLogger("ray").setLevel(logging.ERROR)
+        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
+        # Ray would let these variables win over the address that was asked for.
+        kept = {
+            name: value for name, value in os.environ.items() if name not in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
+        }
+        with self._explained(), patch.dict(os.environ, kept, clear=True):
+            self._client = JobSubmissionClient(address, headers={"Authorization": f"Bearer {token}"} if token else None)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except AuthenticationError as error:
+            fault = "refused the token" if _token() else "needs a token"
+            raise UserError(f"{self._address} {fault}. Set RAY_AUTH_TOKEN to the cluster's.") from error
+        except (OSError, KeyError) as error:
+            raise UserError(f"No Ray dashboard answers at {self._address}.") from error
+        except RuntimeError as error:
+            raise UserError(f"{self._address}: {str(error).strip().splitlines()[-1]}") from error
+
+    def submit(self, name: str, command: str, folder: Path, variables: dict[str, str], out: str, gpus: int = 0) -> None:
+        with self._explained():
+            self._client.submit_job(
+                submission_id=name,
+                entrypoint=command,
+                runtime_env={"working_dir": str(folder), "env_vars": variables},
+                metadata={"out": out},
+                entrypoint_num_gpus=gpus or None,
+            )
+
+    def job(self, name: str) -> Submitted:
+        with self._explained():
+            return Submitted.of(self._client.get_job_info(name))
+
+    def jobs(self) -> list[Submitted]:
+        with self._explained():
+            found = sorted(self._client.list_jobs(), key=lambda each: each.start_time or 0)
+        return [Submitted.of(each) for each in found if "out" in (each.metadata or {})]
+
+    def logs(self, name: str) -> str:
+        with self._explained():
+            return str(self._client.get_job_logs(name))
+
+    def stop(self, name: str) -> Submitted:
+        with self._explained():
+            self._client.stop_job(name)
+        while not (job := self.job(name)).ended:
+            time.sleep(0.5)
+        return job
+
+    def follow(self, name: str, show: Callable[[str], bool]) -> Submitted:
+        """Gives `show` each line once, until the job ends or `show` returns False. A dropped link is made again."""
+        shown = 0
+
+        def more(lines: list[str]) -> bool:
+            nonlocal shown
+            for line in lines[shown:]:
+                shown += 1
+                if not show(line):
+                    return False
+            return True
+
+        async def tail() -> bool:
+            lines, partial = list[str](), ""
+            async for chunk in self._client.tail_job_logs(name):
+                *whole, partial = (partial + chunk).split("\n")
+                lines += whole
+                if not more(lines):
+                    return False
+            return True
+
+        self.job(name)
+        failures = 0
+        while True:
+            before = shown
+            try:
+                if not asyncio.run(tail()):
+                    return self.job(name)
+                if (job := self.job(name)).ended:
+                    more(self.logs(name).removesuffix("\n").split("\n"))  # the stream may close before the last lines
+                    return job
+            except (aiohttp.ClientError, OSError, RuntimeError, UserError) as error:
+                failures = 1 + failures * (shown == before)
+                if failures > _RECONNECTS:
+                    raise UserError(f"Lost the link to {self._address}. {name} may still be running.") from error
+                time.sleep(_PAUSE_SECONDS)

@@ -1,0 +1,125 @@
+"""A job's hours and cost, from running a small sample of it on one device."""
+
+import math
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from offrl.config.job import Job, Regeneration
+from offrl.config.loading import load_job
+from offrl.config.methods import OnPolicy, Quark
+from offrl.corpus.formats.names import Reader
+from offrl.corpus.public import read_named
+from offrl.distributed.resources import Role
+from offrl.distributed.runner import InProcess
+from offrl.pipeline.planning import Plan, Work
+from offrl.pipeline.regeneration import Regenerator
+from offrl.pipeline.run import JobSource, execute, prepared
+from offrl.pipeline.session import Session
+from offrl.pipeline.work import ShardWork, TrainWork
+
+
+@dataclass(frozen=True)
+class Estimate:
+    seconds: dict[str, float]
+    """On one device, by stage."""
+    devices: int
+
+    def describe(self, price: float | None) -> str:
+        """`price` is for one device and one hour."""
+        hours = sum(self.seconds.values()) / 3600
+        lines = [f"{seconds / 3600:10.3f}  {title}" for title, seconds in self.seconds.items() if seconds >= 1.8]
+        total = f"About {hours / self.devices:.3g} hours on {self.devices} such device(s), if they scale evenly"
+        cost = [f"That is {hours:.3g} device-hours, which cost {hours * price:,.2f}."] if price is not None else []
+        return "\n".join(["Hours on one device like this:", *lines, f"{total}, without start-up.", *cost])
+
+
+def _size(shards: Sequence[Any]) -> int:
+    return int(sum(shard.size for shard in shards))
+
+
+def _sampled(job: Job, out: str, dialogues: int) -> dict[str, Any]:
+    small = job.model_dump(mode="json") | {"out": out, "reuse": [], "seeds": None}
+    wanted = {"train": 2 * dialogues, "dev": max(2, dialogues // 4), "test": dialogues}
+    small["data"]["limit"] = {
+        name: min(count, getattr(job.data.limit, name) or count) for name, count in wanted.items()
+    }
+    small["candidates"]["share"] = 0.5
+    small["compute"] |= _ONE_DEVICE | {"gpus": 0 if job.compute.gpus == 0 else None}
+    for settings in (small["base"], *small["methods"].values()):
+        settings |= {key: 1 for key in ("epochs", "rounds") if key in settings}
+    return small
+
+
+_ONE_DEVICE = {"runner": "in-process", "workers": None, "actors": None, "scorers": None, "zero": None}
+
+
+def _scaled(work: Work, twin: Work) -> float:
+    """The seconds of `work`, from those of the same stage in the sample."""
+    facts = twin.stage.manifest()
+    if isinstance(work, ShardWork):
+        return float(facts["seconds"] / max(1, facts["timed_dialogues"]) * _size(work.missing()))
+    assert isinstance(twin, TrainWork)
+    settings, (epoch,) = work.settings, facts["history"]
+    epochs = getattr(settings, "rounds", None) or settings.epochs
+    most = settings.dialogues if isinstance(settings, OnPolicy) else math.inf
+    growth = (epochs + 1) / 2 if isinstance(settings, Quark) and settings.pool == "grow" else 1
+    training = epoch["training_seconds"] * min(most, _size(work.train)) / min(most, _size(twin.train)) * epochs * growth
+    validation = epoch["review_seconds"] * _size(work.dev) / _size(twin.dev) * -(-epochs // settings.validate_every)
+    return float(training + validation)
+
+
+def _of_training(plan: Plan, sample: Plan) -> dict[str, float]:
+    def twin(work: Work) -> Work:
+        title = " ".join(word.split(".seed")[0] for word in work.stage.title.split())
+        return next(each for each in sample.works if each.stage.title == title)
+
+    seconds = {work.stage.title: _scaled(work, twin(work)) for work in plan.works if not work.finished()}
+    for label, work in plan.models.items():
+        if isinstance(work.settings, Quark) and work.stage.title in seconds:  # later rounds collect as the first did
+            collecting = sum(seconds.get(each.stage.title, 0) for each in plan.fed_by.get(label, []))
+            seconds[work.stage.title] += collecting * (work.settings.rounds - 1)
+    return seconds
+
+
+def _of_regeneration(job: Regeneration, out: str, dialogues: int) -> dict[str, float]:
+    limits = job.data.limit.identity()
+    sizes: dict[str, list[int]] = {}
+    for split, dialogue in read_named(job.data, Reader(job.data, reject=lambda *_: None)):
+        tally = sizes.setdefault(split or "train", [0, 0])
+        if tally[0] != limits.get(split or "train"):
+            tally[:] = tally[0] + 1, tally[1] + len(dialogue.agent_turns)
+    small = job.model_dump(mode="json", exclude={"reward"}) | {"out": out}
+    small["reward"] = job.reward.model_dump(mode="json", exclude_unset=True)
+    small["data"] |= {"limit": 2 * dialogues, "shard_size": dialogues}
+    small["compute"] |= _ONE_DEVICE | {"gpus": 0 if job.compute.gpus == 0 else None}
+    sample, stamps = load_job(small), []
+
+    class Stamping(InProcess):
+        def pipe(self, stages: Sequence[tuple[Role, Any]], items: Sequence[Any]) -> Any:
+            for name, entry in super().pipe(stages, items):
+                stamps.append((time.monotonic(), entry["counts"]["turns"]))
+                yield name, entry
+
+    assert isinstance(sample, Regeneration)
+    began = time.monotonic()
+    Regenerator(sample).run(Session.of(sample), Stamping())
+    # The first shard also loads the models.
+    start, timed = (stamps[0][0], stamps[1:]) if len(stamps) > 1 else (began, stamps)
+    pace = (timed[-1][0] - start) / sum(turns for _, turns in timed)
+    return {"generate and score": pace * sum(turns for _, turns in sizes.values())}
+
+
+def estimate(source: JobSource, overrides: Sequence[str], dialogues: int) -> Estimate:
+    job = load_job(source, overrides)
+    devices = job.compute.gpus or 1
+    with tempfile.TemporaryDirectory(prefix="offrl-") as out:
+        if isinstance(job, Regeneration):
+            return Estimate(_of_regeneration(job, out, dialogues), devices)
+        alone = [f"compute.{key}={value or 'null'}" for key, value in (_ONE_DEVICE | {"gpus": None}).items()]
+        with prepared(source, [*overrides, *alone]) as whole:
+            with prepared(_sampled(job, out, dialogues), folders=whole.folders) as sample:
+                execute(sample)
+            return Estimate(_of_training(whole.plan, sample.plan), devices)

@@ -1,0 +1,32 @@
+"""Copying a run's report and models from wherever it is stored."""
+
+from collections.abc import Sequence
+
+from offrl.errors import UserError
+from offrl.models.card import CARD
+from offrl.storage.folder import Folder
+from offrl.storage.stage import RUN, read_versioned
+
+_RESULTS = ("job.yaml", "results.json", "report.html")
+
+
+def fetch(run: Folder, target: Folder, labels: Sequence[str] | None) -> list[str]:
+    """With every model unless `labels` names some. Returns the labels that were copied."""
+    if not run.has(RUN):
+        raise UserError(f"{run} is not a run folder.")
+    if not run.has("results.json"):
+        raise UserError(f"The run in {run} has not finished.")
+    if target == run or target.has(RUN):
+        raise UserError(f"{target} is a run folder, whose results would be overwritten. Choose another --to.")
+    if target.has("job.yaml") and not target.has("results.json"):
+        raise UserError(f"{target}/job.yaml would be overwritten. Choose another --to.")
+    known = list(read_versioned(run, RUN)["models"])
+    if unknown := [label for label in labels or () if label not in known]:
+        raise UserError(f"{run} has no model {unknown[0]}. It has {', '.join(known)}.")
+    for label in (chosen := known if labels is None else list(labels)):
+        source, copy = run / "models" / label, target / "models" / label
+        copy.remove("")
+        source.copy_to(copy, sorted(source.sizes(), key=CARD.__eq__))  # a folder that has its card is whole
+    (run / "figures").copy_to(target / "figures")
+    run.copy_to(target, list(reversed(_RESULTS)))
+    return chosen

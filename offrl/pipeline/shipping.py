@@ -1,0 +1,113 @@
+"""What goes to a cluster with a job: the job file, the user's reward modules, and small local data."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from offrl.config.job import Job, Regeneration
+from offrl.corpus.dataset import StoredCandidates
+from offrl.corpus.files import sources
+from offrl.distributed.startup import SUBMISSION
+from offrl.errors import UserError
+from offrl.pipeline.work import rule_of
+from offrl.redaction import NAMED
+from offrl.rewards.functions import RewardFunction
+
+_MOST_BYTES = 64 << 20
+_DATA = "offrl-data"
+JOB_FILE = "offrl-job.yaml"
+
+
+@dataclass(frozen=True)
+class Parcel:
+    folder: Path
+    variables: dict[str, str]
+    out: str
+
+
+def _reward_files(job: Job | Regeneration, roots: list[Path]) -> dict[str, Path]:
+    """The reward functions' modules and whatever they import, where those are the user's own."""
+    functions = [RewardFunction(name, tuple(map(str, roots))) for name in rule_of(job).functions]
+    for function in functions:
+        function.load()
+    files = {}
+    for name, module in list(sys.modules.items()) if functions else ():
+        path = Path(getattr(module, "__file__", None) or "")
+        inner = name.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
+        if name.split(".")[0] != "offrl" and any(path == root / inner for root in roots):
+            files[inner] = path
+    return files
+
+
+def _extra_files(paths: Sequence[Path]) -> dict[str, Path]:
+    files = {}
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"--with: {path} does not exist.")
+        found = filter(Path.is_file, path.resolve().rglob("*")) if path.is_dir() else [path.resolve()]
+        files |= {str(each.relative_to(path.resolve().parent)): each for each in found}
+    return files
+
+
+def _data_files(place: str | None) -> dict[str, Path]:
+    """Nothing if the chats are not on this machine, or are too large to ship."""
+    if not place or "://" in place or StoredCandidates.at(place):
+        return {}
+    try:
+        files = {f"{_DATA}/{source.name}": Path(source.uri).expanduser() for source in sources(place)}
+    except UserError:
+        if Path(place).is_absolute():  # it may be on the cluster's disks
+            return {}
+        raise
+    return files if sum(path.stat().st_size for path in files.values()) <= _MOST_BYTES else {}
+
+
+def _places(job: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Each path's key in the job, and where to change it."""
+    yield "out", job, "out"
+    if job["data"].get("path") and job["data"]["path"].split("/")[0] != _DATA:
+        yield f"data.path (too large to ship, at over {_MOST_BYTES >> 20} MB, or a dataset)", job["data"], "path"
+    yield from (("reuse", job["reuse"], index) for index in range(len(job.get("reuse", ()))))
+    for key, section, name in (("model", job, "model"), ("reward.encoder", job.get("reward", {}), "encoder")):
+        if name in section and Path(section[name]).expanduser().is_dir():  # otherwise a hub's name
+            yield key, section, name
+
+
+@contextmanager
+def parcel(job: Job | Regeneration, source: str, extras: Sequence[Path], passed: Sequence[str]) -> Iterator[Parcel]:
+    """`passed` names environment variables for the job. Keep it open until the cluster has checked its paths."""
+    if missing := [name for name in passed if name not in os.environ]:
+        raise UserError(f"--env takes the name of a variable set here, which {missing[0].split('=')[0]} is not.")
+    given, data = job.model_dump(mode="json"), _data_files(job.data.path)
+    if isinstance(job, Regeneration):  # what is left out comes from the model's card
+        given["reward"] = job.reward.model_dump(mode="json", exclude_unset=True)
+    if data:
+        given["data"]["path"] = next(iter(data)) if Path(job.data.path or "").expanduser().is_file() else _DATA
+    own = _reward_files(job, [Path.cwd(), Path(source).resolve().parent]) | _extra_files(extras)
+    if sum(path.stat().st_size for path in own.values()) > _MOST_BYTES:
+        raise UserError(f"--with: the files are larger than the limit of {_MOST_BYTES >> 20} MB.")
+    client = {"version": version("offrl")}
+    with ExitStack() as stack:
+        for key, section, name in _places(given):
+            if "://" not in section[name] and not Path(section[name]).is_absolute():
+                section[name] = os.path.abspath(os.path.expanduser(section[name]))
+                if "witness" not in client:  # by which the driver can tell that it sees this very disk
+                    witness = stack.enter_context(tempfile.NamedTemporaryFile(dir=Path.cwd(), prefix=".offrl-"))
+                    client |= {"witness": witness.name, "relative": f"{key}: {section[name]}"}
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="offrl-")))
+        for name, path in (own | data).items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
+        (folder / JOB_FILE).write_text(yaml.safe_dump(given, sort_keys=False))
+        variables = {name: os.environ[name] for name in passed}
+        yield Parcel(folder, variables | {NAMED: ",".join(passed), SUBMISSION: json.dumps(client)}, given["out"])

@@ -1,0 +1,33 @@
+"""On a test cluster's path: notes each step and shard as it begins, and slows it so that a kill can land inside it."""
+
+import os
+import time
+
+import wrapt
+
+
+def _noting(kind, name):
+    def wrapper(real, self, arguments, options):
+        if line := name(self, *arguments):
+            with open(os.environ["LEDGER"], "a") as ledger:  # noqa: PTH123
+                ledger.write(f"{kind} {line}\n")
+        time.sleep(0.25)
+        return real(*arguments, **options)
+
+    return wrapper
+
+
+@wrapt.when_imported("offrl.training.learner")
+def _steps(module):
+    def name(learner, dialogues, rate, seed):
+        return learner.group.rank == 0 and f"{type(learner.objective).__name__}-{seed}"
+
+    wrapt.wrap_function_wrapper(module, "Learner.step", _noting("step", name))
+
+
+@wrapt.when_imported("offrl.pipeline.work")
+def _shards(module):
+    def name(worker, step, shard, folder):
+        return f"{folder.uri.rsplit('/', 1)[1]}/{shard.name}"
+
+    wrapt.wrap_function_wrapper(module, "ShardWorker._one", _noting("shard", name))
