@@ -7,3 +7,4 @@ reward: {encoder: FacebookAI/roberta-base}
 methods:
   dt: {epochs: 1, softmax_sample: 2048}
 evaluate: {top_k: 1}
+suggest: {models: []}

@@ -8,3 +8,4 @@ methods:
   tf_top: {epochs: 1, softmax_sample: 2048}
   dt: {epochs: 1, softmax_sample: 2048}
 evaluate: {top_k: 1}
+suggest: {models: []}

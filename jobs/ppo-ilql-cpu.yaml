@@ -8,3 +8,4 @@ methods:
   ilql: {epochs: 1, batch: 8, lr: 3.0e-4, top_layers: 1, polyak: 0.5, regulariser: cql, softmax_sample: 2048}
   ppo: {rounds: 3, dialogues: 32, passes: 2, batch: 4, lr: 2.0e-5, top_layers: 2}
 evaluate: {top_k: 1, rankers: [tf, ilql]}
+suggest: {models: []}

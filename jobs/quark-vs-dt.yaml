@@ -16,3 +16,4 @@ methods:
   # As many candidates as Quark ends with, all from the base model.
   dt_equal: {<<: *training, kind: dt, epochs: 3, select: reward, candidates: {count: 5}}
 evaluate: {top_k: 1}
+suggest: {models: []}

@@ -11,3 +11,4 @@ methods:
   grpo: {rounds: 2, batch: 16, samples: 2}
 evaluate: {top_k: 1}
 compute: {gpus: 1, engine: vllm}
+suggest: {models: []}

@@ -41,8 +41,8 @@ def read(path: str | os.PathLike[str], **options: Any) -> Iterator[dict[str, Any
     return (dialogue.as_dict() for _, dialogue in read_corpus(os.fspath(path), reader))
 
 
-def load(model: str | os.PathLike[str]) -> "Suggester":
-    """A model folder, ready for `.suggest(messages, k=3)`."""
+def load(model: str | os.PathLike[str], **options: Any) -> "Suggester":
+    """A model folder, ready for `.suggest(messages, k=3)`. `options` say what may be shown, as for `offrl serve`."""
     from offrl.suggestion.suggester import Suggester
 
-    return Suggester(model)
+    return Suggester(model, **options)

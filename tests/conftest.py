@@ -76,6 +76,7 @@ def toy_job(tmp_path_factory, tiny_model, tiny_encoder):
             "candidates": {"count": 3},
             "reward": {"kind": "tests.support.toy:helpful", "encoder": str(tiny_encoder), "layer": 2, "baseline": 0.5},
             "methods": {},
+            "suggest": {"models": []},
             "evaluate": {"top_k": 4, "ranked": 4, "resamples": 1000},
             **changes,
             "compute": {"runner": "in-process", "precision": "fp32", "gpus": 0, **changes.get("compute", {})},
@@ -90,7 +91,9 @@ def toy_run(tmp_path_factory, toy_job):
     import offrl
 
     out = tmp_path_factory.mktemp("toy-run")
-    offrl.run(toy_job(out, methods={"tf_top": {"lr": 2e-3}, "dt": {"lr": 3e-3, "epochs": 4}}))
+    offrl.run(
+        toy_job(out, methods={"tf_top": {"lr": 2e-3}, "dt": {"lr": 3e-3, "epochs": 4}}, suggest={"models": ["tf"]})
+    )
     return out
 
 
@@ -129,3 +132,15 @@ def stored_job(s3, toy_job, tiny_model, tiny_encoder):
         return found
 
     return job
+
+
+@pytest.fixture(scope="session")
+def support_run(tmp_path_factory, toy_job):
+    """A tiny model that has learnt the synthetic support chats, with its suggestions calibrated and evaluated."""
+    import offrl
+
+    out = tmp_path_factory.mktemp("support-run")
+    base = {"epochs": 14, "lr": 5e-3, "batch": 8, "validate_every": 14}
+    job = toy_job(out, data={"name": "synthetic"}, base=base, context={}, suggest={"evaluate": True})
+    offrl.run(job, ["reward.kind=bertclick", "reward.threshold=0.8", "data.dev_share=0.2"])
+    return out

@@ -66,8 +66,7 @@ def test_a_submitted_job_trains_on_two_nodes_and_its_results_come_from_s3(cluste
     assert results["verdict"]["text"] in (project / "got/report.html").read_text()
     on_nodes, here = (load_file(folder / "models/tf/model.safetensors") for folder in (project / "got", toy_run))
     assert torch.cosine_similarity(*(each["transformer.wte.weight"].flatten() for each in (on_nodes, here)), 0) > 0.999
-    asked = [{"role": "user", "content": "parcel late"}]
-    assert offrl.load("s3://bucket/run/models/tf_top").suggest(asked, 1)[0]["text"] == toy.GOOD
+    assert toy.first_reply("s3://bucket/run/models/tf_top") == toy.GOOD
     stored = Folder("s3://bucket/run")
     everything = log.encode() + b"".join(map(stored.read, stored.sizes()))
     assert not [key for key in (cluster.token, S3_SETTINGS["AWS_SECRET_ACCESS_KEY"]) if key.encode() in everything]

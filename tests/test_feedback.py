@@ -50,9 +50,7 @@ def test_dt_learns_what_agents_used_in_place_of_or_beside_generated_rows(toy_job
     reward = "reward.kind={tests.support.toy:helpful: 0.1}"  # so no generated or gold reply reaches the top bin
     results = offrl.run(job, [f"data.path={tmp_path / 'logs'}", reward, "evaluate.top_k=1"])
     assert any("beam" in title for title in results["seconds"]) == bool(count)
-    assert offrl.load(tmp_path / "run/models/dt").suggest([{"role": "user", "content": "parcel late"}], 1) == [
-        {"text": liked}
-    ]
+    assert toy.first_reply(tmp_path / "run/models/dt") == liked
 
 
 def test_feedback_shares_a_split_with_the_chat_of_the_same_id(tmp_path):

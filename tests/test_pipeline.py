@@ -59,7 +59,11 @@ def test_only_what_a_change_touches_runs_again(toy_copy, tmp_path):
     assert to_run(job, out, "evaluate.resamples=5000", "compute.checkpoint_seconds=1") == set()
     steps = ("generate", "score", "call")
     assert to_run(job, out, "methods.tf_all={}") == {"train tf_all", *(f"{step} tf_all on test" for step in steps)}
-    assert not {title for title in to_run(job, out, "reward.threshold=0.7") if "beam" in title or "tf on" in title}
+    assert not {
+        title
+        for title in to_run(job, out, "reward.threshold=0.7")
+        if "beam" in title or "tf on" in title or "tf's" in title
+    }
     assert "train tf" in to_run(job, out, "base.lr=0.1")
     moved = toy.write_corpus(tmp_path / "moved")
     assert to_run(job, out, f"data.path={moved}") == set()
@@ -135,9 +139,7 @@ def test_damaged_files_are_made_again(toy_copy):
     for pattern in ("stages/score-*/*.parquet", "stages/dt-*/*/model.safetensors", "models/tf/model.safetensors"):
         os.truncate(next(toy_copy.glob(pattern)), 100)
     assert offrl.run(toy_copy / "job.yaml", [f"out={toy_copy}"])["methods"] == expected
-    assert offrl.load(toy_copy / "models/tf").suggest([{"role": "user", "content": "parcel late"}], 1) == [
-        {"text": toy.USUAL}
-    ]
+    assert toy.first_reply(toy_copy / "models/tf") == toy.USUAL
 
 
 def test_seeds_repeat_the_methods_and_report_their_spread(toy_job, toy_run, tmp_path):

@@ -5,4 +5,5 @@ base: {epochs: 1, warmup: 0.03, schedule: linear, softmax_sample: 4096}
 candidates: {count: 5, share: 0.4}
 methods: {tf_top: {epochs: 1}}
 evaluate: {top_k: 1}
+suggest: {models: []}
 compute: {runner: in-process}

@@ -99,6 +99,7 @@ def ten_times() -> list[dict[str, float]]:
                 "reward": reward,
                 "methods": {"dt": {"epochs": 1}},
                 "evaluate": {"top_k": 1},
+                "suggest": {"models": []},
             }
             (folder / "job.yaml").write_text(json.dumps(job))
             usage = watched([sys.executable, "-m", "offrl", "run", folder / "job.yaml"])

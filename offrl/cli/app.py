@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from offrl.cli import cluster
+from offrl.cli import cluster, live
 from offrl.cli.arguments import (
     Baseline,
     Data,
@@ -151,30 +151,8 @@ def evaluate(
     emit(evaluate_model(Folder.at(model), data, reader_for(data, options), reward, settings, precision))
 
 
-@app.command()
-def suggest(
-    model: Model,
-    data: Data,
-    options: Options = None,
-    k: Annotated[int, typer.Option("-k", help="Suggestions for each.")] = 3,
-) -> None:
-    """Print suggestions for each dialogue's next agent turn, one line each."""
-    from offrl.corpus.batching import batches
-    from offrl.corpus.reading import read_corpus
-    from offrl.suggestion.suggester import Suggester, check_count
-
-    check_count(k)
-    if not sum(
-        1 for _ in read_corpus(data, reader_for(data, options), keep_empty=True)
-    ):  # finds bad lines before the model loads
-        raise UserError(f"{data} holds no dialogues.")
-    suggester = Suggester(model)
-    chats = (dialogue.messages for _, dialogue in read_corpus(data, reader_for(data, options), keep_empty=True))
-    for batch in batches(chats, 64):
-        for suggestions in suggester._suggest_all(batch, k):
-            emit({"suggestions": suggestions})
-
-
+for command in (live.suggest, live.serve, live.draft, live.pilot):
+    app.command()(command)
 for command in (cluster.submit, cluster.status, cluster.logs, cluster.stop, cluster.fetch, cluster.estimate):
     app.command()(command)
 

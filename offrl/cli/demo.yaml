@@ -10,3 +10,4 @@ methods:
   tf_top: {epochs: 1, softmax_sample: 2048}
   dt: {epochs: 2, lr: 3.0e-4, softmax_sample: 2048}
 evaluate: {top_k: 3}
+suggest: {models: [dt]}

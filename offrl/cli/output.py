@@ -20,6 +20,14 @@ def log_to_terminal() -> None:
     logger.setLevel(logging.INFO)
 
 
+def print_table(table: Any) -> None:
+    rows = [table.header, *table.rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print(f"\n{table.title}")
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
 def print_results(results: dict[str, Any]) -> None:
     if "shards" in results:
         print(", ".join(f"{count:,} {name}" for name, count in results["counts"].items()))
@@ -27,9 +35,5 @@ def print_results(results: dict[str, Any]) -> None:
     from offrl.evaluation.tables import headline
 
     for table in headline(results):
-        rows = [table.header, *table.rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        print(f"\n{table.title}")
-        for row in rows:
-            print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        print_table(table)
     print(f"\n{results['verdict']['text']}")

@@ -64,6 +64,13 @@ class Evaluate(Section):
     resamples: Annotated[Count, Field(ge=1000)] = 10_000
 
 
+class Suggest(Section):
+    models: tuple[str, ...] | None = None
+    turns: Count = 20_000
+    calibrate: Count = 64
+    evaluate: bool = False
+
+
 class Compute(Section):
     runner: Literal["ray", "in-process"] = "ray"
     gpus: Annotated[int, Field(ge=0, strict=True)] | None = None
@@ -101,6 +108,7 @@ class Job(Corpus):
         {"tf_all": TfAll(), "tf_top": TfTop(), "dt": Dt()}
     )
     evaluate: Evaluate = Evaluate()
+    suggest: Suggest = Suggest()
     compute: Compute = Compute()
 
     @field_validator("methods", mode="before")
@@ -133,9 +141,10 @@ class Job(Corpus):
                 raise ValueError(f"methods.{label}: give `threshold` or `quantile`, not both.")
             if isinstance(method, Quark) and not self.candidates.but(method.candidates).but(method.collect).count:
                 raise ValueError(f"methods.{label}: with no candidates, Quark needs a `collect.count`.")
-        for label in self.evaluate.rankers or ():
-            if label not in (labels := [BASE, *self.methods]):
-                raise ValueError(f"evaluate.rankers: the job has no method `{label}`. {suggestion(label, labels)}")
+        for key, listed in {"evaluate.rankers": self.evaluate.rankers, "suggest.models": self.suggest.models}.items():
+            for label in listed or ():
+                if label not in (labels := [BASE, *self.methods]):
+                    raise ValueError(f"{key}: the job has no method `{label}`. {suggestion(label, labels)}")
         if self.seeds and len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds: a seed is listed twice.")
         return self

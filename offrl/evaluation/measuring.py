@@ -53,6 +53,10 @@ class Measured:
             f"{name}@{k}": g[:, :k].max(1) for name, g in scores.items() for k in range(2, g.shape[1] + 1)
         }
 
+    def clicks_among(self, count: int) -> Values:
+        """Whether any of the first `count` candidates is a click."""
+        return np.asarray(self._scores()["bertclick"][:, :count].max(1))
+
     def picked(self) -> dict[str, Values]:
         """Of the candidate that a ranker put first; ties go to the earlier one."""
         picks = self._grid(lambda candidate: candidate.measures[RANK_SCORE]).argmax(1)

@@ -49,8 +49,51 @@ def headline(results: dict[str, Any]) -> list[Table]:
     return tables
 
 
+def _for_a_team(results: dict[str, Any]) -> list[Table]:
+    use = results["usefulness"]
+    rows = [
+        [
+            label,
+            f"{each['keystrokes_saved']['mean']:.1f}, or {each['keystrokes_saved']['mean'] / use['keystrokes']:.1%}",
+        ]
+        + [_interval(each[kind]) for kind in ("boilerplate", "substantive")]
+        for label, each in use["methods"].items()
+    ]
+    share = use["boilerplate_share"]
+    header = [
+        "",
+        "Keystrokes saved a reply",
+        f"Clicks, boilerplate ({share:.0%})",
+        f"Clicks, substantive ({1 - share:.0%})",
+    ]
+    tables = [Table("What the first suggestion would save an agent", header, rows)]
+    if shown := results["suggestions"]:
+        split, turns = next((each["split"], each["turns"]) for each in shown.values())
+        where = f"{turns:,} {split} turns" + " that also calibrated them" * (split == "dev")
+        rows = [
+            [
+                label,
+                *map(_interval, each["best_of"].values()),
+                _interval(each["over_beams"], "+"),
+                f"{each['guard_fires']['all']:.1%}",
+            ]
+            for label, each in shown.items()
+        ]
+        header = ["", "First", "Best of 2", "Best of 3", "Over greedy and 2 beams", "With a blank"]
+        tables.append(Table(f"Clicks on suggestions as served, on {where}", header, rows))
+        header = ["", *(f"{point['share']:.0%} of turns" for point in next(iter(shown.values()))["coverage"])]
+        rows = [
+            [label, *(f"{point['clicks']['mean']:.3f} from {point['confidence']:.2f}" for point in each["coverage"])]
+            for label, each in shown.items()
+        ]
+        tables.append(
+            Table("Clicks on the surest first suggestions, and the confidence that selects them", header, rows)
+        )
+    return tables
+
+
 def details(results: dict[str, Any]) -> list[Table]:
-    pairs, tables = results["pairs"], []
+    pairs, tables = results["pairs"], _for_a_team(results)
     if len(pairs) > 1:
         rows = [[one, *(_interval(pairs[one][other], "+") if one != other else "" for other in pairs)] for one in pairs]
         tables.append(Table(f"{NAMES[results['verdict']['metric']]}, row minus column", ["", *pairs], rows))

@@ -5,15 +5,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from offrl.generation.cursors import Cursor, FlatCursor, Prefill, TreeCursor
 from offrl.generation.decoding import Decoding, Prompt
+from offrl.generation.decoding_model import DecodingModel
 from offrl.generation.search import Limits, beam_search, draw, unroll
-from offrl.models.card import Card
-from offrl.models.critic import Critic
-from offrl.models.hardware import Hardware, pack_weights
-from offrl.models.language_model import LanguageModel
+from offrl.models.hardware import Hardware
 from offrl.models.memory import in_halves
 from offrl.models.network import Network, Request
 from offrl.storage.stage import stable_seed
@@ -41,39 +39,22 @@ class _Frontier:
             cursor.advance(parents, tokens)
 
 
-def _tune_for_decoding(model: LanguageModel) -> None:
-    layer = model.lm.get_output_embeddings()
-    if layer.weight.dtype != torch.float32 and not model.flat:
-        # Softmax ignores a shift, and GPT-2's logits sit near -100, where bf16 steps by 0.5.
-        layer.weight = nn.Parameter((layer.weight.float() - layer.weight.float().mean(0)).to(layer.weight.dtype))
-    if not model.flat:
-        pack_weights(model.lm)
-
-
 class TreeDecoder:
     def __init__(self, path: Path, hardware: Hardware, cache_bytes: int | None = None) -> None:
         self._hardware, self._cache_bytes = hardware, cache_bytes
         self.load_weights(path)
 
     def load_weights(self, path: Path) -> None:
-        card = Card.read(path)
-        model = LanguageModel.load(path, card.markup, self._hardware)
-        self.renderer, self._network = model.renderer, Network(model.lm, model.flat)
-        self._eta = card.guide.eta if card.guide else 0
-        self._critic = Critic.load(path, card.markup, self._hardware) if self._eta else None
-        self._models = [model, *([self._critic.model] if self._critic else [])]
-        for each in self._models:
-            _tune_for_decoding(each)
-        self._banned = torch.tensor(self.renderer.banned(model.vocabulary), device=self._hardware.device)
-        self._limits = Limits(self.renderer.end, card.markup.max_new_tokens, self._hardware.device)
+        self._model = DecodingModel.load(path, self._hardware)
+        policy, self._models = self._model.policy, self._model.trunks
+        self.renderer, self._network = policy.renderer, Network(policy.lm, policy.flat)
+        self._limits = Limits(self.renderer.end, self.renderer.markup.max_new_tokens, self._hardware.device)
 
     def logprobs(self, rows: Sequence[Row]) -> list[list[float]]:
         return [row for pack, out in self._network.over([rows], Request()) for row in pack.by_row(out["logprobs"])]
 
     def _logits(self, cursors: list[Cursor]) -> Tensor:
-        """With a critic, log π + η(Q − V), less the terms that are the same for every token."""
-        logits = cursors[0].logits()
-        return logits.add_(self._critic.q(cursors[1].hidden), alpha=self._eta) if self._critic else logits
+        return self._model.guided(cursors[0].logits(), cursors[-1].hidden)
 
     def _batches(self, prompts: Sequence[Prompt], width: int) -> Iterator[Sequence[Prompt]]:
         """Runs of prompts whose keys, values and logits fit the budget."""
@@ -105,7 +86,7 @@ class TreeDecoder:
                 for model, prefill in zip(self._models, prefills, strict=True)
             ]
             for index, reply in enumerate(
-                self._search(_Frontier(cursors, self._logits, self._banned), batch, decoding)
+                self._search(_Frontier(cursors, self._logits, self._model.banned), batch, decoding)
             ):
                 found[index // decoding.count].append(reply)
         return found
@@ -124,7 +105,7 @@ class TreeDecoder:
 
         def sample(step: int, live: Tensor) -> Tensor:
             logits = frontier.allowed().div_(decoding.temperature)
-            if self._critic:
+            if self._model.critic:
                 logits.masked_fill_(logits < logits.topk(_GUIDED_TOP).values[:, -1:], -torch.inf)
             return draw(logits, uniforms[live, step])
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 CARD = "offrl.json"
 CRITIC = "critic"
+SUGGESTIONS = "suggestions"
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Card:
     """The job's encoder and threshold, so that a later evaluation scores as the job did."""
 
     cleaning: Cleaning = field(default_factory=Cleaning)
+    confidence: dict[str, Any] | None = None
+    """The calibration of suggestions. A model that has one has a `suggestions` folder too."""
 
     def write(self, folder: "Folder | Path") -> None:
         write_versioned(folder, CARD, asdict(self))
@@ -53,4 +56,5 @@ class Card:
             guide,
             saved["reward"],
             Cleaning(**saved.get("cleaning", {})),
+            saved.get("confidence"),
         )

@@ -18,7 +18,7 @@ from offrl.pipeline.planning import Plan, Work
 from offrl.pipeline.regeneration import Regenerator
 from offrl.pipeline.run import JobSource, execute, prepared
 from offrl.pipeline.session import Session
-from offrl.pipeline.work import ShardWork, TrainWork
+from offrl.pipeline.work import IndexWork, ShardWork, TrainWork
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,13 @@ def _sampled(job: Job, out: str, dialogues: int) -> dict[str, Any]:
 _ONE_DEVICE = {"runner": "in-process", "workers": None, "actors": None, "scorers": None, "zero": None}
 
 
-def _scaled(work: Work, twin: Work) -> float:
+def _scaled(work: Work, twin: Work, turns: int) -> float:
     """The seconds of `work`, from those of the same stage in the sample."""
     facts = twin.stage.manifest()
     if isinstance(work, ShardWork):
         return float(facts["seconds"] / max(1, facts["timed_dialogues"]) * _size(work.missing()))
+    if isinstance(work, IndexWork):
+        return float(facts["seconds"] * min(work.turns, turns) / facts["turns"])
     assert isinstance(twin, TrainWork)
     settings, (epoch,) = work.settings, facts["history"]
     epochs = getattr(settings, "rounds", None) or settings.epochs
@@ -76,7 +78,11 @@ def _of_training(plan: Plan, sample: Plan) -> dict[str, float]:
         title = " ".join(word.split(".seed")[0] for word in work.stage.title.split())
         return next(each for each in sample.works if each.stage.title == title)
 
-    seconds = {work.stage.title: _scaled(work, twin(work)) for work in plan.works if not work.finished()}
+    seconds = {
+        work.stage.title: _scaled(work, twin(work), plan.splits["train"].turns)
+        for work in plan.works
+        if not work.finished()
+    }
     for label, work in plan.models.items():
         if isinstance(work.settings, Quark) and work.stage.title in seconds:  # later rounds collect as the first did
             collecting = sum(seconds.get(each.stage.title, 0) for each in plan.fed_by.get(label, []))

@@ -5,20 +5,21 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 from offrl.distributed.resources import Resources
 from offrl.distributed.runner import Runner, despite_losses
 from offrl.errors import PackTooBig
 from offrl.pipeline.planning import Plan, Work
-from offrl.pipeline.steps import Call, Generate, Rank, Recall, Retrieve, Score, Settle
-from offrl.pipeline.work import Done, ShardWork, ShardWorker, TrainWork, rule_of
+from offrl.pipeline.steps import Call, Generate, Propose, Rank, Recall, Retrieve, Score, Settle
+from offrl.pipeline.work import Done, IndexWork, ShardWork, ShardWorker, TrainWork, rule_of
 from offrl.progress import Progress
 from offrl.storage.folder import Folder
 from offrl.storage.stage import MANIFEST, POINTER
 
 log = logging.getLogger(__name__)
-_STEPS = ((Generate, Recall, Retrieve), (Score,), (Settle,), (Call,), (Rank,))
+_STEPS = ((Generate, Propose, Recall, Retrieve), (Score,), (Settle,), (Call,), (Rank,))
 
 
 def waves(plan: Plan) -> list[list[Work]]:
@@ -34,6 +35,7 @@ def waves(plan: Plan) -> list[list[Work]]:
         *by_step(plan.works[:last]),
         [work for work in trained[1:] if not work.collect],
         [work for work in trained[1:] if work.collect],
+        [work for work in plan.works if isinstance(work, IndexWork)],
         *by_step(plan.works[last:]),
     ]
     return [wave for wave in found if wave]
@@ -56,7 +58,7 @@ class Execution:
         for wave in waves(self._plan):
             pending = [work for work in wave if not work.finished()]
             for works in self._together(pending):
-                attempt = self._train if isinstance(works[0], TrainWork) else self._map
+                attempt: Any = {TrainWork: self._train, IndexWork: self._index, ShardWork: self._map}[type(works[0])]
                 despite_losses(partial(attempt, works), partial(_stored, works))
 
     def _together(self, works: list[Work]) -> list[list[Any]]:
@@ -66,7 +68,7 @@ class Execution:
             if isinstance(work, TrainWork):
                 model = work.stage if work.collect else None
             else:
-                model = work.step.tool if isinstance(work.step, Generate) else None
+                model = work.step.tool if isinstance(work, ShardWork) and isinstance(work.step, Generate) else None
             groups[model if self._resources.engine == "vllm" else None].append(work)
         return list(groups.values())
 
@@ -98,6 +100,12 @@ class Execution:
                 except PackTooBig as error:
                     log.warning("%s; training resumes from its last checkpoint", error)
                     self._budget = error.args[1]
+
+    def _index(self, works: list[IndexWork]) -> None:
+        if left := [work for work in works if not work.finished()]:
+            log.info("Indexing the logs for %d model(s)", len(left))
+            run = methodcaller("run", *self._hardware)
+            list(self._runner.pipe([(self._resources.pool, lambda: run)], left))
 
     def _map(self, works: list[ShardWork]) -> None:
         bundles: dict[Any, dict[Folder, Any]] = defaultdict(dict)

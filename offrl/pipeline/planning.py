@@ -13,15 +13,22 @@ from offrl.corpus.storing import Split
 from offrl.errors import UserError
 from offrl.generation.decoding import Decoding, top_k
 from offrl.models.sources import model_identity
-from offrl.pipeline.steps import Call, Generate, Rank, Recall, Retrieve, Score, Settle, Step
-from offrl.pipeline.work import ShardWork, TrainWork, cleaning_of, decoding_of, rule_of
+from offrl.pipeline.steps import Call, Generate, Propose, Rank, Recall, Retrieve, Score, Settle, Step
+from offrl.pipeline.work import IndexWork, ShardWork, TrainWork, cleaning_of, decoding_of, rule_of
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.functions import RewardFunction
 from offrl.storage.folder import Folder
 from offrl.storage.stage import Stage, fingerprint
 
-Work = TrainWork | ShardWork
-W = TypeVar("W", TrainWork, ShardWork)
+Work = TrainWork | IndexWork | ShardWork
+W = TypeVar("W", TrainWork, IndexWork, ShardWork)
+
+
+@dataclass(frozen=True)
+class Suggesting:
+    bank: IndexWork
+    calibration: ShardWork
+    held_out: ShardWork | None
 
 
 @dataclass
@@ -37,6 +44,7 @@ class Plan:
     models: dict[str, TrainWork] = field(default_factory=dict)
     evaluated: dict[str, ShardWork] = field(default_factory=dict)
     rankers: dict[str, ShardWork] = field(default_factory=dict)
+    suggesting: dict[str, Suggesting] = field(default_factory=dict)
     repeats: dict[str, list[str]] = field(default_factory=dict)
     """For each method, its label under each seed."""
     fed_by: dict[str, list[ShardWork]] = field(default_factory=dict)
@@ -75,13 +83,14 @@ class Planner:
             f"{name} {title}", name, identity, lambda stage: ShardWork(stage, step, source.outputs, source)
         )
 
-    def _scored(self, title: str, work: ShardWork, with_encoder: bool = True) -> ShardWork:
+    def _scored(self, title: str, work: ShardWork, with_encoder: bool = True, with_functions: bool = True) -> ShardWork:
         job, plan = self._job, self._plan
         if with_encoder:
             work = self._shards(title, Score(plan.encoder), self._encoder_key, work)
             if job.compute.precision != "fp32":
                 work = self._shards(title, Settle(plan.encoder, job.reward.threshold), [job.reward.threshold], work)
-        return self._shards(title, Call(plan.functions), [self._function_key], work) if plan.functions else work
+        called = plan.functions and with_functions
+        return self._shards(title, Call(plan.functions), [self._function_key], work) if called else work
 
     def _generated(self, title: str, model: TrainWork, decodings: tuple[Decoding, ...], split: Split) -> ShardWork:
         identity = [model.stage.key, list(map(asdict, decodings)), self._job.compute.engine]
@@ -180,6 +189,24 @@ class Planner:
             model = plan.models[label].stage
             plan.rankers[label] = self._shards(f"by {label}", Rank(model), [model.key], self._scored(title, listed))
 
+    def _suggesting(self, label: str) -> Suggesting:
+        job, plan = self._job, self._plan
+        model, train, turns = plan.models[label].stage, plan.splits["train"], job.suggest.turns
+        parts, identity = (model, self._stored(train), turns), [model.key, train.key, turns]
+        bank = self._add(f"index {label}", "index", identity, lambda stage: IndexWork(stage, *parts))
+
+        def pools(name: str, shards: list[Shard]) -> ShardWork:
+            title = f"{label}'s suggestions on {name}"
+            return self._scored(
+                title, self._shards(title, Propose(model, bank.stage), [bank.stage.key], shards), with_functions=False
+            )
+
+        dev = self._stored(plan.splits["dev"])[: -(-job.suggest.calibrate // job.data.shard_size)]
+        split = job.evaluate.split
+        return Suggesting(
+            bank, pools("dev", dev), pools(split, self._stored(plan.splits[split])) if job.suggest.evaluate else None
+        )
+
     def plan(self) -> Plan:
         job, plan = self._job, self._plan
         plan.samples = {name: plan.splits[name].sample(job.candidates.share, job.seed) for name in ("train", "dev")}
@@ -191,6 +218,8 @@ class Planner:
                 plan.models[repeat] = self._method(repeat, settings, seed)
         self._evaluation()
         self._ranking()
+        for label in [BASE, *job.methods] if job.suggest.models is None else job.suggest.models:
+            plan.suggesting[label] = self._suggesting(label)
         return plan
 
 

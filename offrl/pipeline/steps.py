@@ -82,6 +82,20 @@ class Recall(Step):
 
 
 @dataclass(frozen=True)
+class Propose(Step):
+    """The pool that `suggest` would choose from."""
+
+    model: Stage
+    bank: Stage
+
+    def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Transform:
+        from offrl.suggestion.pool import Pools, Rules
+
+        paths = [stack.enter_context(folder.on_disk()) for folder in (model_folder(self.model), self.bank.folder)]
+        return Pools(paths[0], paths[1], hardware, Rules(), hardware.spare_bytes(1 << 29)).for_every_turn
+
+
+@dataclass(frozen=True)
 class Retrieve(Step):
     baseline: str
     train: tuple[Shard, ...]

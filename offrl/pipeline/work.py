@@ -1,4 +1,4 @@
-"""The two kinds of stage: training a model, and passing shards through a step."""
+"""The kinds of stage: training a model, indexing the logs with it, and passing shards through a step."""
 
 import time
 from contextlib import ExitStack
@@ -8,7 +8,7 @@ from typing import Any
 from offrl.config.job import Candidates, Corpus, Job, Regeneration
 from offrl.corpus.cleaning import Cleaning
 from offrl.corpus.dialogue import ASSISTANT, USER
-from offrl.corpus.shards import Shard, write_candidates
+from offrl.corpus.shards import Shard, examples_of, write_candidates
 from offrl.generation.decoding import Decoding
 from offrl.pipeline.steps import Step, model_folder
 from offrl.rewards.rule import RewardRule
@@ -57,6 +57,39 @@ class TrainWork:
 
     def model(self) -> Folder:
         return model_folder(self.stage)
+
+
+@dataclass(frozen=True)
+class IndexWork:
+    """Builds the bank that a model's suggestions draw on, from the first `turns` agent turns."""
+
+    stage: Stage
+    model: Stage
+    train: list[Shard]
+    turns: int
+
+    def finished(self) -> bool:
+        return self.stage.finished()
+
+    def run(self, precision: str, use_gpu: bool) -> None:
+        from offrl.models.card import Card
+        from offrl.models.hardware import Hardware, pack_weights
+        from offrl.models.language_model import LanguageModel
+        from offrl.suggestion.bank import build_bank
+
+        dialogues, turns = [], 0
+        for dialogue in (example.dialogue for example in examples_of(self.train) if example.dialogue.agent_turns):
+            dialogues.append(dialogue)
+            if (turns := turns + len(dialogue.agent_turns)) >= self.turns:
+                break
+        with model_folder(self.model).on_disk() as source, self.stage.folder.filling() as path:
+            model = LanguageModel.load(source, Card.read(source).markup, Hardware.detect(precision, use_gpu))
+            if not model.flat:
+                pack_weights(model.lm.base_model)
+            began = time.monotonic()
+            build_bank(model, dialogues).save(path)
+            names = [each.name for each in path.glob("bank.*")]
+        self.stage.publish(names, seconds=time.monotonic() - began, turns=turns)
 
 
 @dataclass(frozen=True)

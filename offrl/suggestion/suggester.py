@@ -1,19 +1,28 @@
 """Suggestions for the next agent turn."""
 
 import os
+import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from offrl.config.data import Reading
-from offrl.corpus.dialogue import Message
+from offrl.config.loading import checked
+from offrl.config.showing import Showing
+from offrl.corpus.dialogue import USER, Message
 from offrl.corpus.formats.messages import parse_messages
 from offrl.corpus.formats.names import Reader
+from offrl.corpus.limits import checked_text
 from offrl.errors import UserError
-from offrl.generation.decoding import Decoding, Prompt
-from offrl.models.card import Card
+from offrl.models.card import SUGGESTIONS, Card
 from offrl.storage.folder import Folder
+from offrl.suggestion.choosing import BLANKS, FIRST, Calibration, covering
+
+if TYPE_CHECKING:
+    from offrl.generation.branches import Search
 
 MAX_SUGGESTIONS = 32
+MAX_TYPED = 1000
 
 
 def check_count(k: int) -> None:
@@ -21,29 +30,65 @@ def check_count(k: int) -> None:
         raise UserError(f"k must be a whole number from 1 to {MAX_SUGGESTIONS}, not {k!r}.")
 
 
+@dataclass(frozen=True)
+class Ask:
+    messages: Sequence[Message]
+    k: int = 3
+    typed: str = ""
+    conversation: str | None = None
+
+    def __post_init__(self) -> None:
+        check_count(self.k)
+        if len(checked_text(self.typed, "typed")) > MAX_TYPED:
+            raise UserError(f"typed is longer than the limit of {MAX_TYPED:,} characters.")
+
+
 class Suggester:
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        folder = Folder.at(model)
-        self._cleaning = Card.read(folder).cleaning  # a wrong folder fails before torch is imported
-        from offrl.generation.tree_decoder import TreeDecoder
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        folder, self._showing = Folder.at(model), checked(Showing, options, "")
+        card, showing = Card.read(folder), self._showing  # a wrong folder fails before torch is imported
+        self._cleaning, self._lock = card.cleaning, threading.Lock()
+        self._calibration = Calibration(**card.confidence) if card.confidence else None
+        if showing.min_confidence and not self._calibration:
+            raise UserError(f"{folder} has no confidences. Add its label to suggest.models, and run its job again.")
         from offrl.models.hardware import Hardware
+        from offrl.suggestion.pool import Pools, Rules
 
+        rules = Rules(showing.facts, showing.allow, showing.block, showing.approved)
         with folder.on_disk() as path:
-            self._policy = TreeDecoder(path, Hardware.detect())
+            bank = path / SUGGESTIONS if card.confidence else None
+            self._pools = Pools(path, bank, Hardware.detect(showing.precision), rules, showing.cache_mb << 20)
 
-    def suggest(self, messages: Sequence[Mapping[str, Any]], k: int = 3) -> list[dict[str, Any]]:
-        """Up to `k` different replies, each as `{"text": …}`. The first is the model's greedy reply."""
-        return self._suggest_all([parse_messages(messages, "messages", Reader(Reading()))], k)[0]
+    def suggest(
+        self, messages: Sequence[Mapping[str, Any]], k: int = 3, typed: str = "", conversation: str | None = None
+    ) -> list[dict[str, Any]]:
+        """Up to `k` different replies, each with its `text`, `confidence`, number of `blanks` and `cut_off`.
 
-    def _suggest_all(self, chats: Sequence[Sequence[Message]], k: int) -> list[list[dict[str, Any]]]:
-        check_count(k)
-        renderer = self._policy.renderer
-        prompts = [
-            Prompt("", renderer.prompt(renderer.contexts(self._cleaning.messages(messages))[-1])) for messages in chats
+        Each begins with `typed`. Turns that name their `conversation` are faster after its first.
+        """
+        parsed = parse_messages(messages, "messages", Reader(Reading()))
+        return self._suggest_all([Ask(parsed, k, typed, conversation)])[0]
+
+    def _suggest_all(self, asks: Sequence[Ask]) -> list[list[dict[str, Any]]]:
+        with self._lock:
+            return self._pools.finish(map(self._search, asks))
+
+    def _search(self, ask: Ask) -> "Search[list[dict[str, Any]]]":
+        messages = self._cleaning.messages(ask.messages)
+        # Without a name, the customer's first words mostly tell conversations apart. A clash only costs time.
+        key = ask.conversation or hash(next((message.content for message in messages if message.role == USER), ""))
+        pool = yield from self._pools.pool(messages, ask.k, ask.typed, key)
+        calibration = self._calibration
+        chances = [calibration.chance(c.measures) if calibration else c.measures["root_probability"] for c in pool]
+        sure = [(c, chance) for c, chance in zip(pool, chances, strict=True) if chance >= self._showing.min_confidence]
+        first = 0 if sure and sure[0][0].measures[FIRST] else None
+        chosen = covering([c.text for c, _ in sure], [chance for _, chance in sure], ask.k, first)
+        return [
+            {
+                "text": reply.text,
+                "confidence": round(chance, 2) if calibration else None,
+                "blanks": int(reply.measures[BLANKS]),
+                "cut_off": reply.cut_off,
+            }
+            for reply, chance in map(sure.__getitem__, chosen)
         ]
-        # Spare beams, since one usually repeats the greedy reply and some differ only in spacing.
-        decodings = [Decoding(), *([Decoding("beam", k + 2)] if k > 1 else [])]
-        found = (
-            dict.fromkeys(renderer.decode(ids).strip() for ids in r) for r in self._policy.generate(prompts, decodings)
-        )
-        return [[{"text": text} for text in texts if text][:k] for texts in found]

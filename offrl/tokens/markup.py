@@ -11,6 +11,7 @@ from offrl.corpus.dialogue import ASSISTANT, USER, Message
 from offrl.errors import UserError
 from offrl.tokens.tree import Ids, Row
 
+_REMEMBERED_CHARACTERS = 2000
 _START = "<_soc_>"
 _SPEAKERS = {USER: "cus", ASSISTANT: "rep", "system": "sys", "tool": "tool"}
 
@@ -67,13 +68,22 @@ class Renderer:
         self._open, self.end = map(int, self._edges[ASSISTANT])
         self.size: int = self._text.get_vocab_size()
         self._special = {index for index, token in self._text.get_added_tokens_decoder().items() if token.special}
-        self.encode = lru_cache(maxsize=4096)(self._encode)
+        self._remembered = lru_cache(maxsize=4096)(self._encode)
+
+    def encode(self, text: str) -> Ids:
+        return self._remembered(text) if len(text) <= _REMEMBERED_CHARACTERS else self._encode(text)
 
     def _encode(self, text: str) -> Ids:
         return tuple(self._text.encode(text, add_special_tokens=False).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._text.decode(list(ids), skip_special_tokens=True))
+
+    def token_texts(self) -> list[str]:
+        """What each token adds to a reply. It is decoded after another, since a leading space may be dropped."""
+        before = list(self.encode("a"))
+        texts, skipped = self._text.decode_batch([[*before, token] for token in range(self.size)]), self.decode(before)
+        return [text[len(skipped) :] for text in texts]
 
     def banned(self, rows: int) -> list[int]:
         """Ids that a reply never holds: markers other than its end, and embedding rows that the tokenizer lacks."""

@@ -26,6 +26,12 @@ def undefined(context, candidate, gold):
     return float("nan")
 
 
+def first_reply(model):
+    import offrl
+
+    return offrl.load(model).suggest([{"role": "user", "content": QUESTIONS[0]}], 1)[0]["text"]
+
+
 def write_corpus(folder, train=66, dev=11, test=11):
     folder.mkdir(exist_ok=True)
     replies = [USUAL] * 5 + [GOOD] * 3 + [BAD] * 3

@@ -73,10 +73,12 @@ class Feedback:
                 raise UserError(f"{where}: expected {', '.join(repr(self._columns[purpose]) for purpose in _NEEDED)}.")
             cells = {purpose: row.get(name) for purpose, name in self._columns.items()}
             text = self._suggestion(cells["suggestion"], where)
-            if not text.strip() or not identifier(cells["reward"]):
+            sent, judged = cell_text(cells["sent"], where), bool(text.strip() and identifier(cells["reward"]))
+            if not judged and (text.strip() or not sent.strip()):
                 self._reader.counts[f"suggestions with no {'outcome' if text.strip() else 'text'} dropped"] += 1
+            if not judged and not sent.strip():
                 continue
-            context, sent = self._context(cells["context"], where), cell_text(cells["sent"], where)
+            context = self._context(cells["context"], where)
             reply = (
                 Message(ASSISTANT, sent, {SHOWN: []})
                 if sent.strip()
@@ -85,7 +87,10 @@ class Feedback:
             name = identifier(cells["conversation"])
             key = (name, tuple((message.role, message.content) for message in context), sent)
             dialogue = turns.setdefault(key, Dialogue(name or f"{file}:{number}", (*context, reply)))
-            dialogue.messages[-1].extra[SHOWN].append({"text": text, "reward": self._reward(cells["reward"], where)})
+            if judged:
+                dialogue.messages[-1].extra[SHOWN].append(
+                    {"text": text, "reward": self._reward(cells["reward"], where)}
+                )
         seen: set[str] = set()
         for (name, _, _), dialogue in turns.items():
             # With no conversation id, an equal opening is the only sign of the same conversation.

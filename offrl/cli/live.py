@@ -1,0 +1,118 @@
+"""Commands that put suggestions in front of agents."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from offrl.cli.arguments import Data, Model, Options, emit, reader_for
+from offrl.errors import UserError
+
+Level = Annotated[float, typer.Option("--min-confidence", help="Show nothing below this chance of a click.")]
+Facts = Annotated[str, typer.Option(help="For a fact that nothing supports: blank, withhold or keep.")]
+Allow = Annotated[Path | None, typer.Option(help="Phrases whose facts need no support, one on each line.")]
+Block = Annotated[Path | None, typer.Option(help="Phrases that are never suggested, one on each line.")]
+Approved = Annotated[Path | None, typer.Option(help="Suggest only these replies, one on each line.")]
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def suggest(
+    model: Model,
+    data: Data,
+    options: Options = None,
+    k: Annotated[int, typer.Option("-k", help="Suggestions for each.")] = 3,
+    typed: Annotated[str, typer.Option(help="What the agent has typed so far.")] = "",
+    level: Level = 0.0,
+    facts: Facts = "blank",
+    allow: Allow = None,
+    block: Block = None,
+    approved: Approved = None,
+) -> None:
+    """Print suggestions for each dialogue's next agent turn, one line each."""
+    from offrl.corpus.batching import batches
+    from offrl.corpus.reading import read_corpus
+    from offrl.suggestion.suggester import Ask, Suggester
+
+    def asks() -> Any:
+        return (Ask(d.messages, k, typed) for _, d in read_corpus(data, reader_for(data, options), keep_empty=True))
+
+    if not sum(1 for _ in asks()):  # finds bad lines before the model loads
+        raise UserError(f"{data} holds no dialogues.")
+    rules = _given(min_confidence=level, facts=facts, allow=allow, block=block, approved=approved)
+    suggester = Suggester(model, cache_mb=0, **rules)
+    for batch in batches(asks(), 256):
+        for suggestions in suggester._suggest_all(batch):
+            emit({"suggestions": suggestions})
+
+
+def serve(
+    model: Model,
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    host: Annotated[str, typer.Option(help="Any address but loopback needs a token in OFFRL_TOKEN.")] = "127.0.0.1",
+    compare: Annotated[str | None, typer.Option(metavar="MODEL", help="A second model to serve beside it.")] = None,
+    log: Annotated[Path | None, typer.Option(help="Store feedback, with its chat text, in this .jsonl file.")] = None,
+    pilot: Annotated[float, typer.Option(min=0, max=1, help="The share of conversations to withhold from.")] = 0.0,
+    level: Level = 0.0,
+    facts: Facts = "blank",
+    allow: Allow = None,
+    block: Block = None,
+    approved: Approved = None,
+    capacity: Annotated[int, typer.Option(min=1, help="Requests in hand before others get 429.")] = 64,
+    cache_mb: Annotated[int, typer.Option(min=0, help="For each model's cache of conversations.")] = 1024,
+    precision: Annotated[str, typer.Option(help="fp32, bf16 or auto.")] = "fp32",
+) -> None:
+    """Serve suggestions over HTTP, with a page to try them on."""
+    from offrl.serving import server
+
+    rules = _given(min_confidence=level, facts=facts, allow=allow, block=block, approved=approved)
+    service = server.Service(host, port, log, pilot, capacity)
+    server.serve([model, *filter(None, [compare])], service, rules | {"cache_mb": cache_mb, "precision": precision})
+
+
+class Listing(StrEnum):
+    approved = "approved"
+    allow = "allow"
+
+
+def draft(
+    listing: Annotated[Listing, typer.Argument(metavar="approved|allow", help="Which list to draft.")],
+    data: Data,
+    options: Options = None,
+    count: Annotated[int, typer.Option(min=1, help="The most lines to print.")] = 200,
+) -> None:
+    """Print a list from the logs, commonest first, for a person to check and pass to --approved or --allow."""
+    from offrl.config.loading import load_corpus
+    from offrl.corpus.splits import Splitter
+    from offrl.pipeline.work import cleaning_of
+    from offrl.suggestion.facts import drafted_guard
+    from offrl.suggestion.recurring import recurring_replies
+
+    corpus = load_corpus(data, options or ())
+
+    def dialogues() -> Any:
+        return (dialogue for _, dialogue in Splitter(corpus.data, cleaning_of(corpus)))
+
+    guard = drafted_guard(dialogues())
+    lines = list(guard.allowed)
+    if listing == Listing.approved:  # a reply with a name or an amount in it suits only some customers
+        lines = [text for text in recurring_replies(dialogues()) if not guard.checker([]).blanked(text)[1]]
+        if not lines:
+            raise UserError(f"No reply in {data} recurs in three dialogues.")
+    for line in lines[:count]:
+        print("".join(filter(str.isprintable, line)))
+
+
+def pilot(
+    log: Annotated[str, typer.Argument(metavar="LOG", help="A feedback log, or a folder of them.")],
+    as_json: Annotated[bool, typer.Option("--json")] = False,
+) -> None:
+    """Compare the conversations that got suggestions with those that did not."""
+    from offrl.cli.output import print_table
+    from offrl.serving.pilot import compare_groups, pilot_table
+
+    found = compare_groups(log)
+    emit(found) if as_json else print_table(pilot_table(found))

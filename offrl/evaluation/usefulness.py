@@ -1,0 +1,108 @@
+"""What suggestions are worth to a team: typing saved, clicks on replies of substance, and how far to trust them."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from typing import Any
+
+import numpy as np
+
+from offrl.corpus.dialogue import Candidate, Example
+from offrl.evaluation.measuring import Measured
+from offrl.evaluation.statistics import Bootstrap, Interval, Values
+from offrl.suggestion.choosing import BLANKS, FIRST, Calibration, covering
+from offrl.suggestion.wording import plainly
+
+SHOWN = 3
+_COVERAGES = (1.0, 0.75, 0.5, 0.25, 0.1)
+_BANDS = (0, 0.1, 0.2, 0.4, 0.6, 1)
+
+
+def keystrokes_saved(suggestion: str, sent: str) -> int:
+    """Typing `sent`, less one click, a key to remove each wrong run of words, and typing those that are missing."""
+    offered, wanted = suggestion.split(), sent.split()
+    edits = [edit for edit in SequenceMatcher(None, offered, wanted, False).get_opcodes() if edit[0] != "equal"]
+    cost = 1 + sum(
+        (end > start) + sum(len(word) + 1 for word in wanted[low:high]) for _, start, end, low, high in edits
+    )
+    return max(0, len(" ".join(wanted)) - cost)
+
+
+def _among(owners: Sequence[int], values: Values, chosen: Any, resampling: tuple[int, int]) -> Interval | None:
+    if not len(values[chosen]):
+        return None
+    return Bootstrap(np.array(owners)[chosen].tolist(), *resampling).intervals({"": values[chosen]})[""]
+
+
+def usefulness(methods: dict[str, Measured], stock: Collection[str], resampling: tuple[int, int]) -> dict[str, Any]:
+    """For each method's first reply. A gold reply is boilerplate if it is among `stock`."""
+    first = next(iter(methods.values()))
+    plain, owners = set(map(plainly, stock)), first.dialogue_of_turn
+    boilerplate = np.array([plainly(gold) in plain for gold in first.gold])
+    typed, found = float(np.mean([len(" ".join(gold.split())) for gold in first.gold])), {}
+    for label, measured in methods.items():
+        clicks = np.array([(turn[0].bertscore or 0) > measured.rule.threshold for turn in measured.candidates], float)
+        saved = clicks * [keystrokes_saved(*pair) for pair in zip(measured.replies, measured.gold, strict=True)]
+        found[label] = {
+            "keystrokes_saved": _among(owners, saved, slice(None), resampling),
+            "boilerplate": _among(owners, clicks, boilerplate, resampling),
+            "substantive": _among(owners, clicks, ~boilerplate, resampling),
+        }
+    return {"keystrokes": typed, "boilerplate_share": float(boilerplate.mean()), "methods": found}
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """A model's scored pool for each turn of a split."""
+
+    owners: list[int]
+    pools: list[list[Candidate]]
+    threshold: float
+
+    @classmethod
+    def of(cls, examples: Iterable[Example], threshold: float) -> "Pooled":
+        turns = [(index, pool) for index, example in enumerate(examples) for pool in example.generated()]
+        return cls([index for index, _ in turns], [pool for _, pool in turns], threshold)
+
+    def _click(self, reply: Candidate) -> bool:
+        return (reply.bertscore or 0) > self.threshold
+
+    def calibration(self) -> Calibration:
+        replies = [reply for pool in self.pools for reply in pool]
+        return Calibration.fit([reply.measures for reply in replies], list(map(self._click, replies)))
+
+    def _shown(self, pool: list[Candidate], calibration: Calibration) -> list[tuple[float, bool, float]]:
+        chances = [calibration.chance(reply.measures) for reply in pool]
+        chosen = covering(
+            [reply.text for reply in pool], chances, SHOWN, 0 if pool and pool[0].measures[FIRST] else None
+        )
+        found = [(chances[index], self._click(pool[index]), pool[index].measures[BLANKS]) for index in chosen]
+        return found + [(0.0, False, 0.0)] * (SHOWN - len(found))
+
+    def summary(self, calibration: Calibration, paper: Values | None, resampling: tuple[int, int]) -> dict[str, Any]:
+        """`paper` says for each turn whether the greedy reply or one of two beams was clicked."""
+        chances, clicks, blanks = np.array([self._shown(pool, calibration) for pool in self.pools]).transpose(2, 0, 1)
+        bootstrap, surest = Bootstrap(self.owners, *resampling), np.argsort(-chances[:, 0], kind="stable")
+        best = {str(k): clicks[:, :k].max(1) for k in range(1, SHOWN + 1)}
+        tops = [surest[: max(1, round(share * len(surest)))] for share in _COVERAGES]
+        bands = np.digitize(chances, _BANDS[1:-1])
+        return {
+            "turns": len(self.pools),
+            "best_of": bootstrap.intervals(best),
+            "over_beams": None if paper is None else bootstrap.differences({"": best[str(SHOWN)]}, {"": paper})[""],
+            "coverage": [
+                {"share": share, "confidence": float(chances[top, 0].min())}
+                | {"clicks": _among(self.owners, clicks[:, 0], top, resampling)}
+                for share, top in zip(_COVERAGES, tops, strict=True)
+            ],
+            "calibration": [
+                {
+                    "suggestions": int(inside.sum()),
+                    "confidence": chances[inside].mean(),
+                    "clicks": clicks[inside].mean(),
+                }
+                for band in range(len(_BANDS))
+                if (inside := (bands == band) & (chances > 0)).any()
+            ],
+            "guard_fires": {"first": float((blanks[:, 0] > 0).mean()), "all": float((blanks > 0).mean())},
+        }

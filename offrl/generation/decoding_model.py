@@ -1,0 +1,47 @@
+"""A model folder made ready to decode with: its policy, and the critic that guides it if it has one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from offrl.models.card import Card
+from offrl.models.critic import Critic
+from offrl.models.hardware import Hardware, pack_weights
+from offrl.models.language_model import LanguageModel
+
+
+def _tune(model: LanguageModel) -> None:
+    layer = model.lm.get_output_embeddings()
+    if layer.weight.dtype != torch.float32:
+        # Softmax ignores a shift, and GPT-2's logits sit near -100, where bf16 steps by 0.5.
+        layer.weight = nn.Parameter((layer.weight.float() - layer.weight.float().mean(0)).to(layer.weight.dtype))
+    pack_weights(model.lm)
+
+
+@dataclass(frozen=True)
+class DecodingModel:
+    policy: LanguageModel
+    critic: Critic | None
+    eta: float
+    banned: Tensor
+
+    @classmethod
+    def load(cls, path: Path, hardware: Hardware) -> "DecodingModel":
+        card = Card.read(path)
+        policy, eta = LanguageModel.load(path, card.markup, hardware), card.guide.eta if card.guide else 0
+        banned = torch.tensor(policy.renderer.banned(policy.vocabulary), device=hardware.device)
+        loaded = cls(policy, Critic.load(path, card.markup, hardware) if eta else None, eta, banned)
+        for trunk in (trunk for trunk in loaded.trunks if not trunk.flat):
+            _tune(trunk)
+        return loaded
+
+    @property
+    def trunks(self) -> list[LanguageModel]:
+        """The policy, then any critic."""
+        return [self.policy, *([self.critic.model] if self.critic else [])]
+
+    def guided(self, logits: Tensor, last_hidden: Tensor) -> Tensor:
+        """With a critic, log π + η(Q − V), less the terms that are the same for every token."""
+        return logits.add_(self.critic.q(last_hidden), alpha=self.eta) if self.critic else logits

@@ -1,0 +1,1 @@
+"""The HTTP app, its batching, and the log of what agents did."""

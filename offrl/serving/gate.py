@@ -1,0 +1,60 @@
+"""What is checked before a request's body is read: its token, its host and its size."""
+
+import hmac
+import ipaddress
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+MOST_BYTES = 256 << 10
+_OPEN = ("/", "/health")
+_TOO_LARGE = f"The request is larger than the limit of {MOST_BYTES >> 10} KB."
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False
+
+
+@dataclass
+class Gate:
+    app: ASGIApp
+    token: str | None
+    count: Callable[[str, int], None]
+
+    def _fault(self, path: str, headers: Headers) -> tuple[int, str] | None:
+        # Otherwise any web page could reach this server, through a name of its own that points at loopback.
+        if not self.token and not is_loopback(re.sub(r":\d+$", "", headers.get("host", "localhost"))):
+            return 403, "Without a token, this server answers only to localhost."
+        given = headers.get("authorization", "").encode("latin-1")
+        if self.token and path not in _OPEN and not hmac.compare_digest(given, f"Bearer {self.token}".encode()):
+            return 401, "Send the server's token as `Authorization: Bearer TOKEN`."
+        return (413, _TOO_LARGE) if int(headers.get("content-length", 0)) > MOST_BYTES else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        received = 0
+
+        async def bounded() -> Any:
+            nonlocal received
+            message = await receive()
+            if (received := received + len(message.get("body", b""))) > MOST_BYTES:
+                raise HTTPException(413, _TOO_LARGE)
+            return message
+
+        async def counted(message: Any) -> None:
+            if message["type"] == "http.response.start":
+                self.count(scope["path"], message["status"])
+            await send(message)
+
+        fault = self._fault(scope["path"], Headers(scope=scope))
+        return await (JSONResponse({"detail": fault[1]}, fault[0]) if fault else self.app)(scope, bounded, counted)

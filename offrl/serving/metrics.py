@@ -1,0 +1,32 @@
+"""The server's Prometheus metrics. None holds any chat text."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from offrl.serving.batcher import Batcher
+
+_ROUTES = ("/suggest", "/feedback")
+
+
+class Metrics:
+    def __init__(self, batcher: Batcher) -> None:
+        self._batcher, self.registry = batcher, CollectorRegistry()
+        self._requests = Counter("offrl_requests", "Requests.", ["route", "status"], registry=self.registry)
+        self.feedback = Counter("offrl_feedback", "Turns with feedback.", ["outcome"], registry=self.registry)
+        self.latency = Histogram("offrl_suggest_seconds", "Time to suggest.", registry=self.registry)
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def count(self, path: str, status: int) -> None:
+        self._requests.labels(path if path in _ROUTES else "other", status).inc()
+
+    def collect(self) -> Iterator[Any]:
+        batcher, caches = self._batcher, [model._pools.cache for model in self._batcher.models.values()]
+        yield CounterMetricFamily("offrl_passes", "Passes of a model.", batcher.passes)
+        yield CounterMetricFamily("offrl_batched_requests", "Requests, summed over passes.", batcher.batched)
+        yield CounterMetricFamily("offrl_cached_tokens", "Prompt tokens reused.", sum(c.reused for c in caches))
+        yield CounterMetricFamily("offrl_read_tokens", "Prompt tokens computed.", sum(c.read for c in caches))
+        yield GaugeMetricFamily("offrl_cache_bytes", "Keys and values kept.", sum(c.bytes for c in caches))

@@ -1,0 +1,65 @@
+"""From a pool of replies to the few that are shown: each one's chance of a click, and a list that covers most."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from offrl.suggestion.wording import likeness
+
+FIRST, BLANKS = "first", "blanks"
+_FLOOR = -40.0
+_UNRELATED, _EQUIVALENT = 0.1, 0.6
+"""Between these likenesses, two replies go from never to always winning the same clicks."""
+
+
+def signs(logprob: float, length: int, agreement: tuple[float, float], recurrences: int) -> dict[str, float]:
+    """What is known about a reply before it is shown. None depends on the other replies, so nor does its confidence."""
+    return {
+        "logprob": max(_FLOOR, logprob),
+        "root_probability": math.exp(logprob / 4),
+        "token_probability": math.exp(logprob / length),
+        "log_length": math.log(length),
+        "near_agreement": math.log(0.02 + agreement[0]),
+        "wide_agreement": math.log(0.02 + agreement[1]),
+        "recurrences": math.log1p(recurrences),
+    }
+
+
+SIGNS = (*signs(0, 1, (0, 0), 0), FIRST, BLANKS)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A logistic regression of clicks on the signs."""
+
+    weights: dict[str, float]
+    bias: float
+
+    @classmethod
+    def fit(cls, replies: Sequence[Mapping[str, float]], clicks: Sequence[bool]) -> "Calibration":
+        from sklearn.linear_model import LogisticRegression
+
+        if len(set(clicks)) < 2:
+            return cls({}, math.log((sum(clicks) + 0.5) / (len(clicks) - sum(clicks) + 0.5)))
+        table = np.array([[reply[name] for name in SIGNS] for reply in replies])
+        centre, spread = table.mean(0), table.std(0) + 1e-3
+        fitted = LogisticRegression(max_iter=1000).fit((table - centre) / spread, clicks)
+        weights = fitted.coef_[0] / spread
+        return cls(dict(zip(SIGNS, weights.tolist(), strict=True)), float(fitted.intercept_[0] - weights @ centre))
+
+    def chance(self, reply: Mapping[str, float]) -> float:
+        return (1 + math.tanh((self.bias + sum(weight * reply[name] for name, weight in self.weights.items())) / 2)) / 2
+
+
+def covering(texts: Sequence[str], chances: Sequence[float], count: int, first: int | None = None) -> list[int]:
+    """Each next reply is the one likeliest to be clicked when those before it are not."""
+    gains, chosen = dict(enumerate(chances)), list[int]()
+    while gains and len(chosen) < count:
+        chosen.append(first if first is not None and not chosen else max(gains, key=gains.__getitem__))
+        del gains[chosen[-1]]
+        for index in gains:
+            shared = (likeness(texts[index], texts[chosen[-1]]) - _UNRELATED) / (_EQUIVALENT - _UNRELATED)
+            gains[index] *= 1 - min(0.99, max(0.0, shared))
+    return chosen

@@ -1,0 +1,132 @@
+"""The searches that a request runs on its prompt: greedy replies, other openings, and given replies."""
+
+import heapq
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice, takewhile
+
+from offrl.generation.branches import Branches, Search, Visit, together
+from offrl.tokens.markup import Renderer
+from offrl.tokens.tree import Ids
+
+_NODE_COST = 0.04
+"""Of one more node, as a share of a pass. A draft is worth checking if it is likelier than that to save a pass."""
+_LOOKAHEAD = 4
+Drafts = Callable[[Ids, float, int], list[Ids]]
+
+
+@dataclass(frozen=True)
+class Reply:
+    tokens: Ids
+    logprob: float = 0.0
+    owed: str = ""
+    """Typed text that its next tokens must spell."""
+
+
+class Spellings:
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+
+    @cached_property
+    def texts(self) -> list[str]:
+        return self._renderer.token_texts()
+
+    @cached_property
+    def _sorted(self) -> list[tuple[str, int]]:
+        return sorted((text, token) for token, text in enumerate(self.texts) if text and "\ufffd" not in text)
+
+    def _from(self, text: str, fits: Callable[[str], bool]) -> list[int]:
+        after = islice(self._sorted, bisect_left(self._sorted, (text, -1)), None)
+        return [token for _, token in takewhile(lambda entry: fits(entry[0]), after)]
+
+    def matching(self, owed: str) -> list[int]:
+        """The tokens that begin with `owed`, or that it begins with."""
+        shorter = (token for size in range(1, len(owed)) for token in self._from(owed[:size], owed[:size].__eq__))
+        return [*self._from(owed, lambda text: text.startswith(owed)), *shorter]
+
+    def begun(self, typed: str) -> Reply:
+        """A half-typed word splits into other tokens than the whole would, so the last word is spelt again."""
+        tokens = self._renderer.encode(typed)
+        kept = len(tokens)
+        while kept and len(tokens) - kept < 4 and "\ufffd" not in (text := self.texts[tokens[kept - 1]]):
+            kept -= 1
+            if not text[:1].isalnum():
+                break
+        return Reply(tokens[:kept], owed="".join(self.texts[token] for token in tokens[kept:]))
+
+
+@dataclass(frozen=True)
+class Searches:
+    branches: Branches
+    spellings: Spellings
+    drafts: Drafts
+    end: int
+    limit: int
+
+    def _choices(self, reply: Reply, count: int) -> Search[list[Reply]]:
+        (row,) = yield Visit(self.branches, [reply.tokens])
+        allowed = self.spellings.matching(reply.owed) if reply.owed else range(len(row))
+        values, places = (row[list(allowed)] if reply.owed else row).topk(min(count, len(allowed)))
+        return [
+            Reply((*reply.tokens, allowed[place]), reply.logprob + value, self._left(reply.owed, allowed[place]))
+            for value, place in zip(values.tolist(), places.tolist(), strict=True)
+            if value > -float("inf")
+        ]
+
+    def _left(self, owed: str, token: int) -> str:
+        return owed[len(self.spellings.texts[token]) :] if owed else ""
+
+    def _spelt(self, reply: Reply) -> Search[Reply | None]:
+        while reply.owed:
+            if not (choices := (yield from self._choices(reply, 1))):
+                return None
+            (reply,) = choices
+        return reply
+
+    def greedy(self, start: Reply) -> Search[Reply | None]:
+        """Drafts are checked in the same pass as the next token, so they change how soon it ends and nothing else."""
+        if (reply := (yield from self._spelt(start))) is None:
+            return None
+        path, logprob = reply.tokens, reply.logprob
+        while path[-1:] != (self.end,) and len(path) < self.limit:
+            paths = [path, *self.drafts(path, _NODE_COST * self.branches.crowd, self.limit)]
+            values, tokens = (yield Visit(self.branches, paths)).max(1)
+            best = dict(zip(paths, zip(values.tolist(), tokens.tolist(), strict=True), strict=True))
+            while path in best:
+                path, logprob = (*path, best[path][1]), logprob + best[path][0]
+        return Reply(path, logprob)
+
+    def forks(self, start: Reply, count: int) -> Search[list[Reply]]:
+        """The greedy reply after each of the next likeliest tokens but the first."""
+        choices = yield from self._choices(start, count + 1)
+        if start.owed and choices and len(choices) <= count and (spelt := (yield from self._spelt(choices[0]))):
+            choices += (yield from self._choices(spelt, count + 2 - len(choices)))[1:]
+        found = yield from together([self.greedy(choice) for choice in choices[1:]])
+        return [reply for reply in found if reply]
+
+    def likeliest(self, replies: Sequence[Ids], count: int) -> Search[list[Reply]]:
+        """Exactly the `count` likeliest of `replies`. A prefix bounds what follows, so most are never read through."""
+        children: dict[Ids, set[int]] = defaultdict(set)
+        for reply in replies:
+            for depth, token in enumerate(reply):
+                children[reply[:depth]].add(token)
+        known: dict[Ids, float] = {(): 0.0}
+        depths = dict.fromkeys(replies, 0)
+        ahead = _LOOKAHEAD if len(depths) > count else max(map(len, replies), default=0)
+        while True:
+            best = heapq.nlargest(count, depths, key=lambda reply: known[reply[: depths[reply]]])
+            paths = {r[:depth] for r in best for depth in range(depths[r], min(len(r), depths[r] + ahead))}
+            if not paths:
+                return [Reply(reply, known[reply]) for reply in best]
+            rows = yield Visit(self.branches, ordered := sorted(paths), 0)
+            for path, row in zip(ordered, rows, strict=True):
+                tokens = list(children[path])
+                known |= {
+                    (*path, t): known[path] + value for t, value in zip(tokens, row[tokens].tolist(), strict=True)
+                }
+            for reply in depths:
+                while depths[reply] < len(reply) and reply[: depths[reply] + 1] in known:
+                    depths[reply] += 1

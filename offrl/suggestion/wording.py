@@ -1,0 +1,28 @@
+"""How alike two replies are in their words. It is a cheap stand-in for BERTScore."""
+
+import re
+from functools import lru_cache
+from itertools import pairwise
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\w+(?:'\w+)?", text.casefold().replace("’", "'"))
+
+
+def plainly(text: str) -> str:
+    """Equal for replies that differ only in letter case, spacing or punctuation."""
+    return " ".join(words(text)) or text.strip()
+
+
+def pieces(text: str) -> frozenset[str]:
+    found = words(text) or [text.strip()]
+    return frozenset([*found, *map(" ".join, pairwise(found))])
+
+
+_remembered = lru_cache(4096)(pieces)
+
+
+def likeness(one: str, other: str) -> float:
+    """The Dice overlap of their words and word pairs, from 0 to 1."""
+    first, second = _remembered(one), _remembered(other)
+    return 2 * len(first & second) / (len(first) + len(second))
