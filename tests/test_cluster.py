@@ -98,8 +98,8 @@ def test_a_wrong_token_is_refused(cluster, project, token, message):
 def test_what_cannot_work_is_refused_before_it_starts(cluster, project, tiny_model):
     model = shutil.copytree(tiny_model(), cluster.private / "model")
     for change, message in [
-        (f"out={cluster.private}/run", f"out: node 127.0.0.1 cannot see {cluster.private}/run"),
-        (f"model={model}", f"model: node 127.0.0.1 cannot see {model}"),
+        (f"out={cluster.private}/run", f"cannot see {cluster.private}/run"),
+        (f"model={model}", f"cannot see {model}"),
         ("compute.gpus=1", "asks for 1 GPU(s), but there are 0"),
     ]:
         status, out, error = cluster.ask("submit", "job.yaml", "out=s3://bucket/no", change, "--detach", cwd=project)

@@ -1,5 +1,6 @@
 """The files in cluster/. `make lint` covers the Dockerfile and the SLURM script."""
 
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -35,7 +36,7 @@ def test_the_vm_launcher_file_fits_rays_schema():
     import jsonschema
     import ray
 
-    schema = yaml.safe_load(Path(ray.__file__).with_name("autoscaler").joinpath("ray-schema.json").read_text())
+    schema = json.loads(Path(ray.__file__).with_name("autoscaler").joinpath("ray-schema.json").read_text())
     jsonschema.validate(config := load("vm-launcher.yaml"), schema)
     assert config["head_node_type"] in config["available_node_types"]
 

@@ -7,7 +7,7 @@ from offrl.suggestion.recurring import recurring_replies
 from tests.support.tiny import chat
 
 CHAT = ["I'm maria lopez, order 88120-4, 12 Elm Street. I paid $1,200.00 seven days ago. maria@mail.org"]
-ORDINARY = frozenset(["please", "okay", "sure", "you", "thanks", "again", "correct", "gold"])
+ORDINARY = frozenset(["please", "okay", "sure", "you", "thanks", "again", "course", "right", "one", "moment", "gold"])
 GUARD = Guard(["within 30 days", "help.example.com/returns"], ORDINARY)
 
 
@@ -31,8 +31,7 @@ GUARD = Guard(["within 30 days", "help.example.com/returns"], ORDINARY)
     ],
 )
 def test_a_fact_that_nothing_supports_becomes_a_blank(reply, shown):
-    guard = Guard(GUARD.allowed, ORDINARY | {"course"})
-    assert guard.checker(CHAT).blanked(reply) == (shown, shown.count("____"))
+    assert GUARD.checker(CHAT).blanked(reply) == (shown, shown.count("____"))
 
 
 @pytest.mark.parametrize(
@@ -43,6 +42,7 @@ def test_a_fact_that_nothing_supports_becomes_a_blank(reply, shown):
         "Return it WITHIN  30 days, via help.example.com/returns.",
         "Okay, one moment, please. I'll check that I have your Gold ID.",
         "Thanks again!",
+        "When was the code issued?",
     ],
 )
 def test_what_the_chat_or_the_allow_list_holds_is_kept(reply):

@@ -162,8 +162,9 @@ def test_invented_facts_are_blanked_or_withheld_and_blocked_phrases_never_shown(
     assert not [text for text in shown() if "X7" in text]
     assert not any(shown(facts="withhold").values())
     assert [text for text in shown(allow=[f"code {n}X7" for n in range(99)]) if "X7" in text]
-    found = texts(offrl.load(folder, block=["ORDER number"]).suggest(BROKEN, 1))
-    assert (len(found), "order number" in found[0]) == (1, False)
+    opening = " ".join(offrl.load(folder).suggest(BROKEN, 1)[0]["text"].split()[:2])
+    (found,) = texts(offrl.load(folder, block=[opening.upper()]).suggest(BROKEN, 1))
+    assert opening not in found
 
 
 def test_approved_mode_shows_only_the_list_and_finds_its_likeliest(folder, support_run, tmp_path):

@@ -151,9 +151,7 @@ def evaluate(
     emit(evaluate_model(Folder.at(model), data, reader_for(data, options), reward, settings, precision))
 
 
-for command in (live.suggest, live.serve, live.draft, live.pilot):
-    app.command()(command)
-for command in (cluster.submit, cluster.status, cluster.logs, cluster.stop, cluster.fetch, cluster.estimate):
+for command in (*live.COMMANDS, *cluster.COMMANDS):
     app.command()(command)
 
 

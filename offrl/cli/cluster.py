@@ -129,3 +129,6 @@ def fetch(
         raise UserError("That job was not submitted by offrl.")
     labels = copy(Folder.at(run), Folder.at(to), model if models else [])
     log.info("Copied the report and %d model(s) to %s", len(labels), to)
+
+
+COMMANDS: list[Any] = [submit, status, logs, stop, fetch, estimate]

@@ -116,3 +116,6 @@ def pilot(
 
     found = compare_groups(log)
     emit(found) if as_json else print_table(pilot_table(found))
+
+
+COMMANDS: list[Any] = [suggest, serve, draft, pilot]

@@ -3,10 +3,12 @@
 import json
 import logging
 import os
+import shutil
 import signal
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -28,13 +30,14 @@ _UNLIMITED = 100_000
 
 @contextmanager
 def joined() -> Iterator[None]:
-    with patch.dict(os.environ, JOB_SETTINGS | os.environ):
-        try:
-            with keeping_handler(signal.SIGTERM):
-                ray.init(log_to_driver=False, logging_level=logging.ERROR)
-            yield
-        finally:
-            ray.shutdown()
+    with patch.dict(os.environ, JOB_SETTINGS | os.environ), ExitStack() as stack:
+        if SUBMISSION in os.environ:  # nodes on one host each delete and unpack the shipped folder anew
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="offrl-"))
+            os.chdir(shutil.copytree(Path.cwd(), Path(scratch, "job")))
+        stack.callback(ray.shutdown)
+        with keeping_handler(signal.SIGTERM):
+            ray.init(log_to_driver=False, logging_level=logging.ERROR)
+        yield
 
 
 def _workers() -> list[dict[str, Any]]:
@@ -91,8 +94,8 @@ def check_nodes(out: Folder, models: dict[str, tuple[Folder, str]]) -> None:
         if not places:
             log.info("Waiting for the autoscaler to start a node")
         asked = [look.options(num_cpus=0, scheduling_strategy=place).remote(files) for place in places]
-        _, ours, faults = _look(files)
-        for address, theirs, unseen in [("the driver's", ours, faults), *ray.get(asked or [look.remote(files)])]:
+        head, ours, faults = _look(files)
+        for address, theirs, unseen in [(head, ours, faults), *ray.get(asked or [look.remote(files)])]:
             for name in (name for name in _PINNED if ours[name] != theirs[name]):
                 raise UserError(f"Node {address} has {name} {theirs[name]}, and the head has {ours[name]}.")
             for key, reason in unseen.items():

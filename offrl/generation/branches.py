@@ -43,7 +43,7 @@ class Branches:
     def grow(self, paths: Sequence[Ids]) -> "_Growth":
         length, start = len(self.prompt), self.used
         tokens, positions = list(self.prompt[start:]), list(range(start, length))
-        new = {(): len(tokens) - 1} if tokens else {}
+        new: dict[Ids, int] = {(): len(tokens) - 1} if tokens else {}
         self.slots.setdefault((), [])
         for path in paths:
             for prefix in (path[:depth] for depth in range(1, len(path) + 1)) if path not in self.slots else ():

@@ -10,6 +10,7 @@ from offrl.models.card import Card
 from offrl.models.critic import Critic
 from offrl.models.hardware import Hardware, pack_weights
 from offrl.models.language_model import LanguageModel
+from offrl.models.network import Network
 
 
 def _tune(model: LanguageModel) -> None:
@@ -26,13 +27,16 @@ class DecodingModel:
     critic: Critic | None
     eta: float
     banned: Tensor
+    network: Network
+    """For log-probabilities. It takes the output layer's weights before they are packed."""
 
     @classmethod
     def load(cls, path: Path, hardware: Hardware) -> "DecodingModel":
         card = Card.read(path)
         policy, eta = LanguageModel.load(path, card.markup, hardware), card.guide.eta if card.guide else 0
         banned = torch.tensor(policy.renderer.banned(policy.vocabulary), device=hardware.device)
-        loaded = cls(policy, Critic.load(path, card.markup, hardware) if eta else None, eta, banned)
+        critic = Critic.load(path, card.markup, hardware) if eta else None
+        loaded = cls(policy, critic, eta, banned, Network(policy.lm, policy.flat))
         for trunk in (trunk for trunk in loaded.trunks if not trunk.flat):
             _tune(trunk)
         return loaded

@@ -13,7 +13,7 @@ from offrl.generation.decoding_model import DecodingModel
 from offrl.generation.search import Limits, beam_search, draw, unroll
 from offrl.models.hardware import Hardware
 from offrl.models.memory import in_halves
-from offrl.models.network import Network, Request
+from offrl.models.network import Request
 from offrl.storage.stage import stable_seed
 from offrl.tokens.tree import Ids, Row, shared_length
 
@@ -46,8 +46,8 @@ class TreeDecoder:
 
     def load_weights(self, path: Path) -> None:
         self._model = DecodingModel.load(path, self._hardware)
-        policy, self._models = self._model.policy, self._model.trunks
-        self.renderer, self._network = policy.renderer, Network(policy.lm, policy.flat)
+        self._models = self._model.trunks
+        self.renderer, self._network = self._model.policy.renderer, self._model.network
         self._limits = Limits(self.renderer.end, self.renderer.markup.max_new_tokens, self._hardware.device)
 
     def logprobs(self, rows: Sequence[Row]) -> list[list[float]]:

@@ -9,7 +9,8 @@ import torch
 from offrl.errors import UserError
 
 log = logging.getLogger(__name__)
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 _CPU_TOKENS = 2048
 """Products are no faster beyond this."""
 _GPU_TOKENS = (512, 32768)

@@ -41,7 +41,7 @@ def _size(shards: Sequence[Any]) -> int:
 
 
 def _sampled(job: Job, out: str, dialogues: int) -> dict[str, Any]:
-    small = job.model_dump(mode="json") | {"out": out, "reuse": [], "seeds": None}
+    small: dict[str, Any] = job.model_dump(mode="json") | {"out": out, "reuse": [], "seeds": None}
     wanted = {"train": 2 * dialogues, "dev": max(2, dialogues // 4), "test": dialogues}
     small["data"]["limit"] = {
         name: min(count, getattr(job.data.limit, name) or count) for name, count in wanted.items()
@@ -50,6 +50,8 @@ def _sampled(job: Job, out: str, dialogues: int) -> dict[str, Any]:
     small["compute"] |= _ONE_DEVICE | {"gpus": 0 if job.compute.gpus == 0 else None}
     for settings in (small["base"], *small["methods"].values()):
         settings |= {key: 1 for key in ("epochs", "rounds") if key in settings}
+        if "bins" in settings:  # a small sample may have no reply for the top bin
+            settings |= {"bins": 2, "edges": "fixed", "threshold": -1e9}
     return small
 
 
@@ -97,7 +99,7 @@ def _of_regeneration(job: Regeneration, out: str, dialogues: int) -> dict[str, f
         tally = sizes.setdefault(split or "train", [0, 0])
         if tally[0] != limits.get(split or "train"):
             tally[:] = tally[0] + 1, tally[1] + len(dialogue.agent_turns)
-    small = job.model_dump(mode="json", exclude={"reward"}) | {"out": out}
+    small: dict[str, Any] = job.model_dump(mode="json", exclude={"reward"}) | {"out": out}
     small["reward"] = job.reward.model_dump(mode="json", exclude_unset=True)
     small["data"] |= {"limit": 2 * dialogues, "shard_size": dialogues}
     small["compute"] |= _ONE_DEVICE | {"gpus": 0 if job.compute.gpus == 0 else None}

@@ -14,7 +14,7 @@ from offrl.corpus.files import sources
 from offrl.corpus.reading import describe
 from offrl.corpus.shards import write_candidates
 from offrl.distributed.resources import Resources
-from offrl.distributed.runner import Runner, despite_losses
+from offrl.distributed.runner import Pool, Runner, despite_losses
 from offrl.distributed.startup import announce_accepted
 from offrl.errors import UserError
 from offrl.generation.decoding import Decoding
@@ -157,7 +157,7 @@ class Regenerator:
         scoring = partial(_Scoring, self._out, self.encoder, self._threshold, *hardware)
         left = [name for name in names if name not in self._shards]
         Progress("generate", len(names) - len(left), len(names), "shards").report()
-        stages = list(zip(resources.overlapped, (generating, scoring), strict=True))
+        stages: list[Pool] = [(resources.overlapped[0], generating), (resources.overlapped[1], scoring)]
         for done, (name, entry) in enumerate(runner.pipe(stages, left), len(names) - len(left) + 1):
             self._shards[name] = entry
             Progress("generate", done, len(names), "shards").report()

@@ -50,7 +50,7 @@ def _reward_files(job: Job | Regeneration, roots: list[Path]) -> dict[str, Path]
 
 
 def _extra_files(paths: Sequence[Path]) -> dict[str, Path]:
-    files = {}
+    files: dict[str, Path] = {}
     for path in paths:
         if not path.exists():
             raise UserError(f"--with: {path} does not exist.")

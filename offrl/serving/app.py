@@ -51,7 +51,7 @@ class Suggestion(BaseModel):
 
 class Answer(BaseModel):
     suggestions: list[Suggestion]
-    withheld: bool | None = Field(None, description="In a pilot: whether this conversation gets no suggestions.")
+    withheld: bool | None = Field(default=None, description="In a pilot: whether this conversation gets none.")
 
 
 class Outcome(_Turn):

@@ -34,7 +34,7 @@ _SUSPECTS = [
         rf", ?({_WORD})(?=[.!?]|$)",
         rf"(?:^|[.!?] )({_WORD}),",
         rf"(?i)\b(?:mr|mrs|ms|miss|dr)\.? ({_WORD})",
-        r"(?i)\b(?:name|password|code|pin|id|username)(?: is| will be| to|:) ?:? ?[\"']?([^\s\"']*[^\s\"'.,!?])",
+        r"(?i)\b(?:name|password|code|pin|id|username)(?: is\b| will be\b| to\b|:) ?:? *[\"']?([^\s\"']*[^\s\"'.,!?])",
     )
 ]
 _ALWAYS = frozenset(["i", "i'm", "i'll", "i've", "i'd", "id", "ok", "faq", "pin", "mr", "mrs", "ms", "sir", "madam"])

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import requests
 from pyarrow import fs
 
 ROOT = Path(__file__).parents[2]
@@ -88,22 +89,27 @@ class Cluster:
             "RAY_AUTH_TOKEN": self.token,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",  # or Ray refuses a second node
             "RAY_worker_niceness": "0",
             "RAY_health_check_period_ms": "1000",
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
             **variables,
         }
-        self.head = self._node([], "--head", "--num-cpus=0", f"--temp-dir={self._folder}/ray")
-        until(lambda: listening(8265))
-        self.workers = [self.add_worker(), self.add_worker()]
-        until(lambda: self._alive() == 3)
+        self.head = self._node([], "--head", "--dashboard-host=127.0.0.1", "--num-cpus=0", f"--temp-dir={self._folder}/ray")
+        self.workers = []
+        try:
+            while until(lambda: self._alive() == 1 + len(self.workers), 90) and len(self.workers) < 2:
+                self.workers.append(self.add_worker())  # one at a time, or they race for Ray's socket names
+        except BaseException:
+            print(*(path.read_text() for path in self._folder.glob("*.log")))
+            self.stop()
+            raise
 
     def _node(self, prefix, *options, **variables):
         self._started += 1
         base = 11000 + 500 * self._started
-        command = [*prefix, "ray", "start", "--block", "--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
+        command = [*prefix, "ray", "start", "--block", f"--node-ip-address=127.0.1.{self._started}", "--object-store-memory=100000000"]
         command += [f"--min-worker-port={base + 1}", f"--max-worker-port={base + 499}", *options]
         command += [f"--dashboard-agent-listen-port={base}"]
         log = (self._folder / f"node{self._started}.log").open("w")
@@ -111,11 +117,10 @@ class Cluster:
 
     def add_worker(self):
         mount = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', self.private]
-        return self._node(mount, "--address=127.0.0.1:6379", "--num-cpus=1", TMPDIR=str(self.private))
+        return self._node(mount, "--address=127.0.1.1:6379", "--num-cpus=1", TMPDIR=str(self.private))
 
     def _alive(self):
-        import requests
-
+        assert all(node.poll() is None for node in self.workers)
         headers = {"Authorization": f"Bearer {self.token}"}
         with suppress(requests.RequestException, KeyError):
             nodes = requests.get(f"{ADDRESS}/api/v0/nodes", headers=headers).json()["data"]["result"]["result"]

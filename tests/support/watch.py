@@ -32,7 +32,7 @@ while driver.poll() is None:
         if stranger is None and ports:
             command = [sys.executable, "-c", STRANGER, f"127.0.0.1:{ports[0]}"]
             quiet = plain | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_py_gcs_connect_timeout_s": "2"}
-            stranger = subprocess.run(command, env=quiet, capture_output=True, text=True).stderr[-2000:]
+            stranger = subprocess.run(command, env=quiet, capture_output=True, text=True).stderr[:2000]
     time.sleep(0.5)
 left = [each.name() for each in psutil.wait_procs(family, 20)[1] if each.status() != "zombie"]
 seen = {"listening": sorted(listening), "stranger": stranger, "unroutable": unroutable(), "left": left}
