@@ -18,7 +18,7 @@ if __name__ == "__main__":
     most = int(sys.argv[1]) if sys.argv[1:] else 1_000_000
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        model = tiny.exported(tiny.language_model(folder / "random", spread=0.15), folder / "model")
+        model = tiny.exported(tiny.language_model(folder / "random", spread=0.15, width=16, layers=1), folder / "model")
         reward = f"reward={json.dumps(tiny_reward(folder))}"
         for turns in (most // 10, most):
             chats, out = write_chats(folder / f"{turns}.jsonl", turns // 4), folder / str(turns)

@@ -5,11 +5,11 @@ metadata:
   name: offrl
 spec:
   rayVersion: "2.61.0"
+  authOptions: {mode: token}
   enableInTreeAutoscaling: true
   autoscalerOptions:
     version: v2
     idleTimeoutSeconds: 600  # longer than the gap between two stages
-    envFrom: &secrets [{secretRef: {name: offrl}}]
   headGroupSpec:
     rayStartParams: {num-cpus: "0"}  # the head runs only the driver
     template:
@@ -18,7 +18,7 @@ spec:
         containers:
           - name: head
             image: &image offrl:0.1.0
-            envFrom: *secrets
+            envFrom: &secrets [{secretRef: {name: offrl-store}}]
             resources:
               requests: &head {cpu: "4", memory: 16Gi}
               limits: *head

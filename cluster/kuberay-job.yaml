@@ -4,23 +4,16 @@ kind: RayJob
 metadata:
   name: offrl-smoke
 spec:
-  entrypoint: offrl run /opt/offrl/jobs/smoke.yaml out=s3://BUCKET/smoke
+  entrypoint: offrl run /opt/offrl/jobs/smoke.yaml out=s3://BUCKET/smoke compute.gpus=16
   backoffLimit: 3
   shutdownAfterJobFinishes: true
-  submitterPodTemplate:
-    spec:
-      restartPolicy: Never
-      containers:
-        - name: submitter
-          image: offrl:0.1.0
-          envFrom: [{secretRef: {name: offrl}}]
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2
       idleTimeoutSeconds: 600  # longer than the gap between two stages
-      envFrom: &secrets [{secretRef: {name: offrl}}]
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}  # the head runs only the driver
       template:
@@ -29,7 +22,7 @@ spec:
           containers:
             - name: head
               image: &image offrl:0.1.0
-              envFrom: *secrets
+              envFrom: &secrets [{secretRef: {name: offrl-store}}]
               resources:
                 requests: &head {cpu: "4", memory: 16Gi}
                 limits: *head

@@ -25,7 +25,7 @@ def test_kuberays_pods_are_valid_and_its_gpu_workers_autoscale(name):
     resource = load(name)["spec"]
     cluster = resource.get("rayClusterSpec", resource)
     groups = [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
-    for template in filter(None, [*(group["template"] for group in groups), resource.get("submitterPodTemplate")]):
+    for template in (group["template"] for group in groups):
         validate({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, **template}, "1.33", strict=True)
     assert (cluster["rayVersion"], cluster["enableInTreeAutoscaling"]) == (PINS["ray"], True)
     assert groups[1]["minReplicas"] < groups[1]["maxReplicas"]

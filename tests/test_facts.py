@@ -24,6 +24,7 @@ GUARD = Guard(["within 30 days", "help.example.com/returns"], ORDINARY)
         ("Use the code SAVE20 or FREESHIP.", "Use the code ____ or ____."),
         ("Your new password is hjkwoq.", "Your new password is ____."),
         ("Thank you, David Chen!", "Thank you, ____!"),
+        ("I wrote to [email] about ____.", "I wrote to ____ about ____."),
         ("thanks david", "thanks ____"),
         ("David, is that right?", "____, is that right?"),
         ("Of course, Mr. Chen.", "Of course, Mr. ____."),

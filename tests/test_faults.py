@@ -98,7 +98,7 @@ def test_a_job_killed_thirty_times_equals_an_unbroken_one(stored_job, tmp_path):
     job["compute"] |= {"runner": "ray", "workers": 2, "actors": 2, "checkpoint_seconds": 0}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
     ledger = tmp_path / "ledger"
-    cluster = Cluster(LEDGER=str(ledger), PYTHONPATH=str(ROOT / "tests/support/ledger"))
+    cluster = Cluster(LEDGER=str(ledger), PYTHONPATH=f"{ROOT}/tests/support/ledger:{ROOT}")
     try:
         chaos = Chaos(cluster, ledger, tmp_path / "job.yaml")
         chaos.submit("s3://bucket/unbroken")

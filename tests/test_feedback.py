@@ -31,6 +31,12 @@ def test_suggestions_for_one_turn_share_a_dialogue_and_context_counts_once(tmp_p
     assert first.group == second.group
 
 
+def test_a_suggestion_with_a_blank_is_learnt_only_as_it_was_sent(tmp_path):
+    rows = [{"context": "late", "suggestion": f"{n} ____", "used": n == 1, "sent_reply": "1 day"} for n in (1, 2)]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    assert [(c.text, c.measures["logged"]) for c in dialogues(tmp_path / "a.json")[0].logged] == [("1 day", 1)]
+
+
 def test_ratings_need_their_scale(tmp_path):
     (tmp_path / "a.csv").write_text("Context;Suggestion;Rating\nlate;sorry;4\nlate;no;1\n")
     with pytest.raises(UserError, match=r"line 2.*data\.rating_scale"):

@@ -95,11 +95,17 @@ def test_bad_rows_are_set_aside_with_their_reasons_up_to_a_share(job, tmp_path):
     path.write_text(f"{bad[0]}\n{path.read_text()}{bad[1]}\n{bad[2]}\n")
     with pytest.raises(UserError, match=r"3 of 91 rows are bad.*quarantine\.jsonl"):
         offrl.run(job, ["max_bad_share=0.03"])
+    assert not list(tmp_path.glob("made/**/*.parquet"))
     assert offrl.run(job)["counts"] == {"dialogues": 88, "turns": 88, "candidates": 264, "quarantined": 3}
     found = [json.loads(line) for line in (tmp_path / "made/quarantine.jsonl").read_text().splitlines()]
     assert [each["row"] for each in found] == [bad[0], *map(json.loads, bad[1:])]
     assert "line 1: not one whole JSON" in found[0]["reason"]
     assert "line 68" in found[1]["reason"]
+    path.write_bytes(path.read_bytes() + b'{"messages": "caf\xe9"}\n' * 9)
+    with pytest.raises(UserError, match="12 of 100"):
+        offrl.run(job)
+    assert "line 70: not UTF-8" in (tmp_path / "made/quarantine.jsonl").read_text()
+    assert len(list(offrl.read(job["out"]))) == 88
 
 
 def test_a_folder_made_otherwise_is_refused(job, toy_run, tmp_path):
@@ -130,9 +136,10 @@ def test_a_job_trains_from_a_dataset_without_generating(job, toy_job, tmp_path, 
 
 
 def test_an_estimate_covers_every_stage_left_and_writes_nothing(job, toy_job, toy_run, tmp_path):
-    methods = {"dt": {}, "quark": {"rounds": 2}, "ppo": {}}
+    methods = {"dt": {}, "long": {"kind": "dt", "epochs": 9}, "quark": {"rounds": 2}, "ppo": {}}
     found = estimate(toy_job(tmp_path / "run", methods=methods, reuse=[str(toy_run)], seeds=[0, 1]), [], 2)
     assert {"train dt", "train dt.seed1", "train quark", "train ppo", "generate ppo on test"} <= found.seconds.keys()
+    assert "train long" in found.seconds
     assert "train tf" not in found.seconds
     assert min(found.seconds.values()) > 0
     large = estimate(job, ["compute.runner=ray", "compute.gpus=0"], 4)

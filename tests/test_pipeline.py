@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import offrl
 from offrl.corpus.shards import examples_of
 from offrl.errors import UserError
+from offrl.pipeline.fetching import fetch
 from offrl.pipeline.run import prepared
 from offrl.pipeline.work import ShardWorker
 from offrl.storage.folder import Folder
@@ -203,6 +204,33 @@ def test_a_live_driver_keeps_others_out_and_a_dead_one_does_not(tmp_path):
         folder.write_json("lease.json", {"id": "old", "host": host, "pid": 2**22 + 1})
         with lease(folder, 0.1):
             assert folder.read_json("lease.json")["pid"] == os.getpid()
+
+
+def test_a_driver_whose_lease_was_taken_stops_and_leaves_it(tmp_path, monkeypatch):
+    folder, stopped = Folder.at(tmp_path), threading.Event()
+    monkeypatch.setattr("_thread.interrupt_main", stopped.set)
+    with lease(folder, 0.1):
+        while not stopped.wait(0.05):
+            folder.write_json("lease.json", {"id": "other", "host": "elsewhere", "pid": 1})
+    assert folder.read_json("lease.json")["id"] == "other"
+
+
+def test_a_damaged_checkpoint_starts_its_stage_again(toy_job, toy_run, tmp_path, monkeypatch):
+    job = toy_job(tmp_path, compute={"checkpoint_seconds": 0})
+    stop_at(monkeypatch, Learner, "step", 3)
+    with pytest.raises(KeyboardInterrupt):
+        offrl.run(job)
+    os.truncate(next(tmp_path.glob("stages/*/state-*/torch.pt")), 100)
+    offrl.run(job)
+    assert len({(run / "models/tf/model.safetensors").read_bytes() for run in (tmp_path, toy_run)}) == 1
+
+
+def test_fetch_copies_a_run_and_overwrites_only_its_own_copy(toy_run, tmp_path):
+    assert [fetch(Folder.at(toy_run), Folder.at(tmp_path / "got"), ["tf"]) for _ in range(2)] == [["tf"]] * 2
+    assert toy.first_reply(tmp_path / "got/models/tf") == toy.USUAL
+    (tmp_path / "models/tf").mkdir(parents=True)
+    with pytest.raises(UserError, match="would be overwritten"):
+        fetch(Folder.at(toy_run), Folder.at(tmp_path), None)
 
 
 def test_the_whole_job_runs_in_bf16_and_settles_its_clicks(toy_job, tmp_path):

@@ -40,6 +40,8 @@ def _send(
     from offrl.pipeline.shipping import JOB_FILE, parcel
 
     job, name = load_job(source, overrides), f"offrl-{uuid.uuid4().hex[:8]}"
+    if words[0] == "estimate" and job.compute.gpus is None:
+        raise UserError("Say how many GPUs the job will have, as in compute.gpus=16, so that one of them is timed.")
     with parcel(job, source, shipped[0] or (), shipped[1] or ()) as ready:
         api, command = _api(address), shlex.join(["python", "-m", "offrl", words[0], JOB_FILE, *words[1:]])
         timed_gpus = int(words[0] == "estimate" and bool(job.compute.gpus))

@@ -37,7 +37,7 @@ class Showing(Section):
     facts: Literal["blank", "withhold", "keep"] = "blank"
     allow: _Listed | None = None
     block: _Listed = ()
-    approved: Annotated[_Listed, Field(min_length=1)] | None = None
+    approved: Annotated[_Listed, Field(min_length=1, max_length=2000)] | None = None
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     """In bf16, a reply could depend on which other requests share its batch."""
     cache_mb: Annotated[int, Field(ge=0, strict=True)] = 1024

@@ -11,6 +11,8 @@ USER, ASSISTANT = "user", "assistant"
 ROLES = (USER, ASSISTANT, "system", "tool")
 SPLITS = ("train", "dev", "test")
 GOLD = -1
+BLANK = "____"
+"""Stands in a suggestion for a fact that the agent must fill in."""
 RANK_SCORE = "rank_score"
 LOGGED = "logged"
 """The measure that holds a suggestion's real outcome."""

@@ -74,10 +74,10 @@ class Source:
             yield stack.enter_context(gzip.open(stream)) if self.name.lower().endswith(".gz") else stream
 
     @contextmanager
-    def text(self, encoding: str = "utf-8") -> Iterator[TextIO]:
+    def text(self, encoding: str = "utf-8", errors: str = "strict") -> Iterator[TextIO]:
         with self.binary() as stream:
             try:
-                yield io.TextIOWrapper(stream, encoding="utf-8-sig" if encoding == "utf-8" else encoding, newline="")
+                yield io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding, errors, newline="")
             except UnicodeError as error:
                 raise UserError(
                     f"{self.uri} is not {encoding.upper()} text. Save it as UTF-8, or name its encoding, such as "

@@ -43,7 +43,9 @@ class Submitted:
 
 
 def _token() -> str:
-    """From where Ray's own tools look."""
+    """From where Ray's own tools look. A cluster without tokens refuses requests that carry one."""
+    if os.environ.get("RAY_AUTH_MODE") == "disabled":
+        return ""
     path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
     return (os.environ.get("RAY_AUTH_TOKEN") or (path.read_text() if path.is_file() else "")).strip()
 

@@ -18,9 +18,9 @@ from ray.train import RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchTrainer
 
 from offrl.distributed.relay import forward_logs
-from offrl.distributed.rendezvous import BoundTorchConfig
+from offrl.distributed.rendezvous import BoundTorchConfig, check_collective
 from offrl.distributed.resources import Role
-from offrl.distributed.runner import Lost, Pool
+from offrl.distributed.runner import Lost, NotPlaced, Pool
 from offrl.distributed.startup import keeping_handler
 from offrl.errors import UserError, storage_fault
 from offrl.storage.folder import Folder
@@ -55,6 +55,9 @@ class _Host:
     def __init__(self, role: Role, mailbox: Any, build: Callable[[], Any]) -> None:
         _enter(role, mailbox)
         self._target = build()
+
+    def node(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
 
     def call(self, method: str, *arguments: Any) -> Any:
         if failed := [argument for argument in arguments if isinstance(argument, UserError)]:
@@ -94,6 +97,7 @@ class _Actor:
 
 def _train_worker(config: dict[str, Any]) -> None:
     _enter(config["role"], config["mailbox"])
+    check_collective(bool(config["role"].gpus))
     config["work"]()
 
 
@@ -101,6 +105,8 @@ class OnRay:
     def __init__(self, mailbox: Any, scratch: Folder) -> None:
         """`scratch` is for Ray Train's bookkeeping, and every node must see it."""
         self._mailbox, self._scratch = mailbox, scratch
+        self._shared: list[dict[str, str]] = []
+        """While roles share GPUs: the node of each of the first role's actors, as a label selector."""
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         for name in ("ray.data", "ray.train"):
@@ -127,7 +133,7 @@ class OnRay:
             for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
                 yield from (_raised(pickle.loads(result)) for result in batch["item"])
         except _DEATHS as error:
-            raise Lost("An actor", "compute.actors or data.shard_size") from error
+            raise _lost_actor(error) from error
 
     def train(self, role: Role, work: Callable[[], None]) -> None:
         resources = {"CPU": role.cpus, **({"GPU": role.gpus} if role.gpus else {})}
@@ -136,7 +142,10 @@ class OnRay:
             train_loop_config={"role": role, "mailbox": self._mailbox, "work": work},
             torch_config=BoundTorchConfig(backend="nccl" if role.gpus else "gloo", timeout_s=_COLLECTIVE_SECONDS),
             scaling_config=ScalingConfig(
-                num_workers=role.workers, use_gpu=bool(role.gpus), resources_per_worker=resources
+                num_workers=role.workers,
+                use_gpu=bool(role.gpus),
+                resources_per_worker=resources,
+                label_selector=self._shared[: role.workers] or None,
             ),
             # Under a name used before, Train would resume on its own.
             run_config=RunConfig(name=uuid.uuid4().hex, storage_path=self._scratch.uri),
@@ -150,8 +159,10 @@ class OnRay:
             faults = [*getattr(error, "worker_failures", {}).values()] or [getattr(error, "controller_failure", error)]
             for fault in faults:
                 _raised(fault)
-            if any(map(_is_death, faults)):
-                raise Lost("A worker", "compute.pack_tokens, compute.workers or compute.actors") from error
+            if "WorkerGroupStartupTimeout" in f"{faults[0]!r}":
+                raise NotPlaced from error
+            for fault in filter(_is_death, faults):
+                raise Lost("A worker", "compute.pack_tokens or compute.workers", _gist(fault)) from error
             for fault in faults:
                 _raised(storage_fault(fault) if isinstance(fault, OSError) else None)
             raise
@@ -162,14 +173,31 @@ class OnRay:
     @contextmanager
     def actors(self, role: Role, build: Callable[[], Any]) -> Iterator[list["Remote"]]:
         host = ray.remote(num_cpus=role.cpus, num_gpus=role.gpus, max_restarts=_RETRIES)(_Host)
-        handles = [host.remote(role, self._mailbox, build) for _ in range(role.workers)]
+        # Left to Ray, the later roles would crowd onto an idle GPU, and NCCL refuses two workers on one.
+        leads = not self._shared
+        places: Sequence[Any] = self._shared or [None] * role.workers
+        handles = [host.options(label_selector=place).remote(role, self._mailbox, build) for place in places]
         try:
             if role.gpus:  # placed before the next role asks for its share
-                ray.get([handle.__ray_ready__.remote() for handle in handles])
+                try:
+                    nodes = ray.get([handle.node.remote() for handle in handles])
+                except _DEATHS as error:
+                    raise _lost_actor(error) from error
+                if leads and role.gpus < 1:
+                    self._shared = [{"ray.io/node-id": node} for node in nodes]
             yield [_Actor(handle) for handle in handles]
         finally:
+            self._shared = [] if leads else self._shared
             for handle in handles:
                 ray.kill(handle)
+
+
+def _gist(fault: BaseException) -> str:
+    return " ".join(f"{type(fault).__name__}: {fault}".split())[:200]
+
+
+def _lost_actor(fault: BaseException) -> Lost:
+    return Lost("An actor", "compute.actors or data.shard_size", _gist(fault))
 
 
 def _is_death(fault: BaseException) -> bool:

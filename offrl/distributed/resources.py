@@ -99,14 +99,14 @@ def _loop_on_gpus(compute: Compute, workers: int, gpus: int, threads: int) -> tu
     return Role(learners, threads, 1), Role(gpus - learners - scorers, threads, 1), Role(scorers, threads, 1)
 
 
-def _overlapped(compute: Compute, supply: Supply, gpus: int, threads: int) -> tuple[Role, Role]:
+def _overlapped(compute: Compute, supply: Supply, gpus: int, threads: int, regenerates: bool) -> tuple[Role, Role]:
     units = max(2, gpus or sum(supply.cores))
     scorers = compute.scorers or (max(1, units - compute.actors) if compute.actors else units // 2)
     generators = compute.actors or max(1, units - scorers)
     if not gpus:  # each holds a model, so a large machine gets more threads rather than more processes
         generators, scorers = compute.actors or min(generators, 4), compute.scorers or min(scorers, 4)
         threads = supply.threads(generators + scorers)
-    if compute.scorers and generators + scorers > units:
+    if generators + scorers > units and (gpus or compute.scorers) and regenerates:
         raise UserError(f"compute.actors and scorers ask for {generators + scorers} devices; there are {units}.")
     # With no device to spare, the two pools share.
     share = min(gpus, 1) if generators + scorers <= gpus or not gpus else 0.5
@@ -114,7 +114,7 @@ def _overlapped(compute: Compute, supply: Supply, gpus: int, threads: int) -> tu
     return Role(generators, threads, share, crowded), Role(scorers, threads, share, crowded)
 
 
-def plan_resources(compute: Compute, supply: Supply) -> Resources:
+def plan_resources(compute: Compute, supply: Supply, regenerates: bool = False) -> Resources:
     cores, present = sum(supply.cores), supply.gpus
     gpus = present if compute.gpus is None else compute.gpus
     if gpus > present:
@@ -141,7 +141,7 @@ def plan_resources(compute: Compute, supply: Supply) -> Resources:
     else:
         loop = role(workers, True), role(actors, True), role(actors, True)
     zero = (2 if workers > 1 else 0) if compute.zero is None else compute.zero
-    overlapped = _overlapped(compute, supply, gpus, role(1).threads)
+    overlapped = _overlapped(compute, supply, gpus, role(1).threads, regenerates)
     return Resources(role(workers), role(actors), *loop, _engine(compute, gpus), zero, overlapped)
 
 

@@ -19,7 +19,11 @@ Pool = tuple[Role, Callable[[], Callable[[Any], Any]]]
 
 
 class Lost(Exception):
-    """A process or node died. The arguments say who, and which settings would save memory."""
+    """A process or node died. The arguments say who, which settings would save memory, and what Ray saw."""
+
+
+class NotPlaced(Exception):
+    """The cluster has had no room for the workers for a while."""
 
 
 def despite_losses(attempt: Callable[[], None], progress: Callable[[], Any]) -> None:
@@ -28,14 +32,16 @@ def despite_losses(attempt: Callable[[], None], progress: Callable[[], Any]) -> 
     while True:
         try:
             return attempt()
+        except NotPlaced:
+            log.warning("Still waiting for the cluster to have room for the training workers")
         except Lost as error:
-            (who, settings), now = error.args, progress()
+            (who, settings, cause), now = error.args, progress()
             losses, before = 1 + losses * (now == before), now
             if losses > _RETRIES:
                 raise UserError(
-                    f"{who} keeps dying, most likely for want of memory. Lower {settings}. Finished work is kept."
+                    f"{who} keeps dying ({cause}). If it lacks memory, lower {settings}. Finished work is kept."
                 ) from error
-            log.warning("%s died; the stage resumes from what it has stored", who)
+            log.warning("%s died (%s); the stage resumes from what it has stored", who, cause)
 
 
 class Runner(Protocol):

@@ -9,6 +9,7 @@ from collections.abc import Generator, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +23,8 @@ from offrl.tokens.tree import Ids, grow, shared_length
 
 T = TypeVar("T")
 _SPARE_SLOTS = 96
+_MOST_ROWS = 384
+"""Each is as wide as the vocabulary."""
 Stores = dict[tuple[int, int], Tensor]
 """For each trunk and layer, keys and values [2, slots, heads, head size]."""
 
@@ -157,7 +160,9 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> None:
         """One pass for every running request. Others may start between passes."""
-        running, self._running = self._running, []
+        asked = accumulate(len(visit.paths) for _, visit, _ in self._running)
+        count = max(1, sum(rows <= _MOST_ROWS for rows in asked))  # the rest go first in the next pass
+        running, self._running = self._running[:count], self._running[count:]
         visits = [visit for _, visit, _ in running]
         try:
             logits = self._flat(visits) if self._model.policy.flat else self._on_trees(visits)

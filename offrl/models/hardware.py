@@ -1,6 +1,7 @@
 """What this process's hardware can do, and how to get the most from it."""
 
 import ctypes
+import gc
 import platform
 from dataclasses import dataclass
 from typing import Any
@@ -47,6 +48,7 @@ def tune_process(threads: int) -> None:
     # Sharp attention leaves denormal numbers, which are very slow. Threads that start later inherit the setting.
     torch.set_flush_denormal(True)
     torch.set_num_threads(threads)
+    gc.set_threshold(20_000)  # each full collection walks the million objects that torch and transformers hold
     if platform.libc_ver()[0] == "glibc":
         # Keep freed blocks: mapping and zeroing them again for every tensor costs as much as the arithmetic.
         libc = ctypes.CDLL(None)

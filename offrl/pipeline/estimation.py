@@ -21,6 +21,18 @@ from offrl.pipeline.session import Session
 from offrl.pipeline.work import IndexWork, ShardWork, TrainWork
 
 
+def _device() -> str:
+    import torch
+
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()}-core processor"
+
+
+def _one_device(job: Job | Regeneration) -> dict[str, Any]:
+    """vLLM gives its memory back only when its process ends, so it cannot share one with the later stages."""
+    unset = dict.fromkeys(["workers", "actors", "scorers", "zero"])
+    return {"runner": "in-process", "engine": "tree", "gpus": 0 if job.compute.gpus == 0 else None, **unset}
+
+
 @dataclass(frozen=True)
 class Estimate:
     seconds: dict[str, float]
@@ -33,7 +45,9 @@ class Estimate:
         lines = [f"{seconds / 3600:10.3f}  {title}" for title, seconds in self.seconds.items() if seconds >= 1.8]
         total = f"About {hours / self.devices:.3g} hours on {self.devices} such device(s), if they scale evenly"
         cost = [f"That is {hours:.3g} device-hours, which cost {hours * price:,.2f}."] if price is not None else []
-        return "\n".join(["Hours on one device like this:", *lines, f"{total}, without start-up.", *cost])
+        return "\n".join(
+            [f"Hours on one {_device()}, with the tree decoder:", *lines, f"{total}, without start-up.", *cost]
+        )
 
 
 def _size(shards: Sequence[Any]) -> int:
@@ -47,15 +61,13 @@ def _sampled(job: Job, out: str, dialogues: int) -> dict[str, Any]:
         name: min(count, getattr(job.data.limit, name) or count) for name, count in wanted.items()
     }
     small["candidates"]["share"] = 0.5
-    small["compute"] |= _ONE_DEVICE | {"gpus": 0 if job.compute.gpus == 0 else None}
-    for settings in (small["base"], *small["methods"].values()):
+    small["compute"] |= _one_device(job)
+    for index, settings in enumerate([small["base"], *small["methods"].values()]):
+        settings["clip"] += index  # or methods that differ only in their length would become one stage
         settings |= {key: 1 for key in ("epochs", "rounds") if key in settings}
         if "bins" in settings:  # a small sample may have no reply for the top bin
             settings |= {"bins": 2, "edges": "fixed", "threshold": -1e9}
     return small
-
-
-_ONE_DEVICE = {"runner": "in-process", "workers": None, "actors": None, "scorers": None, "zero": None}
 
 
 def _scaled(work: Work, twin: Work, turns: int) -> float:
@@ -102,7 +114,7 @@ def _of_regeneration(job: Regeneration, out: str, dialogues: int) -> dict[str, f
     small: dict[str, Any] = job.model_dump(mode="json", exclude={"reward"}) | {"out": out}
     small["reward"] = job.reward.model_dump(mode="json", exclude_unset=True)
     small["data"] |= {"limit": 2 * dialogues, "shard_size": dialogues}
-    small["compute"] |= _ONE_DEVICE | {"gpus": 0 if job.compute.gpus == 0 else None}
+    small["compute"] |= _one_device(job)
     sample, stamps = load_job(small), []
 
     class Stamping(InProcess):
@@ -126,7 +138,7 @@ def estimate(source: JobSource, overrides: Sequence[str], dialogues: int) -> Est
     with tempfile.TemporaryDirectory(prefix="offrl-") as out:
         if isinstance(job, Regeneration):
             return Estimate(_of_regeneration(job, out, dialogues), devices)
-        alone = [f"compute.{key}={value or 'null'}" for key, value in (_ONE_DEVICE | {"gpus": None}).items()]
+        alone = [f"compute.{key}={'null' if value is None else value}" for key, value in _one_device(job).items()]
         with prepared(source, [*overrides, *alone]) as whole:
             with prepared(_sampled(job, out, dialogues), folders=whole.folders) as sample:
                 execute(sample)

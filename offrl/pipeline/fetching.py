@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from offrl.errors import UserError
 from offrl.models.card import CARD
 from offrl.storage.folder import Folder
-from offrl.storage.stage import RUN, read_versioned
+from offrl.storage.stage import RUN, read_versioned, write_versioned
 
+_MARK = "fetched.json"
 _RESULTS = ("job.yaml", "results.json", "report.html")
 
 
@@ -16,13 +17,12 @@ def fetch(run: Folder, target: Folder, labels: Sequence[str] | None) -> list[str
         raise UserError(f"{run} is not a run folder.")
     if not run.has("results.json"):
         raise UserError(f"The run in {run} has not finished.")
-    if target == run or target.has(RUN):
-        raise UserError(f"{target} is a run folder, whose results would be overwritten. Choose another --to.")
-    if target.has("job.yaml") and not target.has("results.json"):
-        raise UserError(f"{target}/job.yaml would be overwritten. Choose another --to.")
+    if not target.has(_MARK) and (taken := {*_RESULTS, "models", "figures"} & set(target.children())):
+        raise UserError(f"{target}/{min(taken)} would be overwritten. Choose another --to.")
     known = list(read_versioned(run, RUN)["models"])
     if unknown := [label for label in labels or () if label not in known]:
         raise UserError(f"{run} has no model {unknown[0]}. It has {', '.join(known)}.")
+    write_versioned(target, _MARK, {"from": run.uri})
     for label in (chosen := known if labels is None else list(labels)):
         source, copy = run / "models" / label, target / "models" / label
         copy.remove("")

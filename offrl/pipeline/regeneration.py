@@ -176,11 +176,13 @@ class Regenerator:
             announce_accepted()
             with intake() as taken:
                 unfinished = self._survey(taken)
-                self._publish(False)
+                if not self._out.has(MANIFEST):  # an earlier dataset stays usable if the new chats prove bad
+                    self._publish(False)
                 added, counts = taken.take(self._job, self._card.cleaning, self._out)
             log.info("Read %s", describe(counts))
             log.info("%d shards are already done, and %d are left", len(self._shards), len(unfinished) + len(added))
             if names := unfinished + added:
+                self._publish(False)
                 runner = runner or stack.enter_context(session.runner(self._out, boards=False))
                 despite_losses(partial(self._fill, names, session.resources, runner), lambda: len(self._shards))
             self._out.remove(_UNSCORED)

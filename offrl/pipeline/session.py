@@ -37,7 +37,7 @@ class Session:
             supply = cluster_supply(job.compute)
         else:
             supply = local_supply()
-        return cls(on_ray, supply, plan_resources(job.compute, supply))
+        return cls(on_ray, supply, plan_resources(job.compute, supply, job.task == "generate"))
 
     @classmethod
     def supposed(cls, job: Job | Regeneration) -> "Session":
@@ -47,7 +47,7 @@ class Session:
         log.warning("compute.gpus asks for %d GPU(s), which this machine lacks. The plan supposes a cluster", wanted)
         supply = Supply((8,) * wanted, wanted)
         engine = "tree" if job.compute.engine == "tree" else "vllm"  # which need not be installed here
-        resources = plan_resources(job.compute.model_copy(update={"engine": "tree"}), supply)
+        resources = plan_resources(job.compute.model_copy(update={"engine": "tree"}), supply, job.task == "generate")
         return cls(True, supply, replace(resources, engine=engine))
 
     @contextmanager

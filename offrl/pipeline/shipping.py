@@ -55,7 +55,8 @@ def _extra_files(paths: Sequence[Path]) -> dict[str, Path]:
         if not path.exists():
             raise UserError(f"--with: {path} does not exist.")
         found = filter(Path.is_file, path.resolve().rglob("*")) if path.is_dir() else [path.resolve()]
-        files |= {str(each.relative_to(path.resolve().parent)): each for each in found}
+        root = Path.cwd() if path.resolve().is_relative_to(Path.cwd()) else path.resolve().parent
+        files |= {str(each.relative_to(root)): each for each in found}
     return files
 
 

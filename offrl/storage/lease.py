@@ -1,5 +1,6 @@
 """A lease that keeps two drivers out of one run folder, on file systems with no locks."""
 
+import _thread
 import logging
 import os
 import socket
@@ -65,6 +66,10 @@ def lease(folder: Folder, patience: float = 30.0) -> Iterator[None]:
     def renew() -> None:
         while not released.wait(patience / 10):
             with suppress(OSError):  # an outage is reported by the stage that it stops
+                if (holder := _read(folder)) and holder["id"] != mine["id"]:
+                    log.warning("This driver stalled, and another has taken over: %s", _refusal(folder, holder))
+                    _thread.interrupt_main()
+                    return
                 folder.write_json(_FILE, {**mine, "renewed": time.time()})
 
     thread = threading.Thread(target=renew, daemon=True)
@@ -76,4 +81,5 @@ def lease(folder: Folder, patience: float = 30.0) -> Iterator[None]:
         thread.join()
         _released.add(mine["id"])
         with suppress(OSError):
-            folder.remove(_FILE)
+            if (_read(folder) or mine)["id"] == mine["id"]:
+                folder.remove(_FILE)

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from offrl.corpus.dialogue import Dialogue
+from offrl.corpus.dialogue import BLANK, Dialogue
 from offrl.suggestion.recurring import prune
 
-BLANK = "____"
 _SPELT = "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen"
 _NUMBERS = dict(zip([*_SPELT.split(), "eighteen", "nineteen"], range(2, 20), strict=True))
 _NUMBERS |= dict(
@@ -24,6 +23,8 @@ _FACT = re.compile(
     r"|[$€£¥#]?\b(?=\w{0,64}\d)\w+(?:[-.,:/](?=\w{0,64}\d)\w+)*%?"
     rf"|\b(?i:{'|'.join(_NUMBERS)}|hundred|thousand)\b"
 )
+_PLACEHOLDER = re.compile(r"\[\w{1,40}\]|_{4,}")
+"""A model that was trained on masked logs writes [email] itself."""
 _WORD = r"[^\W\d_]+(?:['’-][^\W\d_]+)*"
 _ADDRESSING = "thanks|thank you|hi|hello|hey|dear|ok|okay|sorry|welcome|great|perfect|alright|day|much|that|problem"
 _SUSPECTS = [
@@ -87,6 +88,7 @@ class Guard:
 
     def _unsupported(self, text: str, known: set[str]) -> Iterator[Span]:
         facts = list(_FACT.finditer(text))
+        yield from (match.span() for match in _PLACEHOLDER.finditer(text))
         yield from (fact.span() for fact in facts if _value(fact[0]) not in known)
         for match in (match for pattern in _SUSPECTS for match in pattern.finditer(text)):
             for word in re.compile(_WORD).finditer(text, *match.span(1)):

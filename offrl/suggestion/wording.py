@@ -19,7 +19,7 @@ def pieces(text: str) -> frozenset[str]:
     return frozenset([*found, *map(" ".join, pairwise(found))])
 
 
-_remembered = lru_cache(4096)(pieces)
+_remembered = lru_cache(8192)(pieces)
 
 
 def likeness(one: str, other: str) -> float:

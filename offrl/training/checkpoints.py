@@ -1,5 +1,6 @@
 """Checkpoints and exported models in a stage's folder. Each gets a path of its own; one small file says which count."""
 
+import logging
 import uuid
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -11,6 +12,8 @@ import torch
 from offrl.errors import UserError
 from offrl.storage.stage import POINTER, Stage, read_versioned, write_versioned
 from offrl.training.learner import Learner
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -44,8 +47,10 @@ class Checkpoints:
             raise UserError(
                 f"It was stopped part-way. Resume with {wanted}, or delete {self._folder} to start it again."
             )
-        if any(sizes.get(name) != size for name, size in saved["files"].items()):
-            raise UserError(f"Its checkpoint is damaged. Delete {self._folder} to start it again.")
+        if self._learner.group.gather(any(sizes.get(name) != size for name, size in saved["files"].items()))[0]:
+            log.warning("%s: its checkpoint is damaged, so it starts again", self._stage.title)
+            self._learner.group.lead(lambda: self._folder.remove(""))
+            return Position()
         # What a failed attempt left half written may be what fills the disk.
         self._learner.group.lead(lambda: self._keep_only(saved["state"], saved["position"]["model"]))
         with (self._folder / saved["state"]).on_disk() as path:

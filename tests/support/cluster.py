@@ -96,7 +96,9 @@ class Cluster:
             "OMP_NUM_THREADS": "1",
             **variables,
         }
-        self.head = self._node([], "--head", "--dashboard-host=127.0.0.1", "--num-cpus=0", f"--temp-dir={self._folder}/ray")
+        self.head = self._node(
+            [], "--head", "--dashboard-host=127.0.0.1", "--num-cpus=0", f"--temp-dir={self._folder}/ray"
+        )
         self.workers = []
         try:
             while until(lambda: self._alive() == 1 + len(self.workers), 90) and len(self.workers) < 2:
@@ -109,7 +111,14 @@ class Cluster:
     def _node(self, prefix, *options, **variables):
         self._started += 1
         base = 11000 + 500 * self._started
-        command = [*prefix, "ray", "start", "--block", f"--node-ip-address=127.0.1.{self._started}", "--object-store-memory=100000000"]
+        command = [
+            *prefix,
+            "ray",
+            "start",
+            "--block",
+            f"--node-ip-address=127.0.1.{self._started}",
+            "--object-store-memory=100000000",
+        ]
         command += [f"--min-worker-port={base + 1}", f"--max-worker-port={base + 499}", *options]
         command += [f"--dashboard-agent-listen-port={base}"]
         log = (self._folder / f"node{self._started}.log").open("w")

@@ -30,7 +30,7 @@ def _bpe(special):
     return tokenizer
 
 
-def language_model(path, family="gpt2", positions=128, spare_rows=0, spread=0.02):
+def language_model(path, family="gpt2", positions=128, spare_rows=0, spread=0.02, width=64, layers=2):
     tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=_bpe(["<eos>"]), eos_token="<eos>")
     common = {
         "vocab_size": len(tokenizer) + spare_rows,
@@ -41,7 +41,7 @@ def language_model(path, family="gpt2", positions=128, spare_rows=0, spread=0.02
     rotary = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     rotary |= {"num_key_value_heads": 1, "max_position_embeddings": positions, **common}
     config = {
-        "gpt2": lambda: hf.GPT2Config(n_embd=64, n_layer=2, n_head=2, n_positions=positions, **common),
+        "gpt2": lambda: hf.GPT2Config(n_embd=width, n_layer=layers, n_head=2, n_positions=positions, **common),
         "llama": lambda: hf.LlamaConfig(**rotary),
         "sliding": lambda: hf.MistralConfig(sliding_window=8, **rotary),
         "alibi": lambda: hf.BloomConfig(hidden_size=32, n_layer=2, n_head=2, **common),

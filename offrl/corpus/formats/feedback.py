@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from offrl.corpus.dialogue import ASSISTANT, GROUP, REPEATED, SHOWN, UNSENT, USER, Dialogue, Message
+from offrl.corpus.dialogue import ASSISTANT, BLANK, GROUP, REPEATED, SHOWN, UNSENT, USER, Dialogue, Message
 from offrl.corpus.formats.chats import unpacked
 from offrl.corpus.formats.json_files import Record, parse_json
 from offrl.corpus.formats.messages import parse_messages
@@ -74,7 +74,10 @@ class Feedback:
             cells = {purpose: row.get(name) for purpose, name in self._columns.items()}
             text = self._suggestion(cells["suggestion"], where)
             sent, judged = cell_text(cells["sent"], where), bool(text.strip() and identifier(cells["reward"]))
-            if not judged and (text.strip() or not sent.strip()):
+            if judged and BLANK in text:  # a model must not learn to write blanks; what was sent has them filled
+                text, judged = sent, bool(sent.strip() and self._reward(cells["reward"], where))
+                self._reader.counts["suggestions with blanks dropped"] += not judged
+            elif not judged and (text.strip() or not sent.strip()):
                 self._reader.counts[f"suggestions with no {'outcome' if text.strip() else 'text'} dropped"] += 1
             if not judged and not sent.strip():
                 continue

@@ -1,6 +1,7 @@
 """Records from JSONL and JSON, one at a time."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple, TextIO
@@ -48,13 +49,15 @@ def bounded_lines(text: TextIO, uri: str) -> Iterator[str]:
 
 
 def json_lines(source: Source, reader: Reader) -> Iterator[Record]:
-    with source.text(reader.options.encoding) as text:
+    with source.text(reader.options.encoding, "surrogateescape" if reader.reject else "strict") as text:
         for number, line in enumerate(bounded_lines(text, source.uri), 1):
             if line.strip() in ("[", "{") and not (reader.reject and number > 1):
                 raise UserError(f"{source.uri}, line {number}: JSONL has a record on each line. Name this file .json.")
             if line.strip():
                 where = f"{source.uri}, line {number}"
                 try:
+                    if reader.reject and not line.isascii() and re.search("[\udc80-\udcff]", line):
+                        raise UserError(f"{where}: not {reader.options.encoding.upper()} text.")
                     yield Record(where, number, parse_json(line, where))
                 except UserError as error:
                     reader.bad_record(error, line.rstrip("\r\n"))
