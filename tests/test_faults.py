@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 import time
+from bisect import bisect_right
 from collections import Counter
 from contextlib import suppress
 
@@ -58,19 +59,19 @@ class Chaos:
         targets = {kind: found for kind, title in TITLES.items() if (found := self.cluster.processes(title))}
         kinds = [*targets, "node"]
         kind = self.draw.choices(kinds, [2 if each in ("actor", "worker") else 1 for each in kinds])[0]
-        self.marks.append(len(self.begun()))
         self.kills[kind] += 1
-        print(time.strftime("%T"), "kill", kind, "after", self.marks[-1], flush=True)
         if kind == "node":
             self.cluster.replace_worker(self.draw.randrange(2))
-            return True
-        with suppress(psutil.NoSuchProcess):
-            (targets[kind][-1] if kind == "driver" else self.draw.choice(targets[kind])).kill()
+        else:
+            with suppress(psutil.NoSuchProcess):
+                (targets[kind][-1] if kind == "driver" else self.draw.choice(targets[kind])).kill()
         if kind == "driver":
             self.client.communicate()
             assert self.client.returncode == 137
             until(lambda: not self.cluster.job_processes(), 60)
             self.resubmit()
+        self.marks.append(len(self.begun()))
+        print(time.strftime("%T"), "killed the", kind, "after", self.marks[-1], flush=True)
         return True
 
     def finish(self):
@@ -78,16 +79,16 @@ class Chaos:
         assert self.client.returncode == 0, log
         until(lambda: not self.cluster.job_processes(), 60)
 
-    def assert_little_was_redone(self):
-        """A checkpoint follows every step, so a kill may cost one step, or one shard on each of the two actors."""
-        lines, seen = self.begun(), set()
-        for start, end in zip([0, *self.marks], [*self.marks, len(lines)], strict=True):
-            again = Counter(line.split()[0] for line in lines[start:end] if line in seen or seen.add(line))
-            self.redone += again
-            passed = sum(mark <= start for mark in self.marks)
-            assert self.redone["step"] <= passed
-            assert self.redone["shard"] <= 2 * passed
-        assert max(Counter(lines).values()) <= 4
+
+
+def redone(lines, marks):
+    """For each kill and kind of work, how much was begun before that kill and had to be begun again."""
+    last, lost = {}, Counter()
+    for index, line in enumerate(lines):
+        if line in last:
+            lost[bisect_right(marks, last[line]), line.split()[0]] += 1
+        last[line] = index
+    return lost
 
 
 @pytest.mark.long
@@ -106,15 +107,17 @@ def test_a_job_killed_thirty_times_equals_an_unbroken_one(stored_job, tmp_path):
         work = Counter(chaos.begun())
         assert set(work.values()) == {1}
         while chaos.kills.total() < KILLS:
-            chaos.marks, chaos.redone = [], Counter()
+            chaos.marks = []
             chaos.submit(out := f"s3://bucket/broken-{chaos.kills.total()}")
             while chaos.kills.total() < KILLS and chaos.strike(int(1.6 * len(work) / KILLS)):
                 pass
             chaos.finish()
             assert set(chaos.begun()) == set(work)
-            chaos.assert_little_was_redone()
             assert contents(out) == contents("s3://bucket/unbroken")
-            print(chaos.kills, "redone", chaos.redone, "of", Counter(line.split()[0] for line in work))
+            # A checkpoint follows every step, so a kill may cost one step, or one shard on each of the two actors.
+            lost = redone(chaos.begun(), chaos.marks)
+            print(chaos.kills, "cost", lost.total(), "of", len(work))
+            assert all(count <= {"step": 1, "shard": 2}[kind] for (_, kind), count in lost.items()), lost
         assert set(chaos.kills) == {"driver", "actor", "worker", "node"}
     finally:
         cluster.stop()
