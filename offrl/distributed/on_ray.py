@@ -72,7 +72,11 @@ class _Host:
             return storage_fault(error)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        return {"item": [pickle.dumps(self.call("__call__", pickle.loads(item))) for item in batch["item"]]}
+        from offrl.models.hardware import release_memory
+
+        results = [pickle.dumps(self.call("__call__", pickle.loads(item))) for item in batch["item"]]
+        release_memory()
+        return {"item": results}
 
 
 def _raised(result: Any) -> Any:

@@ -56,6 +56,12 @@ def tune_process(threads: int) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
+def release_memory() -> None:
+    """Between shards. A heap that keeps its freed blocks fragments, and would grow for as long as the job runs."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def fuse_activations(model: nn.Module) -> None:
     """GPT-2 spells its GELU as eight tensor operations; torch has the same function as one."""
     for name, module in list(model.named_modules()):
