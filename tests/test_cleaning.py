@@ -39,7 +39,7 @@ def test_only_agents_sign():
     assert EVERYTHING.text("It is late. -Ann", "user") == "It is late. -Ann"
 
 
-def test_a_model_cleans_when_serving_as_it_did_in_training(toy_job, tmp_path, monkeypatch):
+def test_a_model_cleans_when_serving_as_it_did_in_training(toy_job, tmp_path):
     logs = toy.write_corpus(tmp_path / "logs")
     for path in logs.iterdir():
         path.write_text(path.read_text().replace("parcel late", "@shop mail me at ann@example.com"))
@@ -48,11 +48,10 @@ def test_a_model_cleans_when_serving_as_it_did_in_training(toy_job, tmp_path, mo
     folder = Folder.at(tmp_path / "run/dialogues")
     trained_on = {d.messages[0].content for name in folder.children() for d in read_dialogues(folder, name)}
     assert trained_on == {"mail me at [email]", *toy.QUESTIONS[1:]}
-    model, prompts = offrl.load(tmp_path / "run/models/tf"), []
-    generate = model._policy.generate
-    monkeypatch.setattr(model._policy, "generate", lambda given, how: prompts.extend(given) or generate(given, how))
+    model = offrl.load(tmp_path / "run/models/tf")
     model.suggest([{"role": "user", "content": "@other mail me at bob@example.org"}])
-    assert model._policy.renderer.decode(prompts[0].tokens) == "mail me at [email]"
+    ((prompt, _),) = model._pools.cache._kept.values()
+    assert model._pools._renderer.decode(prompt) == "mail me at [email]"
 
 
 def test_inspect_shows_what_was_understood(tmp_path):

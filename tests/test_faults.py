@@ -80,7 +80,6 @@ class Chaos:
         until(lambda: not self.cluster.job_processes(), 60)
 
 
-
 def redone(lines, marks):
     """For each kill and kind of work, how much was begun before that kill and had to be begun again."""
     last, lost = {}, Counter()

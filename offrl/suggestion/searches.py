@@ -15,6 +15,7 @@ from offrl.tokens.tree import Ids
 _NODE_COST = 0.04
 """Of one more node, as a share of a pass. A draft is worth checking if it is likelier than that to save a pass."""
 _LOOKAHEAD = 4
+_IMPLAUSIBLE = 3.0
 Drafts = Callable[[Ids, float, int], list[Ids]]
 
 
@@ -102,6 +103,8 @@ class Searches:
     def forks(self, start: Reply, count: int) -> Search[list[Reply]]:
         """The greedy reply after each of the next likeliest tokens but the first."""
         choices = yield from self._choices(start, count + 1)
+        if start.owed:  # few words that begin with what was typed make sense, so the other forks come after it
+            choices = [choice for choice in choices if choice.logprob > choices[0].logprob - _IMPLAUSIBLE]
         if start.owed and choices and len(choices) <= count and (spelt := (yield from self._spelt(choices[0]))):
             choices += (yield from self._choices(spelt, count + 2 - len(choices)))[1:]
         found = yield from together([self.greedy(choice) for choice in choices[1:]])
