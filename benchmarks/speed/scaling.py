@@ -23,7 +23,7 @@ from offrl.storage.folder import Folder
 from tests.support import tiny
 
 _SHORT = {"train": 24, "generate": 16}
-_LONG = {"train": 288, "generate": 96}
+_LONG = {"train": 176, "generate": 56}
 """Dialogues. Enough that start-up is under a fifth of a two-worker run."""
 _USUAL = 250
 

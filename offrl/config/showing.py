@@ -4,11 +4,12 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from offrl.config.section import Fraction, Section
 
 _MOST_LINES = 10_000
+_MOST_APPROVED = 2000
 _MOST_BYTES = 4 << 20
 
 
@@ -25,7 +26,7 @@ def _lines(given: Any) -> Any:
         except UnicodeError as error:
             raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     if isinstance(given, list | tuple) and all(isinstance(line, str) for line in given):
-        return list(dict.fromkeys(filter(None, map(str.strip, given))))
+        return list(dict.fromkeys(filter(None, (" ".join(line.split()) for line in given))))
     return given
 
 
@@ -37,7 +38,14 @@ class Showing(Section):
     facts: Literal["blank", "withhold", "keep"] = "blank"
     allow: _Listed | None = None
     block: _Listed = ()
-    approved: Annotated[_Listed, Field(min_length=1, max_length=2000)] | None = None
+    approved: _Listed | None = None
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     """In bf16, a reply could depend on which other requests share its batch."""
     cache_mb: Annotated[int, Field(ge=0, strict=True)] = 1024
+
+    @field_validator("approved")
+    @classmethod
+    def _can_be_ranked(cls, replies: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if replies is not None and not 1 <= len(replies) <= _MOST_APPROVED:
+            raise ValueError(f"the list has {len(replies):,} replies; it needs from 1 to {_MOST_APPROVED:,}.")
+        return replies
