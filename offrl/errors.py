@@ -12,5 +12,12 @@ class PackTooBig(UserError):
         return str(self.args[0])
 
 
+class Unavailable(UserError):
+    """A metric cannot run, and the job goes on without it. Its arguments are the reason and the metric."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 def storage_fault(error: OSError) -> UserError:
     return UserError(f"{str(error).rstrip('. ')}. Finished work is kept, and the same command resumes it.")

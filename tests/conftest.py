@@ -77,7 +77,7 @@ def toy_job(tmp_path_factory, tiny_model, tiny_encoder):
             "reward": {"kind": "tests.support.toy:helpful", "encoder": str(tiny_encoder), "layer": 2, "baseline": 0.5},
             "methods": {},
             "suggest": {"models": []},
-            "evaluate": {"top_k": 4, "ranked": 4, "resamples": 1000},
+            "evaluate": {"top_k": 4, "ranked": 4, "resamples": 1000, "perplexity": str(tiny_model())},
             **changes,
             "compute": {"runner": "in-process", "precision": "fp32", "gpus": 0, **changes.get("compute", {})},
         }

@@ -81,15 +81,16 @@ def test_run_prints_the_table_and_dry_run_the_plan(toy_copy):
 
 
 def test_convert_evaluate_and_suggest_agree_with_the_run_and_the_python_interface(toy_run):
-    data = yaml.safe_load((toy_run / "job.yaml").read_text())["data"]["path"] + "/test.jsonl"
+    job = yaml.safe_load((toy_run / "job.yaml").read_text())
+    data = job["data"]["path"] + "/test.jsonl"
     dialogues, model = list(offrl.read(data)), toy_run / "models/dt"
     assert lines("convert", data) == dialogues
     (entry,), expected = (
-        lines("evaluate", model, data, "--top-k", 4),
+        lines("evaluate", model, data, "--top-k", 4, "--perplexity", job["evaluate"]["perplexity"]),
         json.loads((toy_run / "results.json").read_text()),
     )
-    for metric in ("bertclick", "bertscore", "bertscore@4", "meteor"):
-        assert entry[metric]["mean"] == pytest.approx(expected["methods"]["dt"][metric]["mean"], abs=1e-5)
+    for metric in ("bertclick", "bertscore", "bertscore@4", "meteor", "strict_click", "perplexity"):
+        assert entry[metric]["mean"] == pytest.approx(expected["methods"]["dt"][metric]["mean"], rel=1e-5, abs=1e-5)
     suggested, suggester = lines("suggest", model, data, "-k", 3), offrl.load(model)
     assert suggested == [{"suggestions": suggester.suggest(dialogue["messages"], k=3)} for dialogue in dialogues]
     assert all(len({each["text"] for each in line["suggestions"]}) == 3 for line in suggested)
@@ -100,7 +101,10 @@ def test_score_keeps_rows_and_their_order(tiny_encoder, tmp_path):
     (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     options = ["--encoder", tiny_encoder, "--layer", 2, "--baseline", 0.5, "--threshold", 0.99]
     scored = lines("score", tmp_path / "pairs.jsonl", *options)
-    assert scored[:2] == [rows[0] | {"bertscore": 1, "click": 1}, rows[1] | {"bertscore": -1, "click": 0}]
+    assert scored[:2] == [
+        rows[0] | {"bertscore": 1, "click": 1, "strict_click": 1},
+        rows[1] | {"bertscore": -1, "click": 0, "strict_click": 0},
+    ]
     assert -1 < scored[2]["bertscore"] < 1
 
 

@@ -14,6 +14,7 @@ METHODS = {
     "dt_bins": {"kind": "dt", "lr": 3e-3, "epochs": 4, "bins": 3, "edges": "quantile", "mark_history": True},
     "ilql": {"lr": 2e-3, "epochs": 6, "polyak": 0.2, "eta": 4, "alpha": 0.005, "validate_every": 6},
     "dpo": {"lr": 3e-4, "epochs": 1},
+    "mrt": {"lr": 1e-3},
     "quark": {"lr": 3e-3, "rounds": 3},
     "quark_original": {
         "kind": "quark",

@@ -9,7 +9,7 @@ import offrl
 from offrl.corpus.dialogue import Example
 from offrl.distributed.runner import InProcess
 from offrl.errors import UserError
-from offrl.generation.decoding import Decoding
+from offrl.generation.decoding import Decoding, Engine
 from offrl.generation.tree_decoder import TreeDecoder
 from offrl.models.hardware import CPU
 from offrl.online.actors import GeneratorActor
@@ -23,7 +23,7 @@ PROBE = [Row((5, 6), (7, 8, 9))]
 
 @pytest.fixture
 def crew():
-    with InProcess().actors(None, lambda: GeneratorActor("fp32", False, "tree", False)) as generators:
+    with InProcess().actors(None, lambda: GeneratorActor("fp32", False, Engine())) as generators:
         yield Crew(generators, [])
 
 

@@ -11,7 +11,8 @@ from offrl.errors import UserError
 from offrl.models.hardware import CPU
 from offrl.rewards.bertscore import BertScore
 from offrl.rewards.encoders import Encoder
-from offrl.rewards.functions import RewardFunction, call_all
+from offrl.rewards.functions import RewardFunction
+from offrl.rewards.judges import Panel
 from offrl.rewards.rule import RewardRule
 from offrl.rewards.scoring import Scorer
 from tests.support.tiny import chat
@@ -109,7 +110,9 @@ def test_a_reward_is_a_weighted_sum_and_a_click_is_strict():
 def test_a_failing_reward_function_names_the_row(name, fault, monkeypatch):
     monkeypatch.setenv("TOY_BREAKS_ON", "hi")
     with pytest.raises(UserError, match=f"dialogue c7, message 2, the gold reply.*{fault}"):
-        call_all([RewardFunction(f"tests.support.toy:{name}")], [chat("hi", "ok", id="c7").answered(lambda _: [])])
+        Panel([RewardFunction(f"tests.support.toy:{name}")], CPU, None)(
+            [chat("hi", "ok", id="c7").answered(lambda _: [])]
+        )
 
 
 @pytest.mark.parametrize(

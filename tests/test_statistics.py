@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
+from scipy import stats
 
-from offrl.corpus.dialogue import Candidate, Example
+from offrl.corpus.dialogue import Example
 from offrl.corpus.shards import Shard, write_dialogues
 from offrl.evaluation.baselines import Commonest, Tfidf
-from offrl.evaluation.measuring import Measured
-from offrl.evaluation.results import summarise
-from offrl.evaluation.statistics import Bootstrap, holm
+from offrl.evaluation.results import Contest, summarise
+from offrl.evaluation.statistics import Bootstrap, holm, t_test
+from offrl.evaluation.turns import Turns
 from offrl.online.clock import covered
-from offrl.rewards.rule import RewardRule
 from offrl.storage.folder import Folder
 from tests.support.tiny import chat
 
@@ -27,20 +27,47 @@ def test_differences_are_paired():
     noise = np.random.default_rng(0).normal(size=50)
     gaps = Bootstrap(range(50), 1000, 0).differences({"up": noise + 0.01, "same": noise}, {"up": noise, "same": noise})
     assert [gaps["up"]["low"], gaps["up"]["high"]] == pytest.approx([0.01, 0.01])
-    assert gaps["same"] == {"mean": 0, "low": 0, "high": 0, "p": 1}
+    assert gaps["same"] == {"mean": 0, "low": 0, "high": 0, "p": 1, "t_test_p": 1, "detectable": 0}
 
 
 def test_holm():
     assert holm({"a": 0.01, "b": 0.04, "c": 0.03}) == pytest.approx({"a": 0.03, "b": 0.06, "c": 0.06})
 
 
-def verdict(dialogues, **rates):
-    def measured(rate):
-        turns = [[Candidate(1, 0, "x", bertscore=float(n < rate * dialogues))] for n in range(dialogues)]
-        return Measured(RewardRule({"bertclick": 1}, 0.6), list(range(dialogues)), ["x"] * dialogues, turns)
+def summary(dialogues, **rates):
+    def columns(rate):
+        return {"bertclick": (np.arange(dialogues) < rate * dialogues) * 1.0}
 
-    methods = {label: measured(rate) for label, rate in {"tf": 0.2, **rates, "commonest": 0, "tfidf": 0.1}.items()}
-    return summarise(methods, {}, {label: [label] for label in rates}, 2000, 0)["verdict"]
+    methods = {label: columns(rate) for label, rate in {"tf": 0.2, **rates, "commonest": 0, "tfidf": 0.1}.items()}
+    about = Turns.describe((n, chat("hi", "x"), 1) for n in range(dialogues))
+    turns = Turns(about, methods, {label: ["x"] * dialogues for label in methods})
+    return summarise(turns, Contest("bertclick", "tf", {label: [label] for label in rates}, 2000, 0))
+
+
+def verdict(dialogues, **rates):
+    return summary(dialogues, **rates)["verdict"]
+
+
+def test_the_t_test_is_the_papers():
+    gaps = np.array([1.0, 0, 1, 1, -1, 1])
+    assert t_test(gaps) == pytest.approx(2 * stats.t.sf(gaps.mean() / (gaps.std(ddof=1) / 6**0.5), 5))
+    assert (t_test(np.zeros(5)), t_test(np.ones(5))) == (1, 0)
+
+
+def test_the_detectable_difference_is_found_four_times_in_five():
+    random, owner = np.random.default_rng(0), np.repeat(np.arange(80), 5)
+
+    def gap(shift):
+        noise = random.normal(size=80)[owner] + random.normal(size=400)
+        return Bootstrap(owner, 400, 0).differences({"": noise + shift}, {"": 0 * noise})[""]
+
+    smallest = np.mean([gap(0)["detectable"] for _ in range(20)])
+    assert 0.73 <= np.mean([gap(smallest)["low"] > 0 for _ in range(300)]) <= 0.88
+
+
+def test_a_turn_without_a_value_is_left_out_and_an_empty_set_has_none():
+    found = Bootstrap([0, 0, 1], 1000, 0).intervals({"some": np.array([1, np.nan, 3]), "none": np.full(3, np.nan)})
+    assert found == {"some": {"mean": 2, "low": 1, "high": 3}}
 
 
 def test_a_winner_is_named_only_when_the_data_supports_one():

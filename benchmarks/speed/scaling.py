@@ -14,9 +14,10 @@ from typing import Any
 from benchmarks.memory import watched
 from benchmarks.speed.workload import Inputs
 from benchmarks.tiny import tiny_reward, write_chats
-from offrl.generation.decoding import Decoding
+from offrl.config.loading import load_job
+from offrl.generation.decoding import Decoding, Engine
 from offrl.pipeline.fitting import Fitting
-from offrl.pipeline.run import prepared
+from offrl.pipeline.preparing import prepared
 from offrl.pipeline.steps import Generate
 from offrl.pipeline.work import ShardWorker
 from offrl.storage.folder import Folder
@@ -37,7 +38,7 @@ class _Stamped(ShardWorker):
 
 def _stage(kind: str, job: dict[str, Any], model: str) -> dict[str, float]:
     """One stage as a job runs it. Everything before its first step or shard, and after its last, is start-up."""
-    with prepared(job) as ready, ExitStack() as stack:
+    with prepared(load_job(job), ()) as ready, ExitStack() as stack:
         out, split, work = Folder.at(job["out"]), ready.plan.splits["train"], ready.plan.models["tf"]
         split.folder.copy_to(out / "dialogues")
         began, resources = time.time(), ready.session.resources
@@ -46,7 +47,7 @@ def _stage(kind: str, job: dict[str, Any], model: str) -> dict[str, float]:
             runner.train(resources.learner, partial(Fitting(ready.plan.job, resources.zero).run, [work]))
             seconds = work.stage.manifest()["seconds"]
         else:
-            step, worker = Generate(Folder(model), (Decoding("beam", 5),)), partial(_Stamped, "auto", False, "tree")
+            step, worker = Generate(Folder(model), (Decoding("beam", 5),)), partial(_Stamped, "auto", False, Engine())
             first = min(runner.pipe([(resources.pool, worker)], [[(step, s, out / "made")] for s in work.train]))
             seconds = time.time() - first
         return {"seconds": seconds, "start-up": time.time() - began - seconds}
@@ -98,7 +99,7 @@ def ten_times() -> list[dict[str, float]]:
                 "base": {"epochs": 1},
                 "reward": reward,
                 "methods": {"dt": {"epochs": 1}},
-                "evaluate": {"top_k": 1},
+                "evaluate": {"top_k": 1, "perplexity": str(model)},
                 "suggest": {"models": []},
             }
             (folder / "job.yaml").write_text(json.dumps(job))

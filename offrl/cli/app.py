@@ -5,24 +5,18 @@ import signal
 import sys
 import traceback
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from offrl.cli import cluster, live
+from offrl.cli import cluster, live, measuring
 from offrl.cli.arguments import (
-    Baseline,
     Data,
-    Encoder,
     JobFile,
-    Layer,
     Model,
     Options,
     Overrides,
-    Precision,
-    Threshold,
     emit,
-    reader_for,
 )
 from offrl.cli.output import log_to_terminal, print_results
 from offrl.errors import UserError
@@ -36,14 +30,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 log = logging.getLogger(__name__)
-
-
-def _reward(precision: str, saved: dict[str, Any], **given: Any) -> Any:
-    from offrl.config.job import Compute, Reward
-    from offrl.config.loading import checked
-
-    checked(Compute, {"precision": precision}, "")
-    return checked(Reward, {key: value for key, value in given.items() if value is not None}, "").over(saved)
 
 
 @app.command()
@@ -110,48 +96,18 @@ def inspect(data: Data, options: Options = None) -> None:
 
 
 @app.command()
-def score(
-    pairs: Annotated[str, typer.Argument(metavar="PAIRS", help="JSONL with `candidate` and `reference`.")],
-    encoder: Encoder = None,
-    layer: Layer = None,
-    baseline: Baseline = None,
-    threshold: Threshold = None,
-    precision: Precision = "auto",
-) -> None:
-    """Print each row with its `bertscore` and `click`, in order."""
-    from offrl.evaluation.standalone import score_pairs
-
-    reward = _reward(precision, {}, encoder=encoder, layer=layer, baseline=baseline, threshold=threshold)
-    for row in score_pairs(pairs, reward, precision):
-        emit(row)
-
-
-@app.command()
-def evaluate(
-    model: Model,
+def init(
     data: Data,
     options: Options = None,
-    top_k: Annotated[int, typer.Option(help="Also report the best of up to this many replies.")] = 5,
-    encoder: Encoder = None,
-    layer: Layer = None,
-    baseline: Baseline = None,
-    threshold: Threshold = None,
-    precision: Precision = "auto",
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The job file to write.")] = Path("job.yaml"),
 ) -> None:
-    """Print one model's metrics over all of DATA. The encoder and threshold default to its job's."""
-    from offrl.config.job import Evaluate
-    from offrl.config.loading import checked
-    from offrl.evaluation.standalone import evaluate_model
-    from offrl.models.card import Card
-    from offrl.storage.folder import Folder
+    """Write a commented job file for DATA."""
+    from offrl.pipeline.starting import write_starter
 
-    saved = Card.read(Folder.at(model)).reward
-    reward = _reward(precision, saved, encoder=encoder, layer=layer, baseline=baseline, threshold=threshold)
-    settings = checked(Evaluate, {"top_k": top_k}, "")
-    emit(evaluate_model(Folder.at(model), data, reader_for(data, options), reward, settings, precision))
+    log.info("%s", write_starter(data, options or (), out))
 
 
-for command in (*live.COMMANDS, *cluster.COMMANDS):
+for command in (*measuring.COMMANDS, *live.COMMANDS, *cluster.COMMANDS):
     app.command()(command)
 
 

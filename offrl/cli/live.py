@@ -14,6 +14,7 @@ Facts = Annotated[str, typer.Option(help="For a fact that nothing supports: blan
 Allow = Annotated[Path | None, typer.Option(help="Phrases whose facts need no support, one on each line.")]
 Block = Annotated[Path | None, typer.Option(help="Phrases that are never suggested, one on each line.")]
 Approved = Annotated[Path | None, typer.Option(help="Suggest only these replies, one on each line.")]
+Ranker = Annotated[str | None, typer.Option(metavar="SELECTOR", help="Order the replies with this selector.")]
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -31,6 +32,7 @@ def suggest(
     allow: Allow = None,
     block: Block = None,
     approved: Approved = None,
+    ranker: Ranker = None,
 ) -> None:
     """Print suggestions for each dialogue's next agent turn, one line each."""
     from offrl.corpus.batching import batches
@@ -42,7 +44,7 @@ def suggest(
 
     if not sum(1 for _ in asks()):  # finds bad lines before the model loads
         raise UserError(f"{data} holds no dialogues.")
-    rules = _given(min_confidence=level, facts=facts, allow=allow, block=block, approved=approved)
+    rules = _given(min_confidence=level, facts=facts, allow=allow, block=block, approved=approved, ranker=ranker)
     suggester = Suggester(model, cache_mb=0, **rules)
     for batch in batches(asks(), 256):
         for suggestions in suggester._suggest_all(batch):
@@ -61,6 +63,7 @@ def serve(
     allow: Allow = None,
     block: Block = None,
     approved: Approved = None,
+    ranker: Ranker = None,
     capacity: Annotated[int, typer.Option(min=1, help="Requests in hand before others get 429.")] = 64,
     cache_mb: Annotated[int, typer.Option(min=0, help="For each model's cache of conversations.")] = 1024,
     precision: Annotated[str, typer.Option(help="fp32, bf16 or auto.")] = "fp32",
@@ -68,7 +71,7 @@ def serve(
     """Serve suggestions over HTTP, with a page to try them on."""
     from offrl.serving import server
 
-    rules = _given(min_confidence=level, facts=facts, allow=allow, block=block, approved=approved)
+    rules = _given(min_confidence=level, facts=facts, allow=allow, block=block, approved=approved, ranker=ranker)
     service = server.Service(host, port, log, pilot, capacity)
     server.serve([model, *filter(None, [compare])], service, rules | {"cache_mb": cache_mb, "precision": precision})
 

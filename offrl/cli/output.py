@@ -21,7 +21,7 @@ def log_to_terminal() -> None:
 
 
 def print_table(table: Any) -> None:
-    rows = [table.header, *table.rows]
+    rows = [table.header, *table.texts]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print(f"\n{table.title}")
     for row in rows:

@@ -1,18 +1,23 @@
 """The job file's schema. docs/job-reference.md explains each key."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
 from offrl.config.data import Clean, Data
-from offrl.config.methods import Base, Drawing, Dt, MethodSettings, Quark, TfAll, TfTop
+from offrl.config.methods import Base, Drawing, Dt, MethodSettings, Optimising, Quark, TfAll, TfTop
 from offrl.config.section import Count, Fraction, NotNegative, Place, Positive, Section, Share, suggestion
+from offrl.config.selection import ENCODER, STRATEGIES, Contender, Length, Negatives, Selector, SelectorTraining
 
 KINDS: list[str] = [settings.model_fields["kind"].default for settings in get_args(MethodSettings)]
 BASE = "tf"
 BASELINES = ("commonest", "tfidf")
-_RESERVED = (BASE, *BASELINES, "random", "oracle")
+SELECTOR = "selector"
+_RESERVED = (BASE, *BASELINES, "random", "oracle", SELECTOR, "tracker", "gold", "empty")
+_REWARDS = ("bertclick", "strict_click", "bertscore", "bleurt", "learned")
+_MOST_POINTS = 256
 _Seed = Annotated[int, Field(ge=0, strict=True)]
 
 
@@ -21,6 +26,7 @@ class Context(Section):
     sliding: bool = False
     include: tuple[Literal["system", "tool"], ...] = ()
     max_new_tokens: Count = 32
+    template: bool | None = None
 
 
 class Candidates(Section):
@@ -39,14 +45,15 @@ class Reward(Section):
     encoder: Place = "FacebookAI/roberta-large"
     layer: Count | None = None
     baseline: Annotated[float, Field(lt=1)] | None = None
+    bleurt: Place | None = None
 
     @field_validator("kind", mode="before")
     @classmethod
     def _terms(cls, given: Any) -> Any:
         terms = {given: 1.0} if isinstance(given, str) else given
         for term in terms if isinstance(terms, dict) else ():
-            if term not in ("bertclick", "bertscore") and not re.fullmatch(r"\w[\w.]*:\w+", str(term)):
-                raise ValueError(f"`{term}` is no reward. Use bertclick, bertscore or module:function.")
+            if term not in _REWARDS and not re.fullmatch(r"\w[\w.]*:\w+", str(term)):
+                raise ValueError(f"`{term}` is no reward. Use {', '.join(_REWARDS)} or module:function.")
         return terms
 
     def over(self, saved: dict[str, Any]) -> "Reward":
@@ -56,12 +63,30 @@ class Reward(Section):
         return Reward(**saved | self.model_dump(exclude_unset=True))
 
 
-class Evaluate(Section):
+class HeldOut(Section):
     split: Literal["test", "dev"] = "test"
+    resamples: Annotated[Count, Field(ge=1000)] = 10_000
+
+
+class Evaluate(HeldOut):
     top_k: Annotated[Count, Field(le=64)] = 5
     rankers: tuple[str, ...] | None = None
     ranked: Annotated[Count, Field(ge=2, le=64)] = 5
-    resamples: Annotated[Count, Field(ge=1000)] = 10_000
+    perplexity: Place | None = "openai-community/gpt2"
+
+
+class Tracker(Optimising):
+    model: Place = "google-t5/t5-base"
+    slots: Place | None = None
+    epochs: Count = 3
+    lr: NotNegative = 5e-5
+    schedule: Literal["cosine", "linear", "constant"] = "linear"
+    dropout: bool = False
+    length: Annotated[Count, Field(ge=16)] = 512
+    rows: Count | None = None
+    empty: Annotated[float, Field(gt=0, lt=1)] = 0.6
+    dialogues: Count | None = None
+    models: tuple[str, ...] | None = None
 
 
 class Suggest(Section):
@@ -84,6 +109,9 @@ class Compute(Section):
     pack_tokens: Annotated[Count, Field(ge=16)] | None = None
     checkpoint_seconds: NotNegative = 300.0
     sync_tolerance: Positive | None = None
+    recompute: bool = False
+    offload: bool = False
+    tensor_parallel: Count = 1
 
 
 class Corpus(Section):
@@ -94,45 +122,77 @@ class Corpus(Section):
     context: Context = Context()
 
 
-class Job(Corpus):
-    task: Literal["train"] = "train"
+def _labelled(given: Any, kinds: list[str]) -> Any:
+    """A label stands for its kind, unless the settings give one."""
+    if isinstance(given, list) and all(isinstance(label, str) for label in given):
+        given = dict.fromkeys(given)
+    if not isinstance(given, dict):
+        return {} if given is None else given
+    methods = {}
+    for label, settings in given.items():
+        if label == BASE and not settings and kinds is KINDS:
+            continue  # always trained
+        if str(label).lower() in _RESERVED:
+            hint = " The base model's settings go under `base`." * (label == BASE)
+            raise ValueError(f"the label `{label}` is reserved.{hint}")
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", str(label)):
+            raise ValueError(f"the label `{label}` names a folder: use up to 64 letters, digits, _ and -.")
+        if isinstance(settings, dict | None):
+            settings = {"kind": label, **(settings or {})}
+            if settings["kind"] not in kinds:
+                hint = suggestion(settings["kind"], kinds)
+                raise ValueError(f"unknown method `{settings['kind']}`. {hint} Your own label needs a `kind`.")
+        methods[label] = settings
+    return methods
+
+
+class Experiment(Corpus):
+    """What jobs that fill a run folder have in common."""
+
     out: Place
     seed: _Seed = 0
-    seeds: Annotated[tuple[_Seed, ...], Field(min_length=1)] | None = None
     reuse: tuple[Place, ...] = ()
+    sweep: dict[str, Annotated[tuple[Any, ...], Field(min_length=1)]] = Field(default={})
+    compute: Compute = Compute()
+
+    @field_validator("sweep")
+    @classmethod
+    def _can_be_swept(cls, sweep: dict[str, tuple[Any, ...]]) -> dict[str, tuple[Any, ...]]:
+        if fixed := [key for key in sweep if key.split(".")[0] in ("out", "reuse", "sweep", "task")]:
+            raise ValueError(f"`{fixed[0]}` cannot be swept.")
+        if (points := math.prod(map(len, sweep.values()))) > _MOST_POINTS:
+            raise ValueError(f"the lists make {points:,} combinations; the limit is {_MOST_POINTS}.")
+        return sweep
+
+
+class Job(Experiment):
+    task: Literal["train"] = "train"
+    seeds: Annotated[tuple[_Seed, ...], Field(min_length=1)] | None = None
     model: Place = "distilbert/distilgpt2"
-    base: Base = Base()
+    base: Base | None = Base()
     candidates: Candidates = Candidates()
     reward: Reward = Reward()
     methods: dict[str, Annotated[MethodSettings, Field(discriminator="kind")]] = Field(
         {"tf_all": TfAll(), "tf_top": TfTop(), "dt": Dt()}
     )
+    selector: Selector | None = None
+    tracker: Tracker | None = None
     evaluate: Evaluate = Evaluate()
     suggest: Suggest = Suggest()
-    compute: Compute = Compute()
+
+    @field_validator("base", mode="before")
+    @classmethod
+    def _none_is_no_training(cls, given: Any) -> Any:
+        return None if isinstance(given, str) and given.lower() == "none" else {} if given is None else given
+
+    @field_serializer("base", mode="wrap")
+    def _spell_none(self, base: Base | None, dump: Any) -> Any:
+        return dump(base) if base else "none"
 
     @field_validator("methods", mode="before")
     @classmethod
     def _kinds_from_labels(cls, given: Any) -> Any:
-        if isinstance(given, list) and all(isinstance(label, str) for label in given):
-            given = dict.fromkeys(given)
-        if not isinstance(given, dict):
-            return {} if given is None else given
-        methods = {}
-        for label, settings in given.items():
-            if label == BASE and not settings:
-                continue  # always trained
-            if str(label).lower() in _RESERVED:
-                raise ValueError(f"the label `{label}` is reserved. The base model's settings go under `base`.")
-            if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", str(label)):
-                raise ValueError(f"the label `{label}` names a folder: use up to 64 letters, digits, _ and -.")
-            if isinstance(settings, dict | None):
-                settings = {"kind": label, **(settings or {})}
-                if settings["kind"] not in KINDS:
-                    hint = suggestion(settings["kind"], KINDS)
-                    raise ValueError(f"unknown method `{settings['kind']}`. {hint} Your own label needs a `kind`.")
-            methods[label] = settings
-        return methods
+        return _labelled(given, KINDS)
 
     @model_validator(mode="after")
     def _consistent(self) -> "Job":
@@ -141,12 +201,47 @@ class Job(Corpus):
                 raise ValueError(f"methods.{label}: give `threshold` or `quantile`, not both.")
             if isinstance(method, Quark) and not self.candidates.but(method.candidates).but(method.collect).count:
                 raise ValueError(f"methods.{label}: with no candidates, Quark needs a `collect.count`.")
-        for key, listed in {"evaluate.rankers": self.evaluate.rankers, "suggest.models": self.suggest.models}.items():
-            for label in listed or ():
-                if label not in (labels := [BASE, *self.methods]):
-                    raise ValueError(f"{key}: the job has no method `{label}`. {suggestion(label, labels)}")
+        lists = {"evaluate.rankers": self.evaluate.rankers, "suggest.models": self.suggest.models}
+        for key, listed in (lists | {"tracker.models": self.tracker and self.tracker.models}).items():
+            labels = [BASE, *self.methods, *([SELECTOR] if self.selector and key == "evaluate.rankers" else [])]
+            if unknown := [label for label in listed or () if label not in labels]:
+                raise ValueError(f"{key}: the job has no method `{unknown[0]}`. {suggestion(unknown[0], labels)}")
         if self.seeds and len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds: a seed is listed twice.")
+        if "bleurt" in self.reward.kind and not self.reward.bleurt:
+            raise ValueError("reward.bleurt: name the checkpoint that the reward `bleurt` is to use.")
+        if "learned" in self.reward.kind and not self.selector:
+            raise ValueError("reward.kind: `learned` needs a selector. Add `selector: {}` to train one.")
+        return self
+
+
+class Selection(Experiment):
+    """A job that trains and compares response selectors."""
+
+    task: Literal["select"]
+    model: Place = ENCODER
+    length: Length = 512
+    negatives: Negatives = Negatives()
+    training: SelectorTraining = SelectorTraining()
+    methods: dict[str, Contender] = Field({"tail_only": Contender()}, min_length=1)
+    evaluate: HeldOut = HeldOut()
+
+    @field_validator("methods", mode="before")
+    @classmethod
+    def _kinds_from_labels(cls, given: Any) -> Any:
+        return _labelled(given, STRATEGIES)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Selection":
+        if self.context != Context():
+            raise ValueError("context: a selector's input is set by `length` and each method's strategy.")
+        for label, method in self.methods.items():
+            if (
+                method.kind == "hierarchical"
+                and method.pool == "attention"
+                and method.training()["pool"] != "attention"
+            ):
+                raise ValueError(f"methods.{label}: attention has weights of its own, so it takes no `trained_as`.")
         return self
 
 
@@ -167,6 +262,9 @@ class Regeneration(Section):
     def _answers_every_turn(self) -> "Regeneration":
         if not self.candidates.count or self.candidates.share < 1:
             raise ValueError("candidates: every turn gets at least one. For fewer dialogues, set data.limit.")
-        if any(":" in term for term in self.reward.kind):
-            raise ValueError("reward.kind: a dataset holds BERTScore. Name your function in the job that trains on it.")
+        if self.reward.kind.keys() - {"bertclick", "bertscore"}:
+            raise ValueError("reward.kind: a dataset holds BERTScore. Name your reward in the job that trains on it.")
         return self
+
+
+AnyJob = Job | Selection | Regeneration

@@ -10,13 +10,15 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
-from offrl.config.job import KINDS, Corpus, Job, Regeneration
-from offrl.config.section import Section
+from offrl.config.job import KINDS, AnyJob, Corpus, Job, Regeneration, Selection
+from offrl.config.section import Section, suggestion
 from offrl.errors import UserError
 from offrl.redaction import redacted
 
 _LITERAL = ("out", "model", "data.path", "data.key", "data.sheet", "data.agent", "clean.region", "reward.encoder")
+_TASKS: dict[str, Any] = {"train": Job, "select": Selection, "generate": Regeneration}
 S = TypeVar("S", bound=Section)
+J = TypeVar("J", bound=Job | Selection)
 
 
 class _Loader(yaml.SafeLoader):
@@ -40,21 +42,26 @@ def _parse(text: str | bytes, origin: str) -> Any:
         raise UserError(f"{origin} is not YAML text: {str(error).splitlines()[0]}") from error
 
 
+def _assign(job: dict[str, Any], path: str, value: Any) -> None:
+    *parents, last = path.split(".", 1) if path.startswith("sweep.") else path.split(".")
+    for key in parents:
+        if not isinstance(job.get(key), dict | None):
+            raise UserError(f"{path}: `{key}` holds a plain value here, so set it whole.")
+        job[key] = dict(job.get(key) or {})
+        job = job[key]
+    job[last] = value
+
+
 def _override(job: dict[str, Any], assignment: str) -> None:
     path, equals, text = assignment.partition("=")
     if not equals or not path:
         raise UserError(f"`{assignment}` is not KEY=VALUE, such as base.epochs=2.")
-    *parents, last = path.split(".")
-    for key in parents:
-        if not isinstance(job.get(key), dict | None):
-            raise UserError(f"{assignment}: `{key}` holds a plain value here, so set it whole.")
-        job[key] = dict(job.get(key) or {})
-        job = job[key]
     # A folder may be called 2025 or "a: b".
     literal = path in _LITERAL or path.startswith(("data.columns.", "clean.patterns."))
-    job[last] = text if literal else _parse(text, assignment)
+    value = text if literal else _parse(text, assignment)
     if path == "data.agent":  # so that 007 and No stay names
-        job[last] = [name.strip().strip("\"'") for name in text.strip("[]").split(",")]
+        value = [name.strip().strip("\"'") for name in text.strip("[]").split(",")]
+    _assign(job, path, value)
 
 
 def checked(section: type[S], given: Any, origin: str) -> S:
@@ -77,7 +84,7 @@ def checked(section: type[S], given: Any, origin: str) -> S:
         raise UserError(": ".join(filter(None, [origin, ".".join(place), reason]))) from error
 
 
-def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Job | Regeneration:
+def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> AnyJob:
     if isinstance(source, Mapping):
         origin, given = "job", copy.deepcopy(dict(source))
     else:
@@ -90,7 +97,18 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequ
             raise UserError(f"{origin} is not a job file: it should hold keys such as `out` and `data`.")
     for assignment in overrides:
         _override(given, assignment)
-    return checked(Regeneration, given, origin) if given.get("task") == "generate" else checked(Job, given, origin)
+    if (task := given.get("task", "train")) not in list(_TASKS):
+        raise UserError(f"{origin}: task: unknown task `{task}`. {suggestion(task, list(_TASKS))}")
+    job: AnyJob = checked(_TASKS[task], given, origin)
+    return job
+
+
+def varied(job: J, changes: Mapping[str, Any], origin: str) -> J:
+    """The job with a new value at each dotted key."""
+    given = job.model_dump(mode="json")
+    for path, value in changes.items():
+        _assign(given, path, value)
+    return checked(type(job), given, origin)
 
 
 def load_corpus(path: str, overrides: Sequence[str]) -> Corpus:
@@ -103,7 +121,7 @@ def load_corpus(path: str, overrides: Sequence[str]) -> Corpus:
     return checked(Corpus, given, "")
 
 
-def dump_job(job: Job) -> str:
+def dump_job(job: Job | Selection) -> str:
     content = job.model_dump(mode="json")
     content["data"] |= {key: redacted(content["data"][key]) for key in ("path", "mirror") if content["data"][key]}
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from offrl.config.section import Count, Fraction, NotNegative, Positive, Section, Share
 
@@ -17,7 +17,12 @@ class Drawing(Section):
     temperature: Positive | None = None
 
 
-class Training(Section):
+class Lora(Section):
+    rank: Count = 16
+    alpha: Count = 32
+
+
+class Optimising(Section):
     lr: NotNegative = 1e-4
     batch: Count = 4
     betas: tuple[_Beta, _Beta] = (0.9, 0.999)
@@ -25,8 +30,18 @@ class Training(Section):
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup: Fraction = 0.0
     clip: Positive = 1.0
-    top_layers: Count | None = None
     validate_every: Count = 1
+
+
+class Training(Optimising):
+    top_layers: Count | None = None
+    lora: Lora | None = None
+
+    @model_validator(mode="after")
+    def _trains_one_part(self) -> "Training":
+        if self.lora and self.top_layers:
+            raise ValueError("give `lora` or `top_layers`, not both.")
+        return self
 
 
 class Supervised(Training):
@@ -53,6 +68,7 @@ class TfTop(Supervised, Offline):
     kind: Literal["tf_top"] = "tf_top"
     threshold: float | None = None
     quantile: Fraction | None = None
+    gold: bool = True
 
 
 class Binned(Supervised):
@@ -86,6 +102,14 @@ class Dpo(Offline):
     lr: NotNegative = 1e-6
     beta: Positive = 0.1
     pairs: Count = 4
+
+
+class Mrt(Supervised, Offline):
+    kind: Literal["mrt"] = "mrt"
+    lr: NotNegative = 5e-5
+    sharpness: Positive = 0.3
+    blend: Fraction = 0.5
+    anchor: NotNegative = 0.05
 
 
 class Quark(Binned):
@@ -134,4 +158,4 @@ class Grpo(OnPolicy):
     kl: NotNegative = 0.04
 
 
-MethodSettings = TfAll | TfTop | Dt | Ilql | Dpo | Quark | Ppo | Grpo
+MethodSettings = TfAll | TfTop | Dt | Ilql | Dpo | Mrt | Quark | Ppo | Grpo

@@ -39,6 +39,9 @@ class Showing(Section):
     allow: _Listed | None = None
     block: _Listed = ()
     approved: _Listed | None = None
+    ranker: Annotated[str, BeforeValidator(lambda given: str(given) if isinstance(given, Path) else given)] | None = (
+        None
+    )
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     """In bf16, a reply could depend on which other requests share its batch."""
     cache_mb: Annotated[int, Field(ge=0, strict=True)] = 1024

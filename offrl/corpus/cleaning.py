@@ -70,7 +70,9 @@ class Cleaning:
     def _message(self, message: Message) -> Message:
         # Names go too when anything is masked, since an author's name is often an address.
         extra = {
-            key: value for key, value in message.extra.items() if key != "author" or not (self.mask or self.handles)
+            key: value
+            for key, value in message.extra.items()
+            if key not in ("author", "addressee") or not (self.mask or self.handles)
         }
         for key in extra.keys() & {SHOWN, STORED}:
             extra[key] = [reply | {"text": self.text(reply["text"], ASSISTANT)} for reply in extra[key]]

@@ -99,6 +99,11 @@ class Dialogue:
             for rank, shown in enumerate(message.extra[SHOWN])
         ]
 
+    def awaiting_reply(self) -> "Dialogue":
+        """With a blank gold reply wherever the agent sent none: after a last customer message, or a refused draft."""
+        messages = [Message(ASSISTANT, "") if m.extra.get(UNSENT) else m for m in self.messages]
+        return Dialogue(self.id, (*messages, *[Message(ASSISTANT, "")] * (messages[-1].role == USER)))
+
     def as_dict(self) -> dict[str, Any]:
         return {"id": self.id, "messages": [message.as_dict() for message in self.messages]}
 

@@ -48,10 +48,13 @@ CORPORA = {
         "budzianowski/multiwoz",
         "fe0c8e65cfcd8462bd33c86e35f21addc84ca82b",
         "data/MultiWOZ_2.2",
-        tuple(
-            f"{split}/dialogues_{n + 1:03}.json"
-            for split, count in (("train", 17), ("dev", 2), ("test", 2))
-            for n in range(count)
+        (
+            "schema.json",
+            *(
+                f"{split}/dialogues_{n + 1:03}.json"
+                for split, count in (("train", 17), ("dev", 2), ("test", 2))
+                for n in range(count)
+            ),
         ),
         "Budzianowski et al. 2018 and Zang et al. 2020, MIT licence",
     ),
@@ -92,6 +95,14 @@ def read_public(name: str, mirror: str | None, reader: Reader) -> Iterator[tuple
     ranks = np.argsort(np.random.RandomState(42).permutation(total))
     splits = ("train" if rank < int(0.8 * total) else "dev" if rank < int(0.9 * total) else "test" for rank in ranks)
     return ((split, found) for split, (_, found) in zip(splits, read_corpus(place, reader, True), strict=True))
+
+
+def schema_of(data: "Data") -> str:
+    """Where a corpus keeps the slots of its dialogue states."""
+    folder = data.path or (_download(data.name, data.mirror) if data.name in CORPORA and data.name else "")
+    if not folder or not Folder.at(folder).is_folder() or not Folder.at(folder).has("schema.json"):
+        raise UserError(f"tracker.slots: {data.path or data.name} has no schema.json beside its chats. Name one.")
+    return f"{folder}/schema.json"
 
 
 def read_named(data: "Data", reader: Reader) -> Iterator[tuple[str | None, Dialogue]]:

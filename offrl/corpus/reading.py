@@ -11,6 +11,7 @@ from offrl.corpus.files import SUFFIXES, Source, sources
 from offrl.corpus.formats.chats import chat_of, check_one_conversation, is_chat
 from offrl.corpus.formats.feedback import Feedback, is_feedback
 from offrl.corpus.formats.json_files import Record, json_lines, json_records
+from offrl.corpus.formats.labelled import grouped, is_tabbed, is_ubuntu_table, tabbed_rows, ubuntu_dialogues
 from offrl.corpus.formats.messages import is_message, parse_messages
 from offrl.corpus.formats.names import COLUMNS, Reader, plain
 from offrl.corpus.formats.rows import MessageTable, is_message_table
@@ -24,15 +25,16 @@ Found = Iterator[tuple[str | None, Dialogue]]
 def _records(source: Source, reader: Reader) -> Iterator[Record]:
     def is_header(names: Sequence[Any]) -> bool:
         holds_chats = plain(reader.options.key or "messages") in (plain(str(name)) for name in names)
-        return is_message_table(names, reader) or is_feedback(names, reader) or (holds_chats and len(names) > 1)
+        tables = is_message_table(names, reader) or is_feedback(names, reader) or is_ubuntu_table(names)
+        return tables or (holds_chats and len(names) > 1)
 
     def is_record(value: Any) -> bool:
         """Within a larger JSON value, where a message of a lone dialogue must not pass for a table's row."""
         names = list(value) if isinstance(value, dict) else []
-        grouped = any(reader.matches(names, key) for key in ("conversation", "parent")) and is_message_table(
+        linked = any(reader.matches(names, key) for key in ("conversation", "parent")) and is_message_table(
             names, reader
         )
-        return bool(grouped) or is_feedback(names, reader) or (not is_message(value, reader) and is_chat(value, reader))
+        return bool(linked) or is_feedback(names, reader) or (not is_message(value, reader) and is_chat(value, reader))
 
     if source.suffix == ".json":
         return json_records(source, reader, is_record)
@@ -69,6 +71,10 @@ def _dialogues(source: Source, reader: Reader) -> Found:
         reader.layouts["a dataset from `offrl generate`"] += 1
         yield from ((None, dialogue) for dialogue in source.dialogues())
         return
+    if is_tabbed(source, reader):
+        reader.layouts["labelled responses, in Ubuntu V1's layout"] += 1
+        yield from ((None, dialogue) for dialogue in grouped(tabbed_rows(source, reader), source, reader))
+        return
     records, layouts = _records(source, reader), set()
     if (first := next(records, None)) is None:
         return
@@ -77,7 +83,10 @@ def _dialogues(source: Source, reader: Reader) -> Found:
         top += islice(records, _HEADER_RECORDS)
         header = list(dict.fromkeys(key for record in top for key in _keys(record)))
     records, logged = chain(top, records), is_feedback(header, reader)
-    if logged or (not is_chat(first.value, reader) and is_message_table(header, reader)):
+    if is_ubuntu_table(header):
+        layouts.add("labelled responses, in Ubuntu V2's layout")
+        yield from ((None, dialogue) for dialogue in ubuntu_dialogues(header, records, source, reader))
+    elif logged or (not is_chat(first.value, reader) and is_message_table(header, reader)):
         table = (Feedback if logged else MessageTable)(header, source.uri, reader)
         layouts.add(table.layout)
         for split, part in groupby(_under(header, records, reader), lambda record: record.split):

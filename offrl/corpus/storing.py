@@ -55,21 +55,28 @@ class Split:
         return Split(self.folder, self.shard_size).close(kept)
 
 
-def _filled(splitter: Splitter, folder: Folder, shard_size: int, limits: dict[str, int]) -> dict[str, Split]:
+def _filled(
+    splitter: Splitter, folder: Folder, shard_size: int, limits: dict[str, int], unanswered: bool
+) -> dict[str, Split]:
     splits, counts = {name: Split(folder, shard_size) for name in SPLITS}, splitter.reader.counts
     for name, dialogue in splitter:
-        if not dialogue.agent_turns and not dialogue.logged:
+        if not dialogue.agent_turns and not dialogue.logged and not (unanswered and name == "train"):
             counts["dialogues with no agent turn dropped"] += 1
         elif splits[name].dialogues != limits.get(name):
             splits[name].add(dialogue)
     return splits
 
 
-def store_splits(splitter: Splitter, folder: Folder, shard_size: int, limits: dict[str, int]) -> dict[str, Split]:
-    splits, counts = _filled(splitter, folder, shard_size, limits), splitter.reader.counts
+def store_splits(
+    splitter: Splitter, folder: Folder, shard_size: int, limits: dict[str, int], unanswered: bool = False
+) -> dict[str, Split]:
+    """`unanswered` keeps training dialogues that have no gold reply."""
+    splits, counts = _filled(splitter, folder, shard_size, limits, unanswered), splitter.reader.counts
     empty = [name for name, split in splits.items() if not split.turns]
     if counts["agent turns"] and empty:
-        splits = _filled(splitter.minimal(SPLITS if counts["dialogues"] < 10 else empty), folder, shard_size, limits)
+        splits = _filled(
+            splitter.minimal(SPLITS if counts["dialogues"] < 10 else empty), folder, shard_size, limits, unanswered
+        )
     if not counts["agent turns"]:
         raise UserError(
             f"{splitter.place} has no agent turn to learn from: no message that was sent has the role `assistant`. "

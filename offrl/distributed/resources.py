@@ -1,10 +1,11 @@
 """One plan for who gets which cores and GPUs, checked before anything starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 from offrl.config.job import Compute
 from offrl.errors import UserError
+from offrl.generation.decoding import Engine
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,9 @@ class Role:
 class Resources:
     learner: Role
     pool: Role
-    """Generation and scoring stages."""
+    """Scoring stages."""
+    generating: Role
+    """Generation stages."""
     loop_learner: Role
     generator: Role
     scorer: Role
@@ -37,9 +40,8 @@ class Resources:
     overlapped: tuple[Role, Role]
     """Generators and scorers that work at the same time, in `offrl generate`."""
 
-    @property
-    def shares_gpu(self) -> bool:
-        return 0 < self.overlapped[0].gpus < 1
+    def engine_of(self, role: Role) -> Engine:
+        return Engine(self.engine, 0 < role.gpus < 1, max(1, int(role.gpus)))
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Supply:
     gpus: int
     most: int | None = None
     """The GPUs that an autoscaler could reach."""
+    supposed: bool = False
+    """It stands for a cluster that is elsewhere, and so may have what this machine lacks."""
 
     def threads(self, workers: int) -> int:
         """The most for each worker such that all find a place."""
@@ -80,8 +84,8 @@ def supply_of(compute: Compute, alive: list[NodeGroup], scalable: list[NodeGroup
     return Supply(tuple(node.cores for node in nodes), sum(node.gpus for node in nodes), most if scalable else None)
 
 
-def _engine(compute: Compute, gpus: int) -> str:
-    installed = find_spec("vllm") is not None
+def _engine(compute: Compute, gpus: int, supply: Supply) -> str:
+    installed = supply.supposed or find_spec("vllm") is not None
     if compute.engine == "vllm" and not installed:
         raise UserError("compute.engine is vllm, which is not installed. Run: pip install 'offrl[gpu]'")
     return ("vllm" if gpus and installed else "tree") if compute.engine == "auto" else compute.engine
@@ -121,10 +125,11 @@ def plan_resources(compute: Compute, supply: Supply, regenerates: bool = False) 
         have = f"there are {present}" if supply.most is None else f"the autoscaler's limit is {supply.most}"
         raise UserError(f"compute.gpus asks for {gpus} GPU(s), but {have}. Leave it out to use what exists.")
     if compute.runner == "in-process":
-        if (compute.workers or 1) > 1 or compute.zero:
-            raise UserError("compute.runner=in-process is one worker without DeepSpeed: drop compute.workers and zero.")
+        if (compute.workers or 1) > 1 or compute.zero or compute.offload or compute.tensor_parallel > 1:
+            keys = "compute.workers, zero, offload and tensor_parallel"
+            raise UserError(f"compute.runner=in-process is one worker without DeepSpeed: drop {keys}.")
         alone = Role(1, cores, min(gpus, 1))
-        return Resources(alone, alone, alone, alone, alone, _engine(compute, gpus), 0, (alone, alone))
+        return Resources(alone, alone, alone, alone, alone, alone, _engine(compute, gpus, supply), 0, (alone, alone))
     workers = compute.workers or gpus or 1
     actors = compute.actors or gpus or sum(min(each, 4) for each in supply.cores)
     for key, count in (("workers", workers), ("actors", actors)):
@@ -140,9 +145,35 @@ def plan_resources(compute: Compute, supply: Supply, regenerates: bool = False) 
         loop = _loop_on_gpus(compute, workers, gpus, max(1, role(1).threads // 3))
     else:
         loop = role(workers, True), role(actors, True), role(actors, True)
-    zero = (2 if workers > 1 else 0) if compute.zero is None else compute.zero
+    zero = (3 if compute.offload else 2 if workers > 1 else 0) if compute.zero is None else compute.zero
+    if compute.offload and not zero:
+        raise UserError("compute.offload needs a ZeRO stage of 1 or more. Leave compute.zero out, for 3.")
     overlapped = _overlapped(compute, supply, gpus, role(1).threads, regenerates)
-    return Resources(role(workers), role(actors), *loop, _engine(compute, gpus), zero, overlapped)
+    planned = Resources(
+        role(workers), role(actors), role(actors), *loop, _engine(compute, gpus, supply), zero, overlapped
+    )
+    return _in_teams(planned, compute, regenerates) if compute.tensor_parallel > 1 else planned
+
+
+def _in_teams(planned: Resources, compute: Compute, regenerates: bool) -> Resources:
+    """Each generator takes several GPUs, so there are fewer generators."""
+    size = compute.tensor_parallel
+
+    def team(role: Role) -> Role:
+        if role.gpus < 1 or role.workers < size:
+            raise UserError(
+                f"compute.tensor_parallel={size} needs that many whole GPUs for generation, which has "
+                f"{role.workers * role.gpus:g}. Add GPUs, or raise compute.actors."
+            )
+        return replace(role, workers=role.workers // size, threads=role.threads * size, gpus=size)
+
+    if planned.engine != "vllm":
+        raise UserError("compute.tensor_parallel needs vLLM and GPUs. Run: pip install 'offrl[gpu]'")
+    if regenerates:
+        return replace(planned, overlapped=(team(planned.overlapped[0]), planned.overlapped[1]))
+    # In the shared layout the actor loop has one whole model on each GPU.
+    generator = team(planned.generator) if compute.layout == "separate" else planned.generator
+    return replace(planned, generating=team(planned.generating), generator=generator)
 
 
 def local_supply() -> Supply:

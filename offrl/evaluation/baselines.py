@@ -1,7 +1,8 @@
-"""Two baselines that need no training: the commonest replies, and the replies to the most similar contexts."""
+"""Baselines that need no training: the commonest replies, those to the most similar contexts, and word overlap."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from offrl.corpus.dialogue import ASSISTANT, USER, Candidate, Dialogue, Example
+from offrl.corpus.dialogue import ASSISTANT, RANK_SCORE, USER, Candidate, Dialogue, Example
 from offrl.corpus.shards import Shard, examples_of
+from offrl.tokens.pairs import spoken_before
 
 _MAX_TURNS = 200_000
 _WEIGHTS = (1.0, 1.0, 0.5, 0.25)
@@ -63,6 +65,27 @@ class Tfidf:
             for row in (queries[start : start + _QUERIES_AT_ONCE] @ self._known).toarray()
         )
         return [e.dialogue.answered(lambda turn: _ranked(turn, next(nearest), self._count)) for e in examples]
+
+
+class TfidfSelector:
+    """Scores a response by its cosine with the whole context (Lowe et al. 2015)."""
+
+    def __init__(self, train: Iterable[Example]) -> None:
+        texts = (message.content for example in train for message in example.dialogue.messages)
+        self._words = TfidfVectorizer(sublinear_tf=True, token_pattern=r"\w+|[^\w\s]").fit(islice(texts, _MAX_TURNS))
+
+    def _ranked(self, example: Example) -> Example:
+        if not (found := example.candidates):
+            return example
+        turns = list(example.by_turn())
+        contexts = (" ".join(m.content for m in spoken_before(example.dialogue.messages, turn)) for turn in turns)
+        cosines = (self._words.transform(contexts) @ self._words.transform(c.text for c in found).T).toarray()
+        scores = [float(cosines[turns.index(c.turn), index]) for index, c in enumerate(found)]
+        ranked = (replace(c, measures=c.measures | {RANK_SCORE: s}) for c, s in zip(found, scores, strict=True))
+        return Example(example.dialogue, tuple(ranked))
+
+    def __call__(self, examples: list[Example]) -> list[Example]:
+        return list(map(self._ranked, examples))
 
 
 BASELINES: dict[str, Callable[[Sequence[Shard], int], Callable[[list[Example]], list[Example]]]] = {

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from offrl.corpus.dialogue import RANK_SCORE, Candidate, Example
-from offrl.evaluation.statistics import Values
-from offrl.evaluation.text_metrics import bleu, meteor
+from offrl.evaluation.metrics import NAMES
+from offrl.evaluation.statistics import Columns, Values
+from offrl.rewards.contradiction import contradiction
 from offrl.rewards.rule import RewardRule
 
 
 def main_metric(rule: RewardRule) -> str:
-    """The one that the job optimises, and that decides the verdict."""
-    return next((name for name in ("bertclick", "bertscore") if rule.terms == {name: 1}), "reward")
+    """The one that decides the verdict: the job's reward, unless that is learned and so can be gamed."""
+    if not rule.needs_gold:
+        return "bertclick"
+    return next((name for name in NAMES if rule.terms == {name: 1}), "reward")
 
 
 @dataclass(frozen=True)
@@ -35,34 +39,42 @@ class Measured:
     def replies(self) -> list[str]:
         return [turn[0].text for turn in self.candidates]
 
-    def _grid(self, value: Callable[[Candidate], float | None]) -> Values:
+    def grid(self, value: Callable[[Candidate], float | None]) -> Values:
         return np.array([[value(candidate) for candidate in turn] for turn in self.candidates], float)
 
-    def _scores(self) -> dict[str, Values]:
-        """[turns, candidates] for each metric that every candidate has."""
-        bertscore = self._grid(lambda candidate: candidate.bertscore)
-        scores = {"bertclick": (bertscore > self.rule.threshold).astype(float), "bertscore": bertscore}
-        return scores | ({"reward": self._grid(self.rule.reward)} if main_metric(self.rule) == "reward" else {})
+    def measure(self, name: str) -> Values:
+        return self.grid(lambda candidate: candidate.measures[name])
 
-    def columns(self) -> dict[str, Values]:
+    @cached_property
+    def scores(self) -> Columns:
+        """[turns, candidates] for each metric that the candidates have."""
+        bertscore = self.grid(lambda candidate: candidate.bertscore)
+        clicks = (bertscore > self.rule.threshold).astype(float)
+        strict = clicks.copy()
+        for turn, rank in np.argwhere(clicks):
+            strict[turn, rank] = not contradiction(self.candidates[turn][rank].text, self.gold[turn])
+        scores = {"bertclick": clicks, "strict_click": strict, "bertscore": bertscore}
+        scores |= {"reward": self.grid(self.rule.reward)} if main_metric(self.rule) == "reward" else {}
+        return scores | {name: self.measure(name) for name in NAMES if name in self.candidates[0][0].measures}
+
+    def columns(self) -> Columns:
         """Of the first candidate; `metric@k` is the best among the first k."""
-        scores, pairs = self._scores(), list(zip(self.replies, self.gold, strict=True))
-        columns = {name: grid[:, 0] for name, grid in scores.items()}
-        columns |= {metric.__name__: np.array([metric(*pair) for pair in pairs]) for metric in (bleu, meteor)}
-        return columns | {
-            f"{name}@{k}": g[:, :k].max(1) for name, g in scores.items() for k in range(2, g.shape[1] + 1)
-        }
+        columns = {name: grid[:, 0] for name, grid in self.scores.items()}
+        for name, grid in self.scores.items():
+            best = (np.fmin if name == "perplexity" else np.fmax).accumulate(grid, 1)
+            columns |= {f"{name}@{k + 1}": best[:, k] for k in range(1, grid.shape[1])}
+        return columns
 
     def clicks_among(self, count: int) -> Values:
         """Whether any of the first `count` candidates is a click."""
-        return np.asarray(self._scores()["bertclick"][:, :count].max(1))
+        return np.asarray(self.scores["bertclick"][:, :count].max(1))
 
-    def picked(self) -> dict[str, Values]:
+    def picked(self) -> Columns:
         """Of the candidate that a ranker put first; ties go to the earlier one."""
-        picks = self._grid(lambda candidate: candidate.measures[RANK_SCORE]).argmax(1)
-        return {name: grid[np.arange(len(grid)), picks] for name, grid in self._scores().items()}
+        picks = self.measure(RANK_SCORE).argmax(1)
+        return {name: grid[np.arange(len(grid)), picks] for name, grid in self.scores.items()}
 
-    def reference_picks(self) -> dict[str, dict[str, Values]]:
+    def reference_picks(self) -> dict[str, Columns]:
         """The expected value of a random pick, and the best that any ranker could do."""
-        scores = self._scores().items()
+        scores = self.scores.items()
         return {"random": {name: g.mean(1) for name, g in scores}, "oracle": {name: g.max(1) for name, g in scores}}

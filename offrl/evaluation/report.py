@@ -1,38 +1,100 @@
-"""The report: one HTML file that needs no network."""
+"""What a reader gets: results.json, one HTML file that needs no network, and its tables and charts as files."""
 
 import base64
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
+from importlib.resources import files
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from offrl.corpus.dialogue import Example
-from offrl.evaluation.measuring import Measured
-from offrl.evaluation.tables import details, headline
+from offrl.evaluation import figures, tables
+from offrl.evaluation.figures import Chart
+from offrl.evaluation.metrics import NAMES
+from offrl.evaluation.table import Table
+from offrl.evaluation.turns import RESULTS, Turns
+from offrl.storage.folder import Folder
 
-_EXAMPLES = 12
+_EXAMPLES = 300
 _CONTEXT_MESSAGES = 4
+_SECTIONS: Sequence[Callable[[dict[str, Any]], Sequence[Table | Chart]]] = (
+    tables.methods,
+    tables.lengths,
+    tables.tests,
+    tables.seeds,
+    tables.strict,
+    figures.top_k,
+    figures.histograms,
+    tables.rankers,
+    tables.selector,
+    figures.learning,
+    figures.sweep,
+    tables.sweep,
+    tables.slices,
+    tables.tracking,
+    tables.savings,
+    tables.as_served,
+    tables.pairs,
+    tables.variety,
+    tables.cost,
+)
 
 
-def disagreements(examples: Sequence[Example], methods: dict[str, Measured]) -> list[dict[str, Any]]:
-    """The first turn of each dialogue at which some models get a click and others do not."""
-    found: dict[int, dict[str, Any]] = {}
-    first = next(iter(methods.values()))
-    for index, owner in enumerate(first.dialogue_of_turn):
-        replies = {label: measured.candidates[index][0] for label, measured in methods.items()}
-        clicks = {label: (reply.bertscore or 0) > first.rule.threshold for label, reply in replies.items()}
-        if owner < len(examples) and owner not in found and len(set(clicks.values())) > 1:
-            context = examples[owner].dialogue.messages[: first.candidates[index][0].turn][-_CONTEXT_MESSAGES:]
-            found[owner] = {"context": context, "gold": first.gold[index], "replies": replies, "clicks": clicks}
-    return list(found.values())[:_EXAMPLES]
+def _disagreements(turns: Turns, labels: list[str]) -> tuple[list[dict[str, Any]], int]:
+    """An even sample of the turns that some of `labels` get right and others do not, and how many there are."""
+    columns = {label: turns.columns[label] for label in labels}
+    hits = {label: each.get("bertclick", each.get("r10_1")) for label, each in columns.items()}
+    found = np.flatnonzero(np.ptp(np.array(list(hits.values())), axis=0))
+
+    def reply(label: str, index: int) -> dict[str, Any]:
+        known = {name: values[index] for name, values in columns[label].items()}
+        hit = bool(known.get("bertclick", known.get("r10_1")))
+        note = f"{known['bertscore']:.2f}{' click' * hit}" if "bertscore" in known else "right" * hit
+        contradicts = hit and not known.get("strict_click", 1)
+        return {"text": turns.replies[label][index], "hit": hit, "note": note + ", contradicts" * contradicts}
+
+    return [
+        {
+            "context": turns.context(index)[-_CONTEXT_MESSAGES:],
+            "gold": turns.about["gold"][index],
+            "replies": {label: reply(label, index) for label in labels},
+        }
+        for index in found[:: -(-len(found) // _EXAMPLES) or 1]
+    ], len(found)
 
 
-def render_report(results: dict[str, Any], charts: dict[str, str], examples: list[dict[str, Any]]) -> str:
+def _encoded(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def write_report(out: Folder, results: dict[str, Any], turns: Turns) -> None:
+    """results.json goes last, so a folder that has it has the rest."""
+    sections = [section for build in _SECTIONS for section in build(results)]
+    for folder in ("figures", "tables"):
+        out.remove(folder)
+    for section in sections:
+        if isinstance(section, Table):
+            named = {f"tables/{name}": text for name, text in section.files().items()}
+        else:
+            named = {f"figures/{name}.svg": svg for name, svg in section.panels.items()}
+        for name, text in named.items():
+            out.write(name, text)
+    labels = [results["verdict"]["reference"], *results["tests"]]
+    examples, disagreeing = _disagreements(turns, labels)
+    script = files("offrl.evaluation").joinpath("report.js").read_bytes()
     pages = Environment(loader=PackageLoader("offrl.evaluation", "."), autoescape=True, undefined=StrictUndefined)
-    return pages.get_template("report.html").render(
+    pages.filters["base64"] = lambda text: _encoded(text.encode())
+    page = pages.get_template("report.html").render(
         results=results,
-        headline=headline(results),
-        details=details(results),
-        charts={name: base64.b64encode(svg.encode()).decode() for name, svg in charts.items()},
+        names=NAMES,
+        sections=sections,
+        labels=labels,
         examples=examples,
+        disagreeing=disagreeing,
+        script=script.decode(),
+        script_hash=_encoded(hashlib.sha256(script).digest()),
     )
+    turns.write(out)
+    out.write("report.html", page)
+    out.write_json(RESULTS, results)

@@ -4,45 +4,71 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import stats
 
 Values = NDArray[np.float64]
+"""One for each turn; NaN where a turn has none."""
+Columns = dict[str, Values]
 Interval = dict[str, float]
+LEVEL = 0.05
+_POWER = 0.8
 _CELLS = 1 << 22
 
 
 class Bootstrap:
     def __init__(self, dialogue_of_turn: Sequence[int], resamples: int, seed: int) -> None:
-        _, self._owner, self._sizes = np.unique(dialogue_of_turn, return_inverse=True, return_counts=True)
-        self._resamples, self._seed = resamples, seed
+        self._owner = np.unique(dialogue_of_turn, return_inverse=True)[1]
+        self.dialogues, self._resamples, self._seed = len(set(dialogue_of_turn)), resamples, seed
 
-    def _means(self, columns: dict[str, Values]) -> dict[str, Values]:
+    def _means(self, columns: Columns) -> Columns:
         """Each column's mean over turns in each resample. Every call draws the same resamples."""
-        count, random = len(self._sizes), np.random.default_rng(self._seed)
-        sums = np.stack([np.bincount(self._owner, values) for values in columns.values()], 1)
+        if not (columns := {name: values for name, values in columns.items() if not np.isnan(values).all()}):
+            return {}
+        count, random = self.dialogues, np.random.default_rng(self._seed)
+        sums = np.stack([np.bincount(self._owner, np.nan_to_num(values)) for values in columns.values()], 1)
+        sizes = np.stack([np.bincount(self._owner, ~np.isnan(values)) for values in columns.values()], 1)
         chunk, means = max(1, _CELLS // count), []
         for start in range(0, self._resamples, chunk):
             rows = min(chunk, self._resamples - start)
             drawn = random.integers(count, size=(rows, count)) + count * np.arange(rows)[:, None]
             weights = np.bincount(drawn.ravel(), minlength=rows * count).reshape(rows, count).astype(float)
-            means.append(weights @ sums / (weights @ self._sizes)[:, None])
-        return dict(zip(columns, np.concatenate(means).T, strict=True))
+            with np.errstate(invalid="ignore"):
+                means.append(weights @ sums / (weights @ sizes))
+        return {name: each[~np.isnan(each)] for name, each in zip(columns, np.concatenate(means).T, strict=True)}
 
-    def intervals(self, columns: dict[str, Values]) -> dict[str, Interval]:
+    def intervals(self, columns: Columns) -> dict[str, Interval]:
+        """A column with no value has no entry."""
         return {name: _interval(columns[name], means) for name, means in self._means(columns).items()}
 
-    def differences(self, columns: dict[str, Values], others: dict[str, Values]) -> dict[str, Interval]:
-        """Paired, with the two-sided bootstrap p-value for no difference."""
-        gaps = {name: values - others[name] for name, values in columns.items()}
-        return {name: _interval(gaps[name], means) | {"p": _p(means)} for name, means in self._means(gaps).items()}
+    def among(self, chosen: NDArray[np.bool_], columns: Columns) -> dict[str, Interval]:
+        return self.intervals({name: np.where(chosen, values, np.nan) for name, values in columns.items()})
+
+    def differences(self, columns: Columns, others: Columns) -> dict[str, Interval]:
+        """Paired, with two-sided p-values, and the smallest true difference that would be found four times in five."""
+        gaps = {name: values - others[name] for name, values in columns.items() if name in others}
+        errors = float(stats.norm.ppf(1 - LEVEL / 2) + stats.norm.ppf(_POWER))
+        return {
+            name: _interval(gaps[name], means)
+            | {"p": _p(means), "t_test_p": t_test(gaps[name]), "detectable": errors * float(means.std())}
+            for name, means in self._means(gaps).items()
+        }
 
 
 def _interval(values: Values, means: Values) -> Interval:
-    low, high = np.quantile(means, [0.025, 0.975])
-    return {"mean": float(values.mean()), "low": float(low), "high": float(high)}
+    low, high = np.quantile(means, [LEVEL / 2, 1 - LEVEL / 2])
+    return {"mean": float(np.nanmean(values)), "low": float(low), "high": float(high)}
 
 
 def _p(means: Values) -> float:
     return min(1.0, 2 * (1 + int(min((means <= 0).sum(), (means >= 0).sum()))) / (1 + len(means)))
+
+
+def t_test(gaps: Values) -> float:
+    """The paper's test. It takes turns to be independent, which they are not."""
+    gaps = gaps[~np.isnan(gaps)]
+    if len(gaps) < 2 or not gaps.any():
+        return 1.0
+    return 0.0 if np.ptp(gaps) < 1e-12 else float(stats.ttest_1samp(gaps, 0).pvalue)
 
 
 def holm(p_values: dict[str, float]) -> dict[str, float]:

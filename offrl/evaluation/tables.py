@@ -1,109 +1,211 @@
-"""Results as tables of text, shared by the terminal and the report."""
+"""The tables of a report. Each function gives none where the results hold nothing for it."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from offrl.evaluation.results import NAMES
-from offrl.evaluation.statistics import Interval
+from offrl.evaluation.metrics import NAMES
+from offrl.evaluation.table import Cell, Table, estimate, number
+
+Results = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
+def _table(name: str, title: str, header: list[str], rows: dict[str, list[Cell]]) -> list[Table]:
+    return [Table(name, title, ["", *header], [[label, *cells] for label, cells in rows.items()])] if rows else []
 
 
-def _interval(value: Interval | None, sign: str = "") -> str:
-    return f"{value['mean']:{sign}.3f} [{value['low']:{sign}.3f}, {value['high']:{sign}.3f}]" if value else ""
-
-
-def _compared(title: str, entries: dict[str, Any], gaps: dict[str, Any], metric: str, others: list[str]) -> Table:
-    names = [NAMES.get(other) or f"Best of {other.split('@')[1]}" for other in others]
-    rows = [
-        [label, _interval(entry[metric]), _interval(gaps.get(label, {}).get(metric), "+")]
-        + [f"{entry[other]['mean']:.3f}" for other in others]
+def _compared(name: str, title: str, results: Results, keys: tuple[str, str], more: list[str]) -> list[Table]:
+    """`keys` name the results' entries and their differences."""
+    (entries, gaps), verdict = (results.get(key, {}) for key in keys), results["verdict"]
+    metric = verdict["metric"]
+    others = [one for one in [*more, *NAMES] if one != metric and any(one in entry for entry in entries.values())]
+    rows = {
+        label: [estimate(entry[metric]), estimate(gaps.get(label, {}).get(metric), "+")]
+        + [number(entry.get(one, {}).get("mean"), ".1f" if one == "perplexity" else ".3f") for one in others]
         for label, entry in entries.items()
-    ]
-    return Table(title, ["", NAMES[metric], "Difference from tf", *names], rows)
+    }
+    names = [NAMES.get(one) or f"Best of {one.split('@')[1]}" for one in others]
+    return _table(name, title, [NAMES[metric], f"Difference from {verdict['reference']}", *names], rows)
 
 
-def headline(results: dict[str, Any]) -> list[Table]:
-    metric, count = results["verdict"]["metric"], results["setup"]["top_k"]
-    others = [name for name in NAMES if name != metric and name in results["methods"]["tf"]]
-    best = [f"{metric}@{count}"] if count > 1 else []
-    tables = [_compared("Methods", results["methods"], results["differences"], metric, [*best, *others])]
-    if results["rankers"]:
-        title, scored = (
-            f"Picks among tf's {results['setup']['ranked']} candidates",
-            [name for name in others if name.startswith("bert")],
-        )
-        tables.append(_compared(title, results["rankers"], results["ranker_differences"], metric, scored))
-    if results["seeds"]:
-        spreads = {label: entry[metric] for label, entry in results["seeds"].items()}
-        rows = [
-            [label, f"{s['mean']:.3f}", f"{s['sd']:.3f}", " ".join(f"{v:.3f}" for v in s["values"])]
-            for label, s in spreads.items()
+def methods(results: Results) -> list[Table]:
+    best = f"{results['verdict']['metric']}@{results['setup'].get('top_k')}"
+    return _compared("methods", "Methods", results, ("methods", "differences"), [best])
+
+
+def rankers(results: Results) -> list[Table]:
+    title = f"Picks among tf's {results['setup'].get('ranked')} candidates"
+    return _compared("rankers", title, results, ("rankers", "ranker_differences"), [])
+
+
+def tests(results: Results) -> list[Table]:
+    keys, verdict = ("p", "holm_p", "t_test_p"), results["verdict"]
+    rows: dict[str, list[Cell]] = {
+        label: [*(number(gain[key], ".2g") for key in keys), number(gain["detectable"])]
+        for label, gain in results["tests"].items()
+    }
+    header = ["Bootstrap p", "After Holm's correction", "t-test p", "Smallest detectable difference"]
+    return _table("tests", f"Tests of {NAMES[verdict['metric']]} against {verdict['reference']}", header, rows)
+
+
+def pairs(results: Results) -> list[Table]:
+    found = results["pairs"] if len(results["pairs"]) > 1 else {}
+    rows = {one: [estimate(found[one][other], "+") if one != other else "" for other in found] for one in found}
+    return _table("pairs", f"{NAMES[results['verdict']['metric']]}, row minus column", list(found), rows)
+
+
+def seeds(results: Results) -> list[Table]:
+    metric = results["verdict"]["metric"]
+    rows: dict[str, list[Cell]] = {
+        label: [number(s[metric]["mean"]), number(s[metric]["sd"]), " ".join(map(number, s[metric]["values"]))]
+        for label, s in results["seeds"].items()
+    }
+    return _table("seeds", f"{NAMES[metric]} over seeds", ["Mean", "Standard deviation", "Each"], rows)
+
+
+def strict(results: Results) -> list[Table]:
+    rows = {
+        label: [
+            estimate(results["methods"][label]["strict_click"]),
+            estimate(results["differences"].get(label, {}).get("strict_click"), "+"),
+            *(number(kept[key], ".0%") for key in ("clicks", "gain")),
         ]
-        tables.append(Table(f"{NAMES[metric]} over seeds", ["", "Mean", "Standard deviation", "Each"], rows))
+        for label, kept in results["strict"].items()
+    }
+    header = ["Strict click", "Difference", "Clicks that survive", "Gain that survives"]
+    return _table("strict", "Clicks that contradict no number, date, name or polarity", header, rows)
+
+
+def sweep(results: Results) -> list[Table]:
+    found = results.get("sweep") or {"keys": [], "points": []}
+    rows = [
+        [
+            *map(str, point["values"]),
+            label,
+            estimate(entry["value"]),
+            estimate(entry["difference"], "+"),
+            number(entry["holm_p"], ".2g"),
+        ]
+        for point in found["points"]
+        for label, entry in point["methods"].items()
+    ]
+    verdict = results["verdict"]
+    header = [*found["keys"], "", NAMES[verdict["metric"]], f"Difference from {verdict['reference']}", "Holm's p"]
+    return [Table("sweep", "Sweep", header, rows)] if rows else []
+
+
+def slices(results: Results) -> list[Table]:
+    tables = []
+    for key, words in {"context_words": "words of context", "agent_turn": "the agent's turn number"}.items():
+        parts = results["slices"][key]
+        header = [f"{part['from']} to {part['to']} ({part['turns']:,} turns)" for part in parts]
+        rows = {label: [estimate(part["methods"][label]) for part in parts] for label in parts[0]["methods"]}
+        tables += _table(f"by-{key}", f"{NAMES[results['verdict']['metric']]} by {words}", header, rows)
     return tables
 
 
-def _for_a_team(results: dict[str, Any]) -> list[Table]:
-    use = results["usefulness"]
-    rows = [
-        [
-            label,
-            f"{each['keystrokes_saved']['mean']:.1f}, or {each['keystrokes_saved']['mean'] / use['keystrokes']:.1%}",
+def lengths(results: Results) -> list[Table]:
+    parts, costs = results.get("lengths", {}), results.get("cost", {})
+    rows = {
+        label: [estimate(part["methods"][label].get("r10_1")) for part in parts.values()]
+        + [estimate(parts["long"]["differences"].get(label, {}).get("r10_1"), "+")]
+        + [
+            number(costs.get(label, {}).get(key), form)
+            for key, form in (("tokens", ".0f"), ("training_minutes", ".1f"))
         ]
-        + [_interval(each[kind]) for kind in ("boilerplate", "substantive")]
+        for label in (results["methods"] if parts else ())
+    }
+    header = [f"{name.title()} ({part['groups']:,} groups)" for name, part in parts.items()]
+    header += [f"Long, less {parts.get('long', {}).get('against')}", "Tokens read for a pair", "Minutes of training"]
+    return _table("lengths", "R10@1 on short and long dialogues, and cost", header, rows)
+
+
+def tracking(results: Results) -> list[Table]:
+    found = results.get("tracking") or {"methods": {}, "turns": 0}
+    rows = {
+        label: [estimate(entry[key]) for key in ("joint", "categorical", "free")]
+        + [estimate(found["differences"].get(label, {}).get("joint"), "+")]
+        for label, entry in found["methods"].items()
+    }
+    title = f"Joint goal accuracy with each model's replies, on {found['turns']:,} customer turns"
+    return _table("tracking", title, ["All slots", "Categorical", "Not categorical", "Difference from empty"], rows)
+
+
+def selector(results: Results) -> list[Table]:
+    if not (found := results.get("selector")):
+        return []
+    rows: dict[str, list[Cell]] = {
+        number(band["confidence"]): [number(band["clicks"]), str(band["suggestions"])] for band in found["calibration"]
+    }
+    auc = number(found["auc"]) or "undefined"
+    title = (
+        f"The selector's mean chance of a click, by band: AUC {auc}, calibration error {found['calibration_error']:.3f}"
+    )
+    return _table("selector", title, ["Click rate", "Candidates"], rows)
+
+
+def variety(results: Results) -> list[Table]:
+    rows: dict[str, list[Cell]] = {
+        label: [
+            f"{found['distinct_replies']:.1%}",
+            f"{found['distinct_bigrams']:.1%}",
+            f"{found['words']:.1f}",
+            str(results["empty_replies"].get(label, "")),
+        ]
+        for label, found in results["diversity"].items()
+    }
+    header = ["Distinct replies", "Distinct word pairs", "Words in a reply", "Empty"]
+    return _table("variety", "Variety of replies", header, rows)
+
+
+def cost(results: Results) -> list[Table]:
+    rows: dict[str, list[Cell]] = {
+        title: [f"{s / 60:.1f}"] for title, s in results.get("seconds", {}).items() if s >= 3
+    }
+    return _table("cost", "Cost by stage", ["Minutes"], rows)
+
+
+def savings(results: Results) -> list[Table]:
+    if not (use := results.get("usefulness")):
+        return []
+    saved, share = (
+        {label: each["keystrokes_saved"]["mean"] for label, each in use["methods"].items()},
+        use["boilerplate_share"],
+    )
+    rows = {
+        label: [
+            f"{saved[label]:.1f}, or {saved[label] / use['keystrokes']:.1%}",
+            estimate(each["boilerplate"]),
+            estimate(each["substantive"]),
+        ]
         for label, each in use["methods"].items()
-    ]
-    share = use["boilerplate_share"]
+    }
     header = [
-        "",
         "Keystrokes saved a reply",
         f"Clicks, boilerplate ({share:.0%})",
         f"Clicks, substantive ({1 - share:.0%})",
     ]
-    tables = [Table("What the first suggestion would save an agent", header, rows)]
-    if shown := results["suggestions"]:
-        split, turns = next((each["split"], each["turns"]) for each in shown.values())
-        where = f"{turns:,} {split} turns" + " that also calibrated them" * (split == "dev")
-        rows = [
-            [
-                label,
-                *map(_interval, each["best_of"].values()),
-                _interval(each["over_beams"], "+"),
-                f"{each['guard_fires']['all']:.1%}",
-            ]
-            for label, each in shown.items()
-        ]
-        header = ["", "First", "Best of 2", "Best of 3", "Over greedy and 2 beams", "With a blank"]
-        tables.append(Table(f"Clicks on suggestions as served, on {where}", header, rows))
-        header = ["", *(f"{point['share']:.0%} of turns" for point in next(iter(shown.values()))["coverage"])]
-        rows = [
-            [label, *(f"{point['clicks']['mean']:.3f} from {point['confidence']:.2f}" for point in each["coverage"])]
-            for label, each in shown.items()
-        ]
-        tables.append(
-            Table("Clicks on the surest first suggestions, and the confidence that selects them", header, rows)
-        )
-    return tables
+    return _table("savings", "What the first suggestion would save an agent", header, rows)
 
 
-def details(results: dict[str, Any]) -> list[Table]:
-    pairs, tables = results["pairs"], _for_a_team(results)
-    if len(pairs) > 1:
-        rows = [[one, *(_interval(pairs[one][other], "+") if one != other else "" for other in pairs)] for one in pairs]
-        tables.append(Table(f"{NAMES[results['verdict']['metric']]}, row minus column", ["", *pairs], rows))
-    varied = [
-        [label, f"{found['distinct_replies']:.1%}", f"{found['distinct_bigrams']:.1%}", f"{found['words']:.1f}"]
-        for label, found in results["diversity"].items()
-    ]
-    costs = [[title, f"{seconds / 60:.1f}"] for title, seconds in results["seconds"].items() if seconds >= 3]
-    return [
-        *tables,
-        Table("Variety of replies", ["", "Distinct replies", "Distinct word pairs", "Words in a reply"], varied),
-        *([Table("Cost by stage", ["", "Minutes"], costs)] if costs else []),
-    ]
+def as_served(results: Results) -> list[Table]:
+    if not (shown := results.get("suggestions")):
+        return []
+    first = next(iter(shown.values()))
+    where = f"{first['turns']:,} {first['split']} turns" + " that also calibrated them" * (first["split"] == "dev")
+    best = {
+        label: [*map(estimate, e["best_of"].values()), estimate(e["over_beams"], "+"), f"{e['guard_fires']['all']:.1%}"]
+        for label, e in shown.items()
+    }
+    surest: dict[str, list[Cell]] = {
+        label: [f"{point['clicks']['mean']:.3f} from {point['confidence']:.2f}" for point in each["coverage"]]
+        for label, each in shown.items()
+    }
+    header = ["First", "Best of 2", "Best of 3", "Over greedy and 2 beams", "With a blank"]
+    shares = [f"{point['share']:.0%} of turns" for point in first["coverage"]]
+    return _table("served", f"Clicks on suggestions as served, on {where}", header, best) + _table(
+        "coverage", "Clicks on the surest first suggestions, and the confidence that selects them", shares, surest
+    )
+
+
+def headline(results: Results) -> list[Table]:
+    """What the terminal shows."""
+    return [table for build in (methods, rankers, seeds, lengths, tracking, sweep) for table in build(results)]

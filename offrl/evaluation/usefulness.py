@@ -9,13 +9,13 @@ import numpy as np
 
 from offrl.corpus.dialogue import Candidate, Example
 from offrl.evaluation.measuring import Measured
+from offrl.evaluation.ranking import calibration_bands
 from offrl.evaluation.statistics import Bootstrap, Interval, Values
 from offrl.suggestion.choosing import BLANKS, FIRST, Calibration, covering
 from offrl.suggestion.wording import plainly
 
 SHOWN = 3
 _COVERAGES = (1.0, 0.75, 0.5, 0.25, 0.1)
-_BANDS = (0, 0.1, 0.2, 0.4, 0.6, 1)
 
 
 def keystrokes_saved(suggestion: str, sent: str) -> int:
@@ -85,7 +85,6 @@ class Pooled:
         bootstrap, surest = Bootstrap(self.owners, *resampling), np.argsort(-chances[:, 0], kind="stable")
         best = {str(k): clicks[:, :k].max(1) for k in range(1, SHOWN + 1)}
         tops = [surest[: max(1, round(share * len(surest)))] for share in _COVERAGES]
-        bands = np.digitize(chances, _BANDS[1:-1])
         return {
             "turns": len(self.pools),
             "best_of": bootstrap.intervals(best),
@@ -95,14 +94,6 @@ class Pooled:
                 | {"clicks": _among(self.owners, clicks[:, 0], top, resampling)}
                 for share, top in zip(_COVERAGES, tops, strict=True)
             ],
-            "calibration": [
-                {
-                    "suggestions": int(inside.sum()),
-                    "confidence": chances[inside].mean(),
-                    "clicks": clicks[inside].mean(),
-                }
-                for band in range(len(_BANDS))
-                if (inside := (bands == band) & (chances > 0)).any()
-            ],
+            "calibration": calibration_bands(chances[chances > 0], clicks[chances > 0]),
             "guard_fires": {"first": float((blanks[:, 0] > 0).mean()), "all": float((blanks > 0).mean())},
         }

@@ -18,6 +18,15 @@ class Decoding:
     seed: int = 0
 
 
+@dataclass(frozen=True)
+class Engine:
+    name: str = "tree"
+    """tree or vllm."""
+    shares_device: bool = False
+    devices: int = 1
+    """The GPUs that vLLM splits each layer over."""
+
+
 def top_k(count: int) -> tuple[Decoding, ...]:
     """The paper's list: the greedy reply, then the beams."""
     return (Decoding(), Decoding("beam", count - 1)) if count > 1 else (Decoding(),)

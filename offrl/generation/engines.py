@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from offrl.generation.decoding import Policy
+from offrl.generation.decoding import Engine, Policy
 from offrl.generation.tree_decoder import TreeDecoder
 from offrl.generation.vllm_engine import VllmEngine
 from offrl.models.card import Card
@@ -12,10 +12,10 @@ from offrl.models.hardware import Hardware
 log = logging.getLogger(__name__)
 
 
-def open_policy(path: Path, engine: str, hardware: Hardware, shares_device: bool = False) -> Policy:
+def open_policy(path: Path, engine: Engine, hardware: Hardware) -> Policy:
     guide = Card.read(path).guide
-    if engine == "vllm" and guide and guide.eta:
+    if engine.name == "vllm" and guide and guide.eta:
         log.info("vLLM cannot run a critic, so this ILQL model uses the tree decoder")
-    elif engine == "vllm":
-        return VllmEngine(path, hardware, shares_device)
+    elif engine.name == "vllm":
+        return VllmEngine(path, hardware, engine.shares_device, engine.devices)
     return TreeDecoder(path, hardware)

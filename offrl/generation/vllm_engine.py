@@ -15,7 +15,7 @@ from offrl.models.card import Card
 from offrl.models.hardware import Hardware
 from offrl.models.language_model import positions_of, pretrained
 from offrl.storage.stage import stable_seed
-from offrl.tokens.markup import Renderer
+from offrl.tokens.chat import renderer_for
 from offrl.tokens.tree import Ids, Row
 
 _SPARE_LOGPROBS = 16
@@ -56,17 +56,19 @@ class _Frontier:
 
 
 class VllmEngine:
-    def __init__(self, path: Path, hardware: Hardware, shares_device: bool = False) -> None:
+    def __init__(self, path: Path, hardware: Hardware, shares_device: bool = False, devices: int = 1) -> None:
         os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
         options: dict[str, Any] = {"gpu_memory_utilization": _SHARED_GPU_SHARE if shares_device else _GPU_SHARE}
         if not hardware.is_gpu:
             os.environ.update(TORCH_COMPILE_DISABLE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
             options = {"gpu_memory_utilization": 0.1, "enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
             options["block_size"] = 32  # the cache shares whole blocks, and most prompts are shorter than its default
+        if devices > 1:  # its own processes on this actor's GPUs, rather than more of Ray's
+            options |= {"tensor_parallel_size": devices, "distributed_executor_backend": "mp"}
         import vllm
 
         config, markup = pretrained(AutoConfig, path), Card.read(path).markup
-        self.renderer = Renderer(pretrained(AutoTokenizer, path), markup, positions_of(config))
+        self.renderer = renderer_for(pretrained(AutoTokenizer, path), markup, positions_of(config))
         self.vocabulary, self.banned = config.vocab_size, set(self.renderer.banned(config.vocab_size))
         self._sampling = vllm.SamplingParams
         self._llm = vllm.LLM(

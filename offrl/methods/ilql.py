@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from offrl.corpus.dialogue import GOLD, Example
 from offrl.corpus.shards import Shard
-from offrl.methods.method import Method, part
+from offrl.methods.method import Method
 from offrl.models.card import Card, Guide
 from offrl.models.critic import save_critic
 from offrl.models.heads import CriticHeads
-from offrl.models.network import Outputs, Request
+from offrl.models.network import Outputs, Request, part
 from offrl.models.output_layer import Columns
 from offrl.tokens.packing import Pack, Turn
 from offrl.training.dataset import Dataset

@@ -11,7 +11,8 @@ from offrl.corpus.dialogue import Candidate, Example
 from offrl.corpus.shards import Shard, examples_of
 from offrl.models.card import Card
 from offrl.models.language_model import LanguageModel
-from offrl.models.network import Network, Outputs
+from offrl.models.lora import Unadapted
+from offrl.models.network import Network, Outputs, part
 from offrl.rewards.rule import RewardRule
 from offrl.tokens.markup import Markup
 from offrl.tokens.packing import Pack, Turn
@@ -22,10 +23,6 @@ from offrl.training.objective import Objective, Totals
 from offrl.training.sampled_softmax import ColumnSampler
 
 Settings = TypeVar("Settings")
-
-
-def part(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
 
 
 class Method(Objective, Generic[Settings]):
@@ -48,6 +45,8 @@ class Method(Objective, Generic[Settings]):
 
     @cached_property
     def reference(self) -> Network:
+        if self.model.adapter:
+            return Unadapted(self.model.lm, self.model.flat, self.model.adapter)
         return Network(self.start.lm.requires_grad_(False), self.start.flat)
 
     def head(self) -> nn.Module | None:

@@ -35,7 +35,7 @@ class Quark(Dt["config.Quark"]):
         rows = [Row(self.renderer.without_rewards(row.prompt), row.reply) for row in packed.rows]
         plain = pack([rows], packed.row.device)
         twin = torch.empty_like(packed.nodes).scatter_(0, packed.state, plain.state)
-        kept = torch.arange(self.start.vocabulary, device=twin.device)
+        kept = torch.arange(self.reference.lm.config.vocab_size, device=twin.device)
         kept = kept[~torch.isin(kept, kept.new_tensor(self.renderer.rewards))]
         base = self.reference.logits_of(plain)
         return Request(reduce=lambda logits, states: kl_and_entropy(logits[:, kept], base(twin[states])[:, kept]))

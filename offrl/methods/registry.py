@@ -7,6 +7,7 @@ from offrl.methods.dt import Dt
 from offrl.methods.grpo import Grpo
 from offrl.methods.ilql import Ilql
 from offrl.methods.method import Method
+from offrl.methods.mrt import Mrt
 from offrl.methods.ppo import Ppo
 from offrl.methods.quark import Quark
 from offrl.methods.tf import Tf, TfAll, TfTop
@@ -18,6 +19,7 @@ METHODS: dict[str, type[Method[Any]]] = {
     "dt": Dt,
     "ilql": Ilql,
     "dpo": Dpo,
+    "mrt": Mrt,
     "quark": Quark,
     "ppo": Ppo,
     "grpo": Grpo,

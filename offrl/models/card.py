@@ -8,6 +8,7 @@ from offrl.corpus.cleaning import Cleaning
 from offrl.errors import UserError
 from offrl.storage.stage import read_versioned, write_versioned
 from offrl.tokens.markup import Markup
+from offrl.tokens.truncation import Strategy
 
 if TYPE_CHECKING:
     from offrl.storage.folder import Folder
@@ -15,6 +16,12 @@ if TYPE_CHECKING:
 CARD = "offrl.json"
 CRITIC = "critic"
 SUGGESTIONS = "suggestions"
+
+
+def read_card(folder: "Folder | Path") -> dict[str, Any]:
+    if not ((folder / CARD).is_file() if isinstance(folder, Path) else folder.has(CARD)):
+        raise UserError(f"{folder} is not an offrl model: it has no {CARD}. A run's models are in models/<label>.")
+    return read_versioned(folder, CARD)
 
 
 @dataclass(frozen=True)
@@ -44,9 +51,8 @@ class Card:
 
     @classmethod
     def read(cls, folder: "Folder | Path") -> "Card":
-        if not ((folder / CARD).is_file() if isinstance(folder, Path) else folder.has(CARD)):
-            raise UserError(f"{folder} is not an offrl model: it has no {CARD}. A run's models are in models/<label>.")
-        saved = read_versioned(folder, CARD)
+        if "markup" not in (saved := read_card(folder)):
+            raise UserError(f"{folder} is a {saved['method']}, which writes no replies. Give a model such as tf.")
         markup = Markup(**{**saved["markup"], "roles": tuple(saved["markup"]["roles"])})
         guide = Guide(**saved["guide"]) if saved["guide"] else None
         return cls(
@@ -58,3 +64,20 @@ class Card:
             Cleaning(**saved.get("cleaning", {})),
             saved.get("confidence"),
         )
+
+
+@dataclass(frozen=True)
+class SelectorCard:
+    strategy: Strategy
+    offset: float = 0.0
+    """Taken from the logit before it becomes a reward. Training on pairs fixes only differences."""
+    cleaning: Cleaning = field(default_factory=Cleaning)
+
+    def write(self, folder: "Folder | Path") -> None:
+        write_versioned(folder, CARD, {"method": "selector", **asdict(self)})
+
+    @classmethod
+    def read(cls, folder: "Folder | Path") -> "SelectorCard":
+        if "strategy" not in (saved := read_card(folder)):
+            raise UserError(f"{folder} is not a selector. Train one with `task: select`, or a job's `selector`.")
+        return cls(Strategy(**saved["strategy"]), saved["offset"], Cleaning(**saved["cleaning"]))

@@ -1,7 +1,7 @@
 """A causal language model with its tokenizer: loading, adding markers, and export."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from offrl.errors import UserError
 from offrl.models.attention import IMPLEMENTATION
 from offrl.models.hardware import Hardware, fuse_activations
+from offrl.models.lora import Adapter
 from offrl.models.network import flat_forward, tree_forward
+from offrl.tokens.chat import renderer_for
 from offrl.tokens.markup import Markup, Renderer
 from offrl.tokens.tree import grow
 
@@ -31,6 +33,11 @@ def pretrained(loader: Any, source: str | Path, **options: Any) -> Any:
 
 def positions_of(config: Any) -> int:
     return int(getattr(config, "max_position_embeddings", None) or 2048)
+
+
+def encoder_positions(encoder: Any) -> int:
+    """RoBERTa counts positions from just past its padding id."""
+    return positions_of(encoder.config) - getattr(getattr(encoder, "embeddings", None), "padding_idx", -1) - 1
 
 
 @torch.no_grad()
@@ -65,22 +72,47 @@ def _add_markers(lm: Any, tokenizer: Any, markup: Markup) -> None:
         layer.weight.data[known : len(tokenizer)] = old.mean(0) + 0.5 * old.std(0) * noise
 
 
+def _placed(lm: Any, hardware: Hardware) -> None:
+    for parameter in lm.parameters():  # buffers, such as rotary frequencies, stay in fp32
+        parameter.data = parameter.data.to(hardware.dtype)
+    lm.to(hardware.device)
+
+
+def _sliding_window(config: Any) -> int | None:
+    kinds = getattr(config, "layer_types", None)
+    if kinds and set(kinds) == {"full_attention"}:
+        return None
+    return getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+
+
+def load_causal(source: str | Path, hardware: Hardware) -> tuple[Any, bool]:
+    """A stock model, and whether it needs flat rows."""
+    lm = pretrained(AutoModelForCausalLM, source, dtype=torch.float32)
+    fuse_activations(lm)
+    flat = _sliding_window(lm.config) is not None or not _runs_on_trees(lm)
+    _placed(lm, hardware)
+    return lm, flat
+
+
 @dataclass(frozen=True)
 class LanguageModel:
     lm: Any
     tokenizer: Any
     renderer: Renderer
     flat: bool
+    adapter: Adapter | None = None
 
     @classmethod
     def load(cls, source: str | Path, markup: Markup, hardware: Hardware) -> "LanguageModel":
         """The model comes in eval mode, with any of the markup's markers that it lacked."""
-        lm = pretrained(AutoModelForCausalLM, source, dtype=torch.float32)
         tokenizer = pretrained(AutoTokenizer, source)
+        if markup.template and not tokenizer.chat_template:
+            raise UserError(f"context.template: {source} has no chat template.")
+        markup = replace(markup, template=bool(tokenizer.chat_template) and markup.template is not False)
+        lm = pretrained(AutoModelForCausalLM, source, dtype=torch.float32)
         _add_markers(lm, tokenizer, markup)
         fuse_activations(lm)
-        positions = positions_of(lm.config)
-        sliding = getattr(lm.config, "sliding_window", None) or getattr(lm.config, "attention_chunk_size", None)
+        positions, sliding = positions_of(lm.config), _sliding_window(lm.config)
         # A window that no row outgrows changes nothing.
         short = sliding is not None and sliding < min(positions, markup.window + markup.max_new_tokens)
         flat = short or not _runs_on_trees(lm)
@@ -88,10 +120,12 @@ class LanguageModel:
             log.warning("%s gives other results on a token tree, so it runs on flat rows, which is slower", source)
         elif sliding:
             positions = min(positions, sliding)
-        lm.to(hardware.device)
-        for parameter in lm.parameters():  # buffers, such as rotary frequencies, stay in fp32
-            parameter.data = parameter.data.to(hardware.dtype)
-        return cls(lm, tokenizer, Renderer(tokenizer, markup, positions), flat)
+        _placed(lm, hardware)
+        return cls(lm, tokenizer, renderer_for(tokenizer, markup, positions), flat)
+
+    def adapted(self, rank: int, alpha: int) -> "LanguageModel":
+        markers = self.tokenizer.convert_tokens_to_ids(self.renderer.markup.markers)
+        return replace(self, adapter=Adapter(self.lm, rank, alpha, markers))
 
     @property
     def hidden_size(self) -> int:
@@ -110,6 +144,9 @@ class LanguageModel:
             max_new_tokens=self.renderer.markup.max_new_tokens,
             suppress_tokens=self.renderer.banned(self.vocabulary),
         )
+        if self.adapter and weights:
+            self.adapter.save(path, weights)
+            weights = self.adapter.merged(weights)
         self.lm.save_pretrained(path, state_dict=weights)
         self.tokenizer.save_pretrained(path)
 

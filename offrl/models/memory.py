@@ -2,10 +2,15 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from offrl.corpus.batching import by_length
 from offrl.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -23,22 +28,30 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
-def tokens_that_fit(config: Any, free: int, itemsize: int, training: bool) -> int:
+def tokens_that_fit(config: Any, free: int, itemsize: int, training: bool, recompute: bool = False) -> int:
     """A power of two, so that a small change in free memory leaves the packs as they were."""
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     # Norms stay in fp32, and tree attention keeps the keys and values that it gathers for each block.
     layer = itemsize * (26 * config.hidden_size + 4 * inner)
-    fit = (free - _OUTPUT_LAYER_BYTES) // (layer * (config.num_hidden_layers + 1 if training else 2))
+    kept = config.num_hidden_layers * (4 * config.hidden_size if recompute else layer) if training else 0
+    fit = (free - _OUTPUT_LAYER_BYTES) // (kept + layer * (2 if recompute or not training else 1))
     return int(1 << (min(max(fit, _GPU_TOKENS[0]), _GPU_TOKENS[1]).bit_length() - 1))
 
 
-def pack_budget(lm: Any, training: bool = False) -> int:
-    """Tree nodes for one pass of a model that is already on its device."""
-    if lm.device.type != "cuda":
+def pack_budget(lm: Any, training: bool = False, recompute: bool = False, device: torch.device | None = None) -> int:
+    """Tree nodes for one pass of a model that is already on its device, or is offloaded from `device`."""
+    if (device := device or lm.device).type != "cuda":
         return _CPU_TOKENS
     # Gradients and Adam's two moments are allocated at the first step.
     later = 12 * sum(each.numel() for each in lm.parameters() if each.requires_grad) if training else 0
-    return tokens_that_fit(lm.config, int(0.8 * free_bytes(lm.device)) - later, lm.dtype.itemsize, training)
+    return tokens_that_fit(lm.config, int(0.8 * free_bytes(device)) - later, lm.dtype.itemsize, training, recompute)
+
+
+def recompute_layers(model: nn.Module) -> None:
+    """Keep only each layer's input for the backward pass, which computes the rest again."""
+    for layer in (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)):
+        # ZeRO-3 empties a frozen weight between the two passes, which the check would take for a fault.
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, determinism_check="none")
 
 
 def in_halves(work: Callable[[Sequence[T]], list[R]], items: Sequence[T], what: str) -> list[R]:
@@ -52,6 +65,16 @@ def in_halves(work: Callable[[Sequence[T]], list[R]], items: Sequence[T], what: 
     log.debug("Out of memory on a batch of %d, which is split", len(items))
     middle = len(items) // 2
     return in_halves(work, items[:middle], what) + in_halves(work, items[middle:], what)
+
+
+def in_batches(
+    work: Callable[[Sequence[T]], list[R]], items: Sequence[T], lengths: Sequence[int], budget: int
+) -> list[R]:
+    """Each item's result, in order, from batches of nearly equal length that hold `budget` tokens."""
+    results: dict[int, R] = {}
+    for batch in by_length(lengths, budget):
+        results.update(zip(batch, in_halves(work, [items[index] for index in batch], "text"), strict=True))
+    return [results[index] for index in range(len(items))]
 
 
 def too_little_memory(what: str) -> UserError:

@@ -32,6 +32,11 @@ class Request:
     """Passed to a head that is as wide as the vocabulary."""
 
 
+def part(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """One submodule's share of a network's weights."""
+    return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
+
+
 def flat_forward(lm: Any, tree: Tree, nodes: Tensor) -> tuple[Tensor, Tensor]:
     """Hidden states and logits at `nodes`, from the model's stock forward over each root-to-leaf row."""
     paths = [tree.path(int(leaf)) for leaf in np.flatnonzero(tree.ends == np.arange(len(tree)) + 1)]
@@ -50,11 +55,11 @@ def tree_forward(lm: Any, tree: Tree, nodes: Tensor) -> Tensor:
 
 
 class Network(nn.Module):
-    def __init__(self, lm: Any, flat: bool, head: nn.Module | None = None) -> None:
+    def __init__(self, lm: Any, flat: bool, head: nn.Module | None = None, output: Any = None) -> None:
         """`flat` is for models that cannot run on trees. `head` maps (hidden, pack, request) to outputs."""
         super().__init__()
         self.lm, self.flat, self.head = lm, flat, head
-        self.output = OutputLayer(lm.get_output_embeddings())
+        self.output = OutputLayer(output or lm.get_output_embeddings())
 
     def forward(self, pack: Pack, request: Request) -> Outputs:
         logprobs = reduced = None

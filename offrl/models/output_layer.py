@@ -101,7 +101,12 @@ class OutputLayer(nn.Module):
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias
+        adapted = getattr(layer, "token_adapter", None)  # under LoRA, the markers' rows are a parameter apart
+        self.weight, self.bias = (
+            (adapted.base_layer.weight, adapted.base_layer.bias) if adapted else (layer.weight, layer.bias)
+        )
+        self.rows = adapted.trainable_tokens_delta["default"] if adapted else None
+        self._row_ids = adapted.token_indices["default"] if adapted else []
 
     def forward(
         self,
@@ -113,7 +118,10 @@ class OutputLayer(nn.Module):
         reduce: Reduce | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Log-probabilities [T], and what `reduce` makes of each state's logits."""
-        weight, bias = restrict(self.weight, self.bias, columns)
+        weight = self.weight
+        if self.rows is not None:
+            weight = weight.index_copy(0, target.new_tensor(self._row_ids), self.rows.to(weight.dtype))
+        weight, bias = restrict(weight, self.bias, columns)
         if torch.is_autocast_enabled(hidden.device.type):
             hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
         if temperature != 1:

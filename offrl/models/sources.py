@@ -1,6 +1,7 @@
 """Where a model comes from: a hub's name, a folder, or a folder's URI."""
 
 import hashlib
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,17 @@ from offrl.storage.folder import Folder
 def folder_of(name: str) -> Folder | None:
     """None for a hub's name."""
     return Folder.at(name) if "://" in name or Path(name).is_absolute() or Path(name).is_dir() else None
+
+
+def anchored(name: str) -> str:
+    """A folder's whole path, since workers have another working directory. Any other name stays as it is."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
+def local_source(name: str, stack: ExitStack) -> str:
+    """What transformers can load: a hub's name, or a path that lasts as long as `stack`."""
+    folder = folder_of(name)
+    return str(stack.enter_context(folder.on_disk())) if folder else name
 
 
 def model_identity(name: str) -> Any:

@@ -3,19 +3,21 @@
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from offrl.corpus.dialogue import Example
 from offrl.generation.candidates import propose
-from offrl.generation.decoding import Decoding, Policy
+from offrl.generation.decoding import Decoding, Engine, Policy
 from offrl.generation.engines import open_policy
 from offrl.models.card import Card
 from offrl.models.hardware import Hardware
 from offrl.rewards.encoders import Encoder
-from offrl.rewards.functions import RewardFunction, call_all
+from offrl.rewards.judges import Judge, Panel
 from offrl.rewards.rule import RewardRule
 from offrl.rewards.scoring import Scorer
 from offrl.tokens.tree import Row
@@ -29,8 +31,8 @@ class Batch:
 
 
 class GeneratorActor:
-    def __init__(self, precision: str, use_gpu: bool, engine: str, shares_device: bool) -> None:
-        self._hardware, self._engine, self._shares_device = Hardware.detect(precision, use_gpu), engine, shares_device
+    def __init__(self, precision: str, use_gpu: bool, engine: Engine) -> None:
+        self._hardware, self._engine = Hardware.detect(precision, use_gpu), engine
         self._policy: Policy | None = None
 
     def sync(self, files: dict[str, memoryview], probe: Sequence[Row]) -> tuple[list[list[float]], bool]:
@@ -43,7 +45,7 @@ class GeneratorActor:
                 self._policy.load_weights(path)
             else:  # the first sync, or a method with other markers and so another vocabulary
                 self._policy = None
-                self._policy = open_policy(path, self._engine, self._hardware, self._shares_device)
+                self._policy = open_policy(path, self._engine, self._hardware)
         return self._policy.logprobs(probe), self._hardware.dtype == torch.float32
 
     def generate(self, examples: list[Example], decoding: Decoding) -> Batch:
@@ -55,12 +57,18 @@ class GeneratorActor:
 
 class ScorerActor:
     def __init__(
-        self, precision: str, use_gpu: bool, rule: RewardRule, encoder: Encoder, functions: Sequence[RewardFunction]
+        self, precision: str, use_gpu: bool, rule: RewardRule, encoder: Encoder, judges: Sequence[Judge]
     ) -> None:
-        self._scorer = Scorer(encoder, Hardware.detect(precision, use_gpu)) if rule.needs_encoder else None
-        self._threshold, self._functions = rule.threshold, functions
+        self._hardware, self._threshold, self._judges = Hardware.detect(precision, use_gpu), rule.threshold, judges
+        self._scorer = Scorer(encoder, self._hardware) if rule.needs_encoder else None
+
+    @cached_property
+    def _panel(self) -> Panel:
+        with ExitStack() as stack:
+            return Panel(self._judges, self._hardware, stack)
 
     def warm_up(self) -> None:
+        self._panel([])
         if self._scorer:
             self._scorer.fast([])
 
@@ -68,4 +76,4 @@ class ScorerActor:
         began, examples = time.time(), batch.examples
         if self._scorer:
             examples = self._scorer.settle(self._scorer.score(examples), self._threshold)
-        return Batch(call_all(self._functions, examples), (*batch.busy, (began, time.time())))
+        return Batch(self._panel(examples), (*batch.busy, (began, time.time())))

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from offrl.corpus.batching import batches
-from offrl.corpus.dialogue import Example
+from offrl.corpus.dialogue import GOLD, Example
 from offrl.corpus.shards import examples_of, write_candidates
 from offrl.generation.decoding import Decoding
 from offrl.methods.course import OfflineCourse
@@ -74,10 +74,12 @@ class LoopCourse(OfflineCourse):
     def collect(self, examples: Iterable[Example], total: int, decoding: Decoding, name: str) -> Iterator[Example]:
         """Only the first worker collects. `total` sizes the batches so that every actor has work."""
         size = min(self.train[0].size, -(-total // (2 * len(self.crew.generators))))
+        asked = (Example(e.dialogue if self.method.rule.needs_gold else e.dialogue.awaiting_reply()) for e in examples)
         with self._clock.collecting(name) as busy:
-            for batch in self.crew.collect(batches((Example(e.dialogue) for e in examples), size), decoding):
+            for batch in self.crew.collect(batches(asked, size), decoding):
                 busy += batch.busy
-                yield from batch.examples
+                for found in batch.examples:
+                    yield Example(found.dialogue, tuple(c for c in found.candidates if c.rank != GOLD or c.text))
 
     def drawing(self, epoch: int) -> Decoding:
         return replace(self.decoding, seed=stable_seed(self.seed, epoch))

@@ -46,7 +46,7 @@ class Crew:
     def sync(self, model: Path, probe: Sequence[Row], expected: Sequence[Sequence[float]]) -> float:
         """Send every generator a model folder. Returns the largest gap from the learner's log-probabilities."""
         # As arrays, which a receiver reads in place.
-        files = self.generators[0].share({path.name: np.fromfile(path, np.uint8) for path in model.iterdir()})
+        files = self.generators[0].share({path.name: np.fromfile(path, np.uint8) for path in model.glob("*.*")})
         worst = 0.0
         for generator, promise in [(each, each.call("sync", files, probe)) for each in self.generators]:
             found, exact = generator.wait(promise)

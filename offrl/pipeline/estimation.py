@@ -7,17 +7,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from offrl.config.job import Job, Regeneration
-from offrl.config.loading import load_job
+from offrl.config.job import Job, Regeneration, Selection
+from offrl.config.loading import load_job, varied
 from offrl.config.methods import OnPolicy, Quark
 from offrl.corpus.formats.names import Reader
 from offrl.corpus.public import read_named
 from offrl.distributed.resources import Role
 from offrl.distributed.runner import InProcess
-from offrl.pipeline.planning import Plan, Work
+from offrl.errors import UserError
+from offrl.pipeline.planning import Plan
+from offrl.pipeline.preparing import JobSource, module_folders, prepared
 from offrl.pipeline.regeneration import Regenerator
-from offrl.pipeline.run import JobSource, execute, prepared
+from offrl.pipeline.run import execute
 from offrl.pipeline.session import Session
+from offrl.pipeline.stages import Work
 from offrl.pipeline.work import IndexWork, ShardWork, TrainWork
 
 
@@ -54,7 +57,7 @@ def _size(shards: Sequence[Any]) -> int:
     return int(sum(shard.size for shard in shards))
 
 
-def _sampled(job: Job, out: str, dialogues: int) -> dict[str, Any]:
+def _sampled(job: Job, out: str, dialogues: int) -> Job:
     small: dict[str, Any] = job.model_dump(mode="json") | {"out": out, "reuse": [], "seeds": None}
     wanted = {"train": 2 * dialogues, "dev": max(2, dialogues // 4), "test": dialogues}
     small["data"]["limit"] = {
@@ -62,12 +65,13 @@ def _sampled(job: Job, out: str, dialogues: int) -> dict[str, Any]:
     }
     small["candidates"]["share"] = 0.5
     small["compute"] |= _one_device(job)
-    for index, settings in enumerate([small["base"], *small["methods"].values()]):
+    trained = [small["base"], *small["methods"].values(), small["selector"], small["tracker"]]
+    for index, settings in enumerate(each for each in trained if isinstance(each, dict)):
         settings["clip"] += index  # or methods that differ only in their length would become one stage
         settings |= {key: 1 for key in ("epochs", "rounds") if key in settings}
         if "bins" in settings:  # a small sample may have no reply for the top bin
             settings |= {"bins": 2, "edges": "fixed", "threshold": -1e9}
-    return small
+    return Job(**small)
 
 
 def _scaled(work: Work, twin: Work, turns: int) -> float:
@@ -78,6 +82,8 @@ def _scaled(work: Work, twin: Work, turns: int) -> float:
     if isinstance(work, IndexWork):
         return float(facts["seconds"] * min(work.turns, turns) / facts["turns"])
     assert isinstance(twin, TrainWork)
+    if not work.settings:
+        return 0.0
     settings, (epoch,) = work.settings, facts["history"]
     epochs = getattr(settings, "rounds", None) or settings.epochs
     most = settings.dialogues if isinstance(settings, OnPolicy) else math.inf
@@ -134,12 +140,18 @@ def _of_regeneration(job: Regeneration, out: str, dialogues: int) -> dict[str, f
 
 def estimate(source: JobSource, overrides: Sequence[str], dialogues: int) -> Estimate:
     job = load_job(source, overrides)
+    if isinstance(job, Selection) or (isinstance(job, Job) and job.sweep):
+        raise UserError("Only a generating job, or a training job without a sweep, can be estimated. Try sweep={}.")
     devices = job.compute.gpus or 1
     with tempfile.TemporaryDirectory(prefix="offrl-") as out:
         if isinstance(job, Regeneration):
             return Estimate(_of_regeneration(job, out, dialogues), devices)
-        alone = [f"compute.{key}={'null' if value is None else value}" for key, value in _one_device(job).items()]
-        with prepared(source, [*overrides, *alone]) as whole:
-            with prepared(_sampled(job, out, dialogues), folders=whole.folders) as sample:
-                execute(sample)
-            return Estimate(_of_training(whole.plan, sample.plan), devices)
+        alone, folders = {f"compute.{key}": value for key, value in _one_device(job).items()}, module_folders(source)
+        with (
+            prepared(varied(job, alone, ""), folders) as whole,
+            prepared(_sampled(job, out, dialogues), folders) as part,
+        ):
+            execute(part)
+            assert isinstance(whole.plan, Plan)
+            assert isinstance(part.plan, Plan)
+            return Estimate(_of_training(whole.plan, part.plan), devices)

@@ -2,43 +2,46 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import groupby
 from operator import methodcaller
 from typing import Any
 
 from offrl.distributed.resources import Resources
 from offrl.distributed.runner import Runner, despite_losses
 from offrl.errors import PackTooBig
-from offrl.pipeline.planning import Plan, Work
-from offrl.pipeline.steps import Call, Generate, Propose, Rank, Recall, Retrieve, Score, Settle
+from offrl.pipeline import steps
+from offrl.pipeline.planning import Plan
+from offrl.pipeline.stages import Stages, Work
+from offrl.pipeline.steps import Generate, Settle
 from offrl.pipeline.work import Done, IndexWork, ShardWork, ShardWorker, TrainWork, rule_of
 from offrl.progress import Progress
 from offrl.storage.folder import Folder
 from offrl.storage.stage import MANIFEST, POINTER
 
 log = logging.getLogger(__name__)
-_STEPS = ((Generate, Propose, Recall, Retrieve), (Score,), (Settle,), (Call,), (Rank,))
+_STEPS = (
+    (steps.Generate,),
+    (steps.Propose, steps.Recall, steps.Retrieve, steps.Distract),
+    (steps.Score,),
+    (steps.Settle,),
+    (steps.Call,),
+    (steps.Measure, steps.Rank, steps.Select, steps.Match, steps.Track),
+)
 
 
-def waves(plan: Plan) -> list[list[Work]]:
-    """The base model, candidates, offline methods, methods in the actor loop, and evaluation."""
-    trained = [work for work in plan.works if isinstance(work, TrainWork)]
-    last = max(index for index, work in enumerate(plan.works) if isinstance(work, TrainWork))
+def _turn(work: Work, engine: str) -> int:
+    """Within a phase: indexing, the data steps in their order, offline training, and the actor loop."""
+    if isinstance(work, ShardWork):
+        place = next(index for index, kinds in enumerate(_STEPS) if isinstance(work.step, kinds))
+        return place if engine == "vllm" else max(1, place)  # the tree decoder shares a pool with other steps
+    return len(_STEPS) + bool(work.collect) if isinstance(work, TrainWork) else -1
 
-    def by_step(works: Sequence[Work]) -> list[list[Work]]:
-        return [[w for w in works if isinstance(w, ShardWork) and isinstance(w.step, steps)] for steps in _STEPS]
 
-    found: list[list[Work]] = [
-        [trained[0]],
-        *by_step(plan.works[:last]),
-        [work for work in trained[1:] if not work.collect],
-        [work for work in trained[1:] if work.collect],
-        [work for work in plan.works if isinstance(work, IndexWork)],
-        *by_step(plan.works[last:]),
-    ]
-    return [wave for wave in found if wave]
+def waves(plan: Stages, engine: str) -> list[list[Work]]:
+    turn = partial(_turn, engine=engine)
+    return [list(wave) for phase in plan.phases for _, wave in groupby(sorted(phase, key=turn), turn)]
 
 
 def _stored(works: list[Work]) -> Any:
@@ -49,13 +52,13 @@ def _stored(works: list[Work]) -> Any:
 
 
 class Execution:
-    def __init__(self, plan: Plan, resources: Resources, runner: Runner) -> None:
+    def __init__(self, plan: Stages, resources: Resources, runner: Runner) -> None:
         self._plan, self._resources, self._runner = plan, resources, runner
         self._hardware = (plan.job.compute.precision, bool(resources.pool.gpus))
         self._budget: int | None = None
 
     def run(self) -> None:
-        for wave in waves(self._plan):
+        for wave in waves(self._plan, self._resources.engine):
             pending = [work for work in wave if not work.finished()]
             for works in self._together(pending):
                 attempt: Any = {TrainWork: self._train, IndexWork: self._index, ShardWork: self._map}[type(works[0])]
@@ -86,9 +89,10 @@ class Execution:
                 from offrl.online.actors import GeneratorActor, ScorerActor
                 from offrl.online.crew import Crew
 
+                assert isinstance(plan, Plan)
                 log.info("Starting the actor loop; the engine is %s", _ENGINES[resources.engine])
-                generator = partial(GeneratorActor, *self._hardware, resources.engine, resources.generator.takes_turns)
-                scorer = partial(ScorerActor, *self._hardware, rule_of(plan.job), plan.encoder, plan.functions)
+                generator = partial(GeneratorActor, *self._hardware, resources.engine_of(resources.generator))
+                scorer = partial(ScorerActor, *self._hardware, rule_of(plan.job), plan.encoder, plan.judges)
                 generators = stack.enter_context(self._runner.actors(resources.generator, generator))
                 scorers = stack.enter_context(self._runner.actors(resources.scorer, scorer))
                 crew, role = Crew(generators, scorers, plan.job.compute.sync_tolerance), resources.loop_learner
@@ -119,18 +123,20 @@ class Execution:
                 work.after.stage.folder.copy_to(folder, [shard.name for shard in missing])  # fp32 already
                 continue
             for shard in missing:
-                bundle = bundles[shard.name if work.step.reuses_texts else (folder, shard.name)]
+                bundle = bundles[work.step.tool if work.step.reuses_texts else folder, shard.name]
                 sizes[folder] += shard.size * (folder not in bundle)
                 bundle[folder] = (work.step, shard, folder)
         results: list[Done] = []
         if bundles:
             title, done = type(works[0].step).__name__.lower(), 0
+            role = self._resources.pool
             if any(isinstance(work.step, Generate) for work in works):
+                role = self._resources.generating
                 log.info("Generating with %s", _ENGINES[self._resources.engine])
             Progress(title, 0, sizes.total(), "dialogues").report()
-            worker = partial(ShardWorker, *self._hardware, self._resources.engine)
+            worker = partial(ShardWorker, *self._hardware, self._resources.engine_of(role))
             items = [list(bundle.values()) for bundle in bundles.values()]
-            for found in self._runner.pipe([(self._resources.pool, worker)], items):
+            for found in self._runner.pipe([(role, worker)], items):
                 results += found
                 done += sum(result.dialogues for result in found)
                 Progress(title, done, sizes.total(), "dialogues", done, {"dialogues": done}).report()

@@ -8,7 +8,7 @@ from offrl.storage.folder import Folder
 from offrl.storage.stage import RUN, read_versioned, write_versioned
 
 _MARK = "fetched.json"
-_RESULTS = ("job.yaml", "results.json", "report.html")
+_RESULTS = ("job.yaml", "results.json", "report.html", "turns.parquet")
 
 
 def fetch(run: Folder, target: Folder, labels: Sequence[str] | None) -> list[str]:
@@ -17,7 +17,7 @@ def fetch(run: Folder, target: Folder, labels: Sequence[str] | None) -> list[str
         raise UserError(f"{run} is not a run folder.")
     if not run.has("results.json"):
         raise UserError(f"The run in {run} has not finished.")
-    if not target.has(_MARK) and (taken := {*_RESULTS, "models", "figures"} & set(target.children())):
+    if not target.has(_MARK) and (taken := {*_RESULTS, "models", "figures", "tables"} & set(target.children())):
         raise UserError(f"{target}/{min(taken)} would be overwritten. Choose another --to.")
     known = list(read_versioned(run, RUN)["models"])
     if unknown := [label for label in labels or () if label not in known]:
@@ -27,6 +27,7 @@ def fetch(run: Folder, target: Folder, labels: Sequence[str] | None) -> list[str
         source, copy = run / "models" / label, target / "models" / label
         copy.remove("")
         source.copy_to(copy, sorted(source.sizes(), key=CARD.__eq__))  # a folder that has its card is whole
-    (run / "figures").copy_to(target / "figures")
+    for name in ("figures", "tables"):
+        (run / name).copy_to(target / name)
     run.copy_to(target, list(reversed(_RESULTS)))
     return chosen

@@ -9,34 +9,46 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
-from offrl.config.job import Job
+from offrl.config.job import Job, Selection
 from offrl.corpus.shards import Shard
 from offrl.errors import UserError
 from offrl.methods.course import OfflineCourse
 from offrl.methods.method import Method
 from offrl.methods.registry import METHODS
 from offrl.models.card import Card
-from offrl.models.hardware import Hardware
+from offrl.models.hardware import CPU, Hardware
 from offrl.models.language_model import LanguageModel
-from offrl.models.memory import pack_budget
+from offrl.models.memory import pack_budget, recompute_layers
 from offrl.models.network import Network
-from offrl.models.sources import folder_of
+from offrl.models.sources import local_source
 from offrl.pipeline.work import TrainWork, markup_of, rule_of
+from offrl.selection.task import SelectorTask
 from offrl.storage.folder import Folder
+from offrl.tracking.task import TrackerTask
 from offrl.training.backend import Backend, Optimisation, TorchBackend
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.group import Group
 from offrl.training.learner import Learner
 from offrl.training.loop import Course, Loop, Schedule
+from offrl.training.objective import Objective
+from offrl.training.rows import RowCourse, RowTask
 
 if TYPE_CHECKING:
     from offrl.online.crew import Crew
 
 
+_TASKS: dict[str, Any] = {"selector": SelectorTask, "tracker": TrackerTask}
+
+
+def _optimisation(settings: Any) -> Optimisation:
+    return Optimisation(**{field.name: getattr(settings, field.name) for field in fields(Optimisation)})
+
+
 @dataclass(frozen=True)
 class Fitting:
-    job: Job
+    job: Job | Selection
     zero: int
     crew: "Crew | None" = None
     pack_tokens: int | None = None
@@ -49,35 +61,52 @@ class Fitting:
                 continue
             try:
                 with ExitStack() as stack:
-                    folder = work.start.model() if work.start else folder_of(work.pretrained)
-                    source = stack.enter_context(folder.on_disk()) if folder else work.pretrained
-                    self._fit(work, str(source))
+                    self._fit(work, local_source(work.start.model().uri if work.start else work.pretrained, stack))
             except UserError as error:
                 raise type(error)(f"{work.stage.title}: {error}", *error.args[1:]) from error
             gc.collect()
 
-    def learner(self, work: TrainWork, source: str) -> tuple[Learner, Method[Any], Optimisation]:
-        settings, kind, markup = work.settings, METHODS[work.kind], markup_of(self.job)
+    def _hardware(self) -> Hardware:
         hardware = Hardware.detect(self.job.compute.precision, self.job.compute.gpus != 0)
         if not hardware.is_gpu:  # saving a model imports DeepSpeed, which would warn that it found no GPU
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
-        torch.manual_seed(work.seed)
-        model = LanguageModel.load(source, kind.markup(settings, markup), replace(hardware, dtype=torch.float32))
-        if settings.top_layers:
-            model.train_only_top(settings.top_layers)
-        method = kind(settings, rule_of(self.job), model, lambda: LanguageModel.load(source, markup, hardware))
-        network = Network(model.lm, model.flat, method.head()).to(hardware.device)
-        optimisation = Optimisation(**{field.name: getattr(settings, field.name) for field in fields(Optimisation)})
+        return hardware
+
+    def _learner(self, settings: Any, network: nn.Module, objective: Objective, body: Any) -> Learner:
+        hardware, compute, optimisation = self._hardware(), self.job.compute, _optimisation(settings)
+        network.to(hardware.device)
+        if compute.recompute:
+            recompute_layers(body)
         backend: Backend
         if dist.is_initialized():
             from offrl.training.zero import DeepSpeedBackend
 
-            backend = DeepSpeedBackend(network, optimisation, hardware, self.zero)
+            backend = DeepSpeedBackend(network, optimisation, hardware, self.zero, compute.offload)
         else:
             backend = TorchBackend(network, optimisation, hardware)
-        budget = self.pack_tokens or self.job.compute.pack_tokens or pack_budget(model.lm, training=True)
-        learner = Learner(network, method, backend, hardware.device, budget, getattr(settings, "dropout", False))
-        return learner, method, optimisation
+        budget = self.pack_tokens or compute.pack_tokens or pack_budget(body, True, compute.recompute, hardware.device)
+        return Learner(network, objective, backend, hardware.device, budget, getattr(settings, "dropout", False))
+
+    def learner(self, work: TrainWork, source: str) -> tuple[Learner, Method[Any]]:
+        assert isinstance(self.job, Job)
+        settings, kind, markup, hardware = work.settings, METHODS[work.kind], markup_of(self.job), self._hardware()
+        # Weights that stay frozen need no copy in fp32.
+        trained = hardware if settings.lora else replace(hardware, dtype=torch.float32)
+        model = LanguageModel.load(source, kind.markup(settings, markup), trained)
+        if settings.top_layers:
+            model.train_only_top(settings.top_layers)
+        if settings.lora:
+            model = model.adapted(settings.lora.rank, settings.lora.alpha)
+        method = kind(settings, rule_of(self.job), model, lambda: LanguageModel.load(source, markup, hardware))
+        return self._learner(settings, Network(model.lm, model.flat, method.head()), method, model.lm), method
+
+    def _keep(self, work: TrainWork, source: str) -> None:
+        """For `base: none`: the model as it is, in the layout that later stages read."""
+        model = LanguageModel.load(source, markup_of(self.job), replace(self._hardware(), device=CPU.device))
+        with (work.stage.folder / "model").filling() as path:
+            model.save(path)
+            Card(work.kind, model.renderer.markup).write(path)
+        work.stage.publish(list(work.stage.folder.sizes()), model="model", seconds=0, history=[])
 
     def _course(self, work: TrainWork, learner: Learner, method: Method[Any]) -> Course:
         card = Card(work.kind, method.renderer.markup)
@@ -90,8 +119,18 @@ class Fitting:
         return course_for(method)(*parts, self.crew, rounds, work.seed, work.collect)
 
     def _fit(self, work: TrainWork, source: str) -> None:
-        learner, method, optimisation = self.learner(work, source)
         settings, compute = work.settings, self.job.compute
+        if settings is None:
+            return Group().lead(lambda: self._keep(work, source))
+        torch.manual_seed(work.seed)
+        course: Course
+        if work.task:
+            task: RowTask = _TASKS[work.kind](source, **work.task)
+            learner = self._learner(settings, task.network, task, task.body)
+            course = RowCourse(task, learner, work.train, work.dev)
+        else:
+            learner, method = self.learner(work, source)
+            course = self._course(work, learner, method)
         setup: dict[str, Any] = {"runner": compute.runner, "precision": compute.precision}
         if dist.is_initialized():
             setup |= {"workers": learner.group.size, "zero": self.zero}
@@ -100,9 +139,9 @@ class Fitting:
             getattr(settings, "rounds", None) or settings.epochs,
             settings.batch,
             work.seed,
-            optimisation,
+            _optimisation(settings),
             settings.validate_every,
             compute.checkpoint_seconds,
         )
-        Loop(learner, self._course(work, learner, method), schedule, Checkpoints(work.stage, learner, setup)).run()
-        learner.backend.close()
+        Loop(learner, course, schedule, Checkpoints(work.stage, learner, setup)).run()
+        return learner.backend.close()

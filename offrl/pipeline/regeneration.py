@@ -119,6 +119,9 @@ class Regenerator:
         """Notes what earlier runs finished, and returns the shards that they did not. Damaged files are dropped."""
         listed = self._dataset.manifest()["shards"] if self._out.has(MANIFEST) else {}
         sizes, unfinished = self._out.sizes(), []
+        for path in (path for path in sizes if path.startswith("candidates/")):
+            if f"dialogues/{path.removeprefix('candidates/')}" not in sizes:  # its rows would be there twice
+                self._out.remove(path)
         for name in (path.removeprefix("dialogues/") for path in sizes if _is_shard(path)):
             identities = None
             with suppress(UserError):
@@ -153,7 +156,7 @@ class Regenerator:
         compute, saved = self._job.compute, time.monotonic()
         hardware = compute.precision, bool(resources.pool.gpus)
         step = Generate(self._model, (self._decoding,))
-        generating = partial(_Generating, self._out, step, *hardware, resources.engine, resources.shares_gpu)
+        generating = partial(_Generating, self._out, step, *hardware, resources.engine_of(resources.overlapped[0]))
         scoring = partial(_Scoring, self._out, self.encoder, self._threshold, *hardware)
         left = [name for name in names if name not in self._shards]
         Progress("generate", len(names) - len(left), len(names), "shards").report()

@@ -1,84 +1,31 @@
 """Running a job: check everything, do what is not done, and report."""
 
 import logging
-import os
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
-from offrl.config.job import Job, Regeneration
+from offrl.config.job import AnyJob, Job, Regeneration, Selection
 from offrl.config.loading import dump_job, load_job
 from offrl.corpus.reading import describe
-from offrl.corpus.splits import Splitter
-from offrl.corpus.storing import store_splits
 from offrl.distributed.startup import announce_accepted, is_submitted, require_training_extra
-from offrl.errors import UserError, storage_fault
-from offrl.models.sources import folder_of, require_model
-from offrl.pipeline.execution import Execution, waves
-from offrl.pipeline.planning import Plan, Planner
+from offrl.errors import Unavailable, storage_fault
+from offrl.models.sources import folder_of
+from offrl.pipeline.execution import Execution
+from offrl.pipeline.preparing import JobSource, Prepared, module_folders, prepared
 from offrl.pipeline.regeneration import Regenerator
-from offrl.pipeline.session import Session, check_apart
-from offrl.pipeline.work import cleaning_of
+from offrl.pipeline.session import Session
+from offrl.pipeline.stages import Stages
+from offrl.pipeline.sweeping import points_of, summarise_sweep
+from offrl.pipeline.work import TrainWork
 from offrl.storage.folder import Folder
 from offrl.storage.lease import lease
-from offrl.storage.stage import RUN, read_versioned, write_versioned
+from offrl.storage.stage import RUN, write_versioned
 
 log = logging.getLogger(__name__)
-JobSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Prepared:
-    plan: Plan
-    session: Session
-    splitter: Splitter
-    folders: tuple[str, ...]
-    """Where reward modules are looked for."""
-
-    def describe(self) -> str:
-        plan, resources = self.plan, self.session.resources
-        lines = [f"read: {describe(self.splitter.reader.counts)}"]
-        lines += [f"{name}: {s.dialogues:,} dialogues, {s.turns:,} agent turns" for name, s in plan.splits.items()]
-        lines.append(f"training: {resources.learner}, ZeRO {resources.zero}")
-        lines.append(f"generation and scoring: {resources.pool}, engine {resources.engine}")
-        lines += [f"{'reuse' if w.finished() else 'run':<6}{w.stage.title}" for wave in waves(plan) for w in wave]
-        return "\n".join(lines)
-
-
-def _check_folders(job: Job) -> None:
-    out = Folder.at(job.out)
-    if out.is_local and Path(out.uri).exists() and not Path(out.uri).is_dir():
-        raise UserError(f"out: {out} is a file, not a folder.")
-    if out.has(RUN):
-        read_versioned(out, RUN)
-    elif taken := {"job.yaml", "models", "results.json", "report.html"} & set(out.children()):
-        raise UserError(f"out: {out} is not a run folder, and a run would overwrite its {min(taken)}. Choose another.")
-    check_apart(job)
-    for other in map(Folder.at, job.reuse):
-        if not other.has(RUN):
-            raise UserError(f"reuse: {other} is not a run folder.")
-
-
-@contextmanager
-def prepared(
-    source: JobSource, overrides: Sequence[str] = (), folders: tuple[str, ...] = (), supposing: bool = False
-) -> Iterator[Prepared]:
-    """Finds every fault that can be found without Ray or a model, and writes nothing to the run folder."""
-    job = load_job(source, overrides)
-    assert isinstance(job, Job)
-    _check_folders(job)
-    folders += tuple(map(str, [Path.cwd(), *([] if isinstance(source, Mapping) else [Path(source).resolve().parent])]))
-    with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
-        splitter = Splitter(job.data, cleaning_of(job))
-        splits = store_splits(splitter, Folder(scratch), job.data.shard_size, job.data.limit.identity())
-        plan = Planner(job, splits, folders).plan()
-        yield Prepared(plan, Session.supposed(job) if supposing else Session.of(job), splitter, folders)
-
-
-def _store_dialogues(plan: Plan, folder: Folder) -> None:
+def _store_dialogues(plan: Stages, folder: Folder) -> None:
     stored = folder.sizes()
     for split in [*plan.splits.values(), *plan.samples.values()]:
         sizes = split.folder.sizes()
@@ -99,33 +46,42 @@ def execute(ready: Prepared) -> None:
     _store_dialogues(plan, out / "dialogues")
     if pending:
         with ready.session.runner(out) as runner:
-            Execution(plan, ready.session.resources, runner).run()
+            while not ready.plan.finished():
+                try:
+                    Execution(ready.plan, ready.session.resources, runner).run()
+                    return
+                except Unavailable as error:
+                    ready.go_without(error.args[1], str(error))
 
 
-def _train(source: JobSource, overrides: Sequence[str]) -> dict[str, Any]:
-    with prepared(source, overrides) as ready:
-        plan, out = ready.plan, Folder.at(ready.plan.job.out)
-        if not all(work.finished() for work in plan.works):
-            require_training_extra()
-            require_model(plan.job.model, "model")
-            require_model(plan.encoder.name, "reward.encoder")
+def _train(job: Job | Selection, folders: tuple[str, ...]) -> dict[str, Any]:
+    points, out = points_of(job), Folder.at(job.out)
+    with prepared(job, folders) as ready:
+        ready.require_models()
         with lease(out):
             announce_accepted()
             execute(ready)
-            from offrl.pipeline.reporting import publish_results
+            from offrl.evaluation.report import write_report
+            from offrl.pipeline.reporting import gather_results
 
-            results = publish_results(plan, out)
+            results, turns = gather_results(ready.plan, ready.splitter.reader.counts)
+            write_report(out, results, turns)
+            if points:
+                results["sweep"] = summarise_sweep(job, [(point, _train(point.job, folders)) for point in points])
+                write_report(out, results, turns)
+    for warning in results["warnings"]:
+        log.warning("%s", warning)
     log.info("The report is %s/report.html, and the models are in %s/models", out, out)
     return results
 
 
-def _check_cluster(job: Job | Regeneration) -> None:
+def _check_cluster(job: AnyJob) -> None:
     """Before the chats are read, which may take long."""
     from offrl.distributed.cluster import check_client, check_nodes
 
     check_client()
     Session.of(job)
-    named = {"model": job.model, "reward.encoder": job.reward.encoder}
+    named = {"model": job.model} | ({} if isinstance(job, Selection) else {"reward.encoder": job.reward.encoder})
     files = {key: (folder, "config.json") for key, name in named.items() if (folder := folder_of(name))}
     files |= {f"reuse.{n}": (Folder.at(other), RUN) for n, other in enumerate(getattr(job, "reuse", ()))}
     check_nodes(Folder.at(job.out), files)
@@ -140,8 +96,8 @@ def run(source: JobSource, overrides: Sequence[str] = ()) -> dict[str, Any]:
             stack.enter_context(joined())
             _check_cluster(job)
         try:
-            if isinstance(job, Job):
-                return _train(source, overrides)
+            if not isinstance(job, Regeneration):
+                return _train(job, module_folders(source))
             require_training_extra()
             return Regenerator(job).run(Session.of(job))
         except OSError as error:
@@ -153,5 +109,12 @@ def describe_job(source: JobSource, overrides: Sequence[str] = ()) -> str:
     job = load_job(source, overrides)
     if isinstance(job, Regeneration):
         return Regenerator(job).describe(Session.supposed(job))
-    with prepared(source, overrides, supposing=True) as ready:
-        return ready.describe()
+    points, folders = points_of(job), module_folders(source)
+    with prepared(job, folders, supposing=True) as ready:
+        lines, known = [ready.describe()], {work.stage.key for work in ready.plan.works}
+    for point in points:
+        existing = tuple(home for home in point.job.reuse if Folder.at(home).has(RUN))
+        with prepared(point.job.model_copy(update={"reuse": existing}), folders, supposing=True) as ready:
+            lines += [f"\nwith {point.name}:", *(ready.stages(known) or ["nothing more"])]
+            known |= {work.stage.key for work in ready.plan.works if isinstance(work, TrainWork)}
+    return "\n".join(lines)

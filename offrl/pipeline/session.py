@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from offrl.config.job import Job, Regeneration
+from offrl.config.job import AnyJob
 from offrl.distributed.resources import Resources, Supply, local_supply, plan_resources
 from offrl.distributed.runner import InProcess, Runner
 from offrl.distributed.startup import embedded, is_connected
@@ -16,7 +16,7 @@ from offrl.storage.folder import Folder
 log = logging.getLogger(__name__)
 
 
-def check_apart(job: Job | Regeneration) -> None:
+def check_apart(job: AnyJob) -> None:
     out, path = Folder.at(job.out), job.data.path
     if path and not path.startswith(("http://", "https://")) and f"{out}/".startswith(f"{Folder.at(path)}/"):
         raise UserError(f"out: {out} lies inside data.path, where its files would be read as chats. Choose another.")
@@ -29,7 +29,7 @@ class Session:
     resources: Resources
 
     @classmethod
-    def of(cls, job: Job | Regeneration) -> "Session":
+    def of(cls, job: AnyJob) -> "Session":
         on_ray = job.compute.runner == "ray"
         if on_ray and is_connected():
             from offrl.distributed.cluster import cluster_supply
@@ -40,15 +40,13 @@ class Session:
         return cls(on_ray, supply, plan_resources(job.compute, supply, job.task == "generate"))
 
     @classmethod
-    def supposed(cls, job: Job | Regeneration) -> "Session":
+    def supposed(cls, job: AnyJob) -> "Session":
         wanted = job.compute.gpus or 0
         if wanted <= local_supply().gpus:
             return cls.of(job)
         log.warning("compute.gpus asks for %d GPU(s), which this machine lacks. The plan supposes a cluster", wanted)
-        supply = Supply((8,) * wanted, wanted)
-        engine = "tree" if job.compute.engine == "tree" else "vllm"  # which need not be installed here
-        resources = plan_resources(job.compute.model_copy(update={"engine": "tree"}), supply, job.task == "generate")
-        return cls(True, supply, replace(resources, engine=engine))
+        supply = Supply((8,) * wanted, wanted, supposed=True)
+        return cls(True, supply, plan_resources(job.compute, supply, job.task == "generate"))
 
     @contextmanager
     def runner(self, out: Folder, boards: bool = True) -> Iterator[Runner]:

@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from offrl.config.job import Job, Regeneration
+from offrl.config.job import AnyJob, Regeneration, Selection
 from offrl.corpus.dataset import StoredCandidates
 from offrl.corpus.files import sources
 from offrl.distributed.startup import SUBMISSION
@@ -25,6 +25,16 @@ from offrl.rewards.functions import RewardFunction
 
 _MOST_BYTES = 64 << 20
 _DATA = "offrl-data"
+_MAYBE_PATHS = (
+    "model",
+    "reward.encoder",
+    "reward.bleurt",
+    "evaluate.perplexity",
+    "selector.model",
+    "selector.trained",
+    "tracker.model",
+    "tracker.slots",
+)
 JOB_FILE = "offrl-job.yaml"
 
 
@@ -35,9 +45,10 @@ class Parcel:
     out: str
 
 
-def _reward_files(job: Job | Regeneration, roots: list[Path]) -> dict[str, Path]:
+def _reward_files(job: AnyJob, roots: list[Path]) -> dict[str, Path]:
     """The reward functions' modules and whatever they import, where those are the user's own."""
-    functions = [RewardFunction(name, tuple(map(str, roots))) for name in rule_of(job).functions]
+    names = [] if isinstance(job, Selection) else rule_of(job).functions
+    functions = [RewardFunction(name, tuple(map(str, roots))) for name in names]
     for function in functions:
         function.load()
     files = {}
@@ -70,6 +81,8 @@ def _data_files(place: str | None) -> dict[str, Path]:
         if Path(place).is_absolute():  # it may be on the cluster's disks
             return {}
         raise
+    if (schema := Path(place, "schema.json").expanduser()).is_file():
+        files[f"{_DATA}/{schema.name}"] = schema
     return files if sum(path.stat().st_size for path in files.values()) <= _MOST_BYTES else {}
 
 
@@ -79,13 +92,15 @@ def _places(job: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     if job["data"].get("path") and job["data"]["path"].split("/")[0] != _DATA:
         yield f"data.path (too large to ship, at over {_MOST_BYTES >> 20} MB, or a dataset)", job["data"], "path"
     yield from (("reuse", job["reuse"], index) for index in range(len(job.get("reuse", ()))))
-    for key, section, name in (("model", job, "model"), ("reward.encoder", job.get("reward", {}), "encoder")):
-        if name in section and Path(section[name]).expanduser().is_dir():  # otherwise a hub's name
+    for key in _MAYBE_PATHS:
+        parent, _, name = key.rpartition(".")
+        section = (job.get(parent) or {}) if parent else job
+        if section.get(name) and Path(section[name]).expanduser().exists():  # otherwise a hub's name
             yield key, section, name
 
 
 @contextmanager
-def parcel(job: Job | Regeneration, source: str, extras: Sequence[Path], passed: Sequence[str]) -> Iterator[Parcel]:
+def parcel(job: AnyJob, source: str, extras: Sequence[Path], passed: Sequence[str]) -> Iterator[Parcel]:
     """`passed` names environment variables for the job. Keep it open until the cluster has checked its paths."""
     if missing := [name for name in passed if name not in os.environ]:
         raise UserError(f"--env takes the name of a variable set here, which {missing[0].split('=')[0]} is not.")

@@ -4,22 +4,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from offrl.corpus.dialogue import GOLD, STORED, Candidate, Example
-from offrl.corpus.shards import Shard
-from offrl.generation.decoding import Decoding
+from offrl.corpus.shards import Shard, examples_of
+from offrl.errors import Unavailable, UserError
+from offrl.generation.decoding import Decoding, Engine
+from offrl.models.sources import model_identity
+from offrl.rewards.judges import Judge, Judging, Panel
+from offrl.rewards.rule import LEARNED
 from offrl.storage.folder import Folder
 from offrl.storage.stage import Stage
+from offrl.tokens.truncation import Strategy
+from offrl.tracking.slots import Slot
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
     from offrl.rewards.encoders import Encoder
-    from offrl.rewards.functions import RewardFunction
 
 Transform = Callable[[list[Example]], list[Example]]
-Engine = tuple[str, bool]
-"""Its name, and whether it shares its GPU."""
 
 
 def model_folder(model: Stage | Folder) -> Folder:
@@ -55,7 +59,7 @@ class Generate(Step):
     def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Any:
         from offrl.generation.engines import open_policy
 
-        return open_policy(stack.enter_context(model_folder(self.model).on_disk()), engine[0], hardware, engine[1])
+        return open_policy(stack.enter_context(model_folder(self.model).on_disk()), engine, hardware)
 
     def apply(self, opened: Any, examples: list[Example]) -> list[Example]:
         from offrl.generation.candidates import propose
@@ -137,12 +141,28 @@ class Settle(Step):
 
 @dataclass(frozen=True)
 class Call(Step):
-    functions: tuple["RewardFunction", ...]
+    """The parts of the reward other than BERTScore."""
+
+    judges: tuple[Judge, ...]
 
     def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Transform:
-        from offrl.rewards.functions import call_all
+        return Panel(self.judges, hardware, stack)
 
-        return lambda examples: call_all(self.functions, examples)
+
+@dataclass(frozen=True)
+class Measure(Step):
+    """The metrics that are no part of the reward."""
+
+    judges: tuple[Judge, ...]
+
+    def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Transform:
+        panels = []
+        for judge in self.judges:
+            try:
+                panels.append(Panel([judge], hardware, stack, gold=False))
+            except UserError as error:
+                raise Unavailable(str(error), judge.name) from error
+        return lambda examples: reduce(lambda found, panel: panel(found), panels, examples)
 
 
 @dataclass(frozen=True)
@@ -153,3 +173,81 @@ class Rank(Step):
         from offrl.generation.ranking import Ranker
 
         return Ranker(stack.enter_context(model_folder(self.model).on_disk()), hardware).rank
+
+
+@dataclass(frozen=True)
+class Distract(Step):
+    """A group of right and wrong responses for each turn."""
+
+    split: tuple[Shard, ...]
+    count: int
+    seed: int
+
+    def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Transform:
+        from offrl.selection.groups import Distractors
+
+        return Distractors(examples_of(self.split), self.count, self.seed)
+
+
+@dataclass(frozen=True)
+class Select(Step):
+    reuses_texts: ClassVar[bool] = True
+    model: Stage | Folder
+    strategy: Strategy | None = None
+    """In place of the one that it was trained with."""
+
+    @property
+    def tool(self) -> Any:
+        return self.model
+
+    def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Any:
+        from offrl.selection.selector import Selector
+
+        return Selector(stack.enter_context(model_folder(self.model).on_disk()), hardware)
+
+    def apply(self, opened: Any, examples: list[Example]) -> list[Example]:
+        return list(opened.rank(examples, self.strategy))
+
+
+@dataclass(frozen=True)
+class Match(Step):
+    """TF-IDF as a selector."""
+
+    train: tuple[Shard, ...]
+
+    def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Transform:
+        from offrl.evaluation.baselines import TfidfSelector
+
+        return TfidfSelector(examples_of(self.train))
+
+
+@dataclass(frozen=True)
+class Track(Step):
+    model: Stage
+    slots: tuple[Slot, ...]
+    length: int
+    keys: tuple[str, ...]
+    """Of the dialogues to track; none for all."""
+
+    def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Transform:
+        from offrl.tracking.tracker import Tracker
+
+        tracker = Tracker(stack.enter_context(model_folder(self.model).on_disk()), self.slots, self.length)
+        return partial(tracker.ready(hardware).track, keys=self.keys)
+
+
+@dataclass(frozen=True)
+class Learned(Judge):
+    """A selector's chance of a click. It is described here because its model may be a stage's."""
+
+    model: Stage | Folder
+    name: str = LEARNED
+
+    def version(self) -> Any:
+        return self.model.key if isinstance(self.model, Stage) else model_identity(self.model.uri)
+
+    def open(self, hardware: "Hardware", stack: ExitStack) -> Judging:
+        from offrl.selection.selector import Selector
+
+        selector = Selector(stack.enter_context(model_folder(self.model).on_disk()), hardware)
+        return lambda replies: selector.chances([(d.messages, c.turn, c.text) for d, c in replies])

@@ -2,14 +2,14 @@
 
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from offrl.config.job import Candidates, Corpus, Job, Regeneration
 from offrl.corpus.cleaning import Cleaning
 from offrl.corpus.dialogue import ASSISTANT, USER
 from offrl.corpus.shards import Shard, examples_of, write_candidates
-from offrl.generation.decoding import Decoding
+from offrl.generation.decoding import Decoding, Engine
 from offrl.pipeline.steps import Step, model_folder
 from offrl.rewards.rule import RewardRule
 from offrl.storage.folder import Folder
@@ -23,9 +23,8 @@ def cleaning_of(job: Corpus) -> Cleaning:
 
 def markup_of(job: Corpus) -> Markup:
     context = job.context
-    return Markup(
-        context.window, context.sliding, (USER, ASSISTANT, *sorted(set(context.include))), context.max_new_tokens
-    )
+    roles = (USER, ASSISTANT, *sorted(set(context.include)))
+    return Markup(context.window, context.sliding, roles, context.max_new_tokens, template=context.template)
 
 
 def decoding_of(wanted: Candidates, seed: int) -> Decoding:
@@ -51,6 +50,8 @@ class TrainWork:
     """The model to start from when `start` is None."""
     collect: Decoding | None = None
     """How the actor loop draws new replies, for a method that runs in it."""
+    task: dict[str, Any] = field(default_factory=dict)
+    """For a selector or tracker, its task's arguments."""
 
     def finished(self) -> bool:
         return self.stage.finished()
@@ -129,10 +130,10 @@ class Done:
 class ShardWorker:
     """Keeps its last step's model loaded."""
 
-    def __init__(self, precision: str, use_gpu: bool, engine: str, shares_gpu: bool = False) -> None:
+    def __init__(self, precision: str, use_gpu: bool, engine: Engine) -> None:
         from offrl.models.hardware import Hardware
 
-        self._hardware, self._engine = Hardware.detect(precision, use_gpu), (engine, shares_gpu)
+        self._hardware, self._engine = Hardware.detect(precision, use_gpu), engine
         self._stack = ExitStack()
         self._tool: Any = None
         self._opened: Any = None

@@ -1,1 +1,1 @@
-"""BERTScore and users' reward functions."""
+"""BERTScore, BLEURT, the strict click and users' reward functions."""

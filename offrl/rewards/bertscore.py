@@ -1,7 +1,7 @@
 """BERTScore (Zhang et al. 2020): baseline-rescaled F1, without IDF."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
+from offrl.corpus.batching import by_length
 from offrl.errors import UserError
 from offrl.models.hardware import Hardware, pack_weights
-from offrl.models.language_model import positions_of, pretrained
+from offrl.models.language_model import encoder_positions, pretrained
 from offrl.models.memory import in_halves, pack_budget
 from offrl.rewards.encoders import Encoder
 
@@ -40,15 +41,6 @@ def greedy_f1(cosines: Tensor, counted: tuple[Tensor, Tensor]) -> Tensor:
     return (2 * precision * recall / (precision + recall)).nan_to_num(0)
 
 
-def _by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Indices in batches of nearly equal length, so that little is padding."""
-    order, start = sorted(range(len(lengths)), key=lambda index: -lengths[index]), 0
-    while start < len(order):
-        count = max(1, budget // max(1, lengths[order[start]]))
-        yield order[start : start + count]
-        start += count
-
-
 class BertScore:
     def __init__(self, encoder: Encoder, hardware: Hardware, cache_bytes: int | None = None) -> None:
         config = pretrained(AutoConfig, encoder.name)
@@ -60,9 +52,7 @@ class BertScore:
         self._model = pretrained(AutoModel, encoder.name, config=config, dtype=hardware.dtype).to(hardware.device)
         pack_weights(self._model)
         self._tokenizer = pretrained(AutoTokenizer, encoder.name, split_special_tokens=True)
-        # RoBERTa counts positions from just past its padding id.
-        skipped = getattr(getattr(self._model, "embeddings", None), "padding_idx", -1) + 1
-        self._limit = min(_MAX_TOKENS, positions_of(config) - skipped)
+        self._limit = min(_MAX_TOKENS, encoder_positions(self._model))
         self._baseline, self._device = encoder.baseline, hardware.device
         self._budget = pack_budget(self._model) if hardware.is_gpu else _CPU_BATCH_TOKENS
         self._cache: OrderedDict[str, Embedded] = OrderedDict()
@@ -83,7 +73,7 @@ class BertScore:
             hidden = self._model(input_ids=padded, attention_mask=tokens >= 0).last_hidden_state
             return list(F.normalize(hidden.float(), dim=2))
 
-        for batch in _by_length(list(map(len, ids)), self._budget):
+        for batch in by_length(list(map(len, ids)), self._budget):
             for index, vectors in zip(batch, in_halves(encode, batch, "text"), strict=True):
                 entry = Embedded(vectors[: len(ids[index])].clone(), torch.tensor(added[index]) == 0)
                 self._cache[texts[index]] = entry
@@ -100,7 +90,7 @@ class BertScore:
             self._embed(new)
         raw: dict[tuple[str, str], float] = {}
         lengths = [max(len(self._cache[text].counted) for text in pair) for pair in pairs]
-        for batch in _by_length(lengths, 4 * self._budget):
+        for batch in by_length(lengths, 4 * self._budget):
             chosen = [pairs[index] for index in batch]
             (left, in_left, counted_left), (right, in_right, counted_right) = map(
                 self._padded, zip(*chosen, strict=True)

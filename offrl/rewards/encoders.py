@@ -6,6 +6,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from offrl.errors import UserError
+from offrl.models.sources import anchored
 
 _COMMON_LAYERS = {"roberta-large": 17, "roberta-base": 10, "distilroberta-base": 5}
 """Known here because importing the bert_score package for its whole table takes seconds."""
@@ -24,7 +25,7 @@ class Encoder:
         layer = layer or _COMMON_LAYERS.get(short) or _tuned_layer(name, short)
         if baseline is None:
             baseline = _baseline(name, short, layer)
-        return cls(str(Path(name).resolve()) if Path(name).is_dir() else name, layer, baseline)
+        return cls(anchored(name), layer, baseline)
 
 
 def _tuned_layer(name: str, short: str) -> int:

@@ -5,17 +5,19 @@ import importlib
 import inspect
 import math
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from offrl.corpus.dialogue import GOLD, Candidate, Dialogue, Example
+from offrl.corpus.dialogue import GOLD, Candidate, Dialogue
 from offrl.errors import UserError
+from offrl.rewards.judges import Judge, Judging
 
 
 @dataclass(frozen=True)
-class RewardFunction:
+class RewardFunction(Judge):
     name: str
     folders: tuple[str, ...] = ()
     """Where to look for the module, before the usual places."""
@@ -39,6 +41,10 @@ class RewardFunction:
         source = sys.modules[self.name.split(":")[0]].__file__
         return hashlib.sha256(Path(source).read_bytes()).hexdigest() if source else ""
 
+    def open(self, hardware: Any, stack: ExitStack) -> Judging:
+        function = self.load()
+        return lambda replies: [_value(self.name, function, *reply) for reply in replies]
+
 
 def _value(name: str, function: Callable[..., Any], dialogue: Dialogue, candidate: Candidate) -> float:
     context = [message.as_dict() for message in dialogue.messages[: candidate.turn]]
@@ -58,13 +64,3 @@ def _value(name: str, function: Callable[..., Any], dialogue: Dialogue, candidat
         f"The reward {name} failed on dialogue {dialogue.id}, message {candidate.turn + 1}, {reply} "
         f"({candidate.text!r:.80}): it {fault}. Finished work is kept."
     )
-
-
-def call_all(functions: Sequence[RewardFunction], examples: Sequence[Example]) -> list[Example]:
-    loaded = {function.name: function.load() for function in functions}
-
-    def measured(dialogue: Dialogue, candidate: Candidate) -> Candidate:
-        values = {name: _value(name, function, dialogue, candidate) for name, function in loaded.items()}
-        return replace(candidate, measures=candidate.measures | values)
-
-    return [Example(e.dialogue, tuple(measured(e.dialogue, c) for c in e.candidates)) for e in examples]

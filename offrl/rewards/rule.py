@@ -4,11 +4,16 @@ from dataclasses import dataclass
 
 from offrl.corpus.dialogue import LOGGED, Candidate
 
+CONSISTENT = "offrl.rewards.contradiction:consistent"
+"""The function behind `strict_click`."""
+LEARNED = "learned"
+_FROM_BERTSCORE = {"bertclick", "bertscore", "strict_click"}
+
 
 @dataclass(frozen=True)
 class RewardRule:
     terms: dict[str, float]
-    """The weights of `bertclick`, `bertscore` and users' functions."""
+    """The weights of built-in rewards and users' functions."""
     threshold: float
 
     def _sum(self, candidate: Candidate, click: bool) -> float:
@@ -17,6 +22,7 @@ class RewardRule:
         known = dict(candidate.measures)
         if (score := candidate.bertscore) is not None:
             known |= {"bertscore": score, "bertclick": float(score > self.threshold) if click else score}
+            known["strict_click"] = known["bertclick"] if known.get(CONSISTENT) else min(0, known["bertclick"])
         return sum(weight * known[term] for term, weight in self.terms.items())
 
     def reward(self, candidate: Candidate) -> float:
@@ -28,8 +34,12 @@ class RewardRule:
 
     @property
     def functions(self) -> list[str]:
-        return [term for term in self.terms if ":" in term]
+        return [term for term in self.terms if ":" in term] + [CONSISTENT] * ("strict_click" in self.terms)
 
     @property
     def needs_encoder(self) -> bool:
-        return len(self.functions) < len(self.terms)
+        return bool(_FROM_BERTSCORE & self.terms.keys())
+
+    @property
+    def needs_gold(self) -> bool:
+        return list(self.terms) != [LEARNED]

@@ -1,7 +1,7 @@
 """BERTScore for candidates, in the hardware's precision, with close calls settled in fp32."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,7 +9,7 @@ import torch
 
 from offrl.corpus.dialogue import Candidate, Example
 from offrl.models.hardware import Hardware
-from offrl.models.sources import folder_of
+from offrl.models.sources import local_source
 from offrl.rewards.bertscore import BertScore
 from offrl.rewards.encoders import Encoder
 
@@ -42,9 +42,8 @@ class Scorer:
         return self._load(replace(self._hardware, dtype=torch.float32))
 
     def _load(self, hardware: Hardware) -> BertScore:
-        folder = folder_of(self._encoder.name)
-        with folder.on_disk() if folder else nullcontext(self._encoder.name) as source:
-            return BertScore(replace(self._encoder, name=str(source)), hardware)
+        with ExitStack() as stack:
+            return BertScore(replace(self._encoder, name=local_source(self._encoder.name, stack)), hardware)
 
     def score(self, examples: Sequence[Example]) -> list[Example]:
         return _rescored(examples, lambda _: True, lambda: self.fast, self._rough)

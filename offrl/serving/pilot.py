@@ -12,7 +12,7 @@ from offrl.corpus.files import sources
 from offrl.corpus.formats.json_files import json_lines
 from offrl.corpus.formats.names import Reader
 from offrl.errors import UserError
-from offrl.evaluation.tables import Table
+from offrl.evaluation.table import Cell, Table
 from offrl.storage.stage import FORMAT, stable_seed
 
 GROUPS = SUGGESTED, WITHHELD = "suggested", "withheld"
@@ -72,11 +72,11 @@ def compare_groups(place: str) -> dict[str, Any]:
 
 
 def pilot_table(found: dict[str, Any]) -> Table:
-    def row(name: str, entry: dict[str, Any]) -> list[str]:
+    def row(name: str, entry: dict[str, Any]) -> list[Cell]:
         low, high = entry["low"], entry["high"]
         verdict = "too few or all equal" if low is None else "no clear difference" if low <= 0 <= high else "clear"
         interval = "" if low is None else f" [{low:+.2f}, {high:+.2f}]"
         return [_MEASURES[name], *(f"{entry[g]:.2f}" for g in GROUPS), f"{entry['difference']:+.2f}{interval}", verdict]
 
     header = ["", *(f"{group} ({found['conversations'][group]:,})" for group in GROUPS), "Difference, 95% interval", ""]
-    return Table("Means over conversations", header, [row(*each) for each in found["measures"].items()])
+    return Table("pilot", "Means over conversations", header, [row(*each) for each in found["measures"].items()])

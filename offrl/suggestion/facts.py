@@ -7,13 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from offrl.corpus.dialogue import BLANK, Dialogue
+from offrl.rewards.contradiction import SPELT_NUMBERS
 from offrl.suggestion.recurring import prune
 
-_SPELT = "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen"
-_NUMBERS = dict(zip([*_SPELT.split(), "eighteen", "nineteen"], range(2, 20), strict=True))
-_NUMBERS |= dict(
-    zip(["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"], range(20, 100, 10), strict=True)
-)
 _STREETS = "street|st|avenue|ave|road|rd|boulevard|blvd|lane|ln|drive|dr|court|ct|way|place|pl"
 _FACT = re.compile(
     r"(?:https?://|www\.)\S*[^\s.,!?;:)]"
@@ -21,7 +17,7 @@ _FACT = re.compile(
     r"|\b[\w-]{1,63}\.(?:com|org|net|io|co|gov|edu|info)\b(?:\S*[^\s.,!?;:)])?"
     rf"|\b\d{{1,6}} (?:[\w.]{{1,30}} ){{1,3}}(?i:{_STREETS})\b"
     r"|[$€£¥#]?\b(?=\w{0,64}\d)\w+(?:[-.,:/](?=\w{0,64}\d)\w+)*%?"
-    rf"|\b(?i:{'|'.join(_NUMBERS)}|hundred|thousand)\b"
+    rf"|\b(?i:{'|'.join(SPELT_NUMBERS)}|hundred|thousand)\b"
 )
 _PLACEHOLDER = re.compile(r"\[\w{1,40}\]|_{4,}")
 """A model that was trained on masked logs writes [email] itself."""
@@ -50,7 +46,7 @@ def _plain(text: str) -> str:
 def _value(fact: str) -> str:
     """Equal for $1,200.00 and 1200, and for "seven" and 7."""
     text = re.sub(r"(?<=\d),(?=\d{3})|\.00$|^[$€£¥#]|%$", "", _plain(fact))
-    return str(_NUMBERS.get(text, text))
+    return str(SPELT_NUMBERS.get(text, text))
 
 
 def _known(texts: Iterable[str]) -> set[str]:

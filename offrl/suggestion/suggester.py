@@ -14,7 +14,7 @@ from offrl.corpus.formats.messages import parse_messages
 from offrl.corpus.formats.names import Reader
 from offrl.corpus.limits import checked_text
 from offrl.errors import UserError
-from offrl.models.card import SUGGESTIONS, Card
+from offrl.models.card import SUGGESTIONS, Card, SelectorCard
 from offrl.storage.folder import Folder
 from offrl.suggestion.choosing import BLANKS, FIRST, Calibration, covering
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 MAX_SUGGESTIONS = 32
 MAX_TYPED = 1000
+_RANKED = 6
+"""A selector chooses among the pool for at least this many suggestions."""
 
 
 def check_count(k: int) -> None:
@@ -49,7 +51,9 @@ class Suggester:
         card, showing = Card.read(folder), self._showing  # a wrong folder fails before torch is imported
         self._cleaning, self._lock = card.cleaning, threading.Lock()
         self._calibration = Calibration(**card.confidence) if card.confidence else None
-        if showing.min_confidence and not self._calibration:
+        if showing.ranker:
+            SelectorCard.read(Folder.at(showing.ranker))
+        elif showing.min_confidence and not self._calibration:
             raise UserError(f"{folder} has no confidences. Add its label to suggest.models, and run its job again.")
         from offrl.models.hardware import Hardware
         from offrl.suggestion.pool import Pools, Rules
@@ -58,6 +62,12 @@ class Suggester:
         with folder.on_disk() as path:
             bank = path / SUGGESTIONS if card.confidence else None
             self._pools = Pools(path, bank, Hardware.detect(showing.precision), rules, showing.cache_mb << 20)
+        self._selector = None
+        if showing.ranker:
+            from offrl.selection.selector import Selector
+
+            with Folder.at(showing.ranker).on_disk() as path:
+                self._selector = Selector(path, Hardware.detect(showing.precision))
 
     def suggest(
         self, messages: Sequence[Mapping[str, Any]], k: int = 3, typed: str = "", conversation: str | None = None
@@ -77,16 +87,19 @@ class Suggester:
         messages = self._cleaning.messages(ask.messages)
         # Without a name, the customer's first words mostly tell conversations apart. A clash only costs time.
         key = ask.conversation or hash(next((message.content for message in messages if message.role == USER), ""))
-        pool = yield from self._pools.pool(messages, ask.k, ask.typed, key)
-        calibration = self._calibration
-        chances = [calibration.chance(c.measures) if calibration else c.measures["root_probability"] for c in pool]
+        calibration, selector = self._calibration, self._selector
+        pool = yield from self._pools.pool(messages, max(ask.k, _RANKED if selector else 1), ask.typed, key)
+        if selector:
+            chances = selector.chances([(messages, len(messages), c.text) for c in pool])
+        else:
+            chances = [calibration.chance(c.measures) if calibration else c.measures["root_probability"] for c in pool]
         sure = [(c, chance) for c, chance in zip(pool, chances, strict=True) if chance >= self._showing.min_confidence]
-        first = 0 if sure and sure[0][0].measures[FIRST] else None
+        first = 0 if sure and sure[0][0].measures[FIRST] and not selector else None
         chosen = covering([c.text for c, _ in sure], [chance for _, chance in sure], ask.k, first)
         return [
             {
                 "text": reply.text,
-                "confidence": round(chance, 2) if calibration else None,
+                "confidence": round(chance, 2) if calibration or selector else None,
                 "blanks": int(reply.measures[BLANKS]),
                 "cut_off": reply.cut_off,
             }

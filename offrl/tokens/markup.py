@@ -30,6 +30,8 @@ class Markup:
     """The number of reward tokens; the last is the best."""
     mark_history: bool = False
     """Put the best reward token before earlier agent turns too."""
+    template: bool | None = None
+    """Use the model's own chat template in place of markers. Until a model is loaded, None is "if it has one"."""
 
     @property
     def reward_markers(self) -> list[str]:
@@ -38,12 +40,21 @@ class Markup:
     @property
     def markers(self) -> list[str]:
         edges = [f"<_{_SPEAKERS[role]}_{edge}_>" for role in self.roles for edge in ("start", "end")]
-        return [_START, *edges, *self.reward_markers]
+        return self.reward_markers if self.template else [_START, *edges, *self.reward_markers]
 
     def spelled(self, messages: Sequence[Message]) -> str:
         """A dialogue as the model sees it, before the window, for people to read."""
         turns = ((_SPEAKERS[message.role], message.content) for message in messages if message.role in self.roles)
         return _START + "".join(f"<_{name}_start_>{text}<_{name}_end_>" for name, text in turns)
+
+
+def plain_tokenizer(tokenizer: Any, matches_special: bool = False) -> Tokenizer:
+    """A private copy that never matches a special token, so that users' text cannot become one."""
+    copy = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    copy.encode_special_tokens = not matches_special
+    copy.no_truncation()
+    copy.no_padding()
+    return copy
 
 
 class Renderer:
@@ -56,19 +67,19 @@ class Renderer:
                 f"The model takes {positions} tokens, which leaves no room for a context beside "
                 f"context.max_new_tokens={markup.max_new_tokens}."
             )
-        # A private copy that never matches a marker, so that users' text cannot become one.
-        self._text = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        self._text.encode_special_tokens = True
-        self._text.no_truncation()
-        self._text.no_padding()
-        ids = tokenizer.convert_tokens_to_ids
-        self._start: int = ids(_START)
-        self._edges = {r: (ids(f"<_{_SPEAKERS[r]}_start_>"), ids(f"<_{_SPEAKERS[r]}_end_>")) for r in markup.roles}
-        self.rewards: list[int] = [ids(marker) for marker in markup.reward_markers]
-        self._open, self.end = map(int, self._edges[ASSISTANT])
+        self._text = plain_tokenizer(tokenizer)
+        self.rewards: list[int] = tokenizer.convert_tokens_to_ids(markup.reward_markers)
         self.size: int = self._text.get_vocab_size()
         self._special = {index for index, token in self._text.get_added_tokens_decoder().items() if token.special}
         self._remembered = lru_cache(maxsize=4096)(self._encode)
+        self._open, self.end = self._reply_edges(tokenizer)
+
+    def _reply_edges(self, tokenizer: Any) -> tuple[Ids, int]:
+        """What comes between a context and a reply, and what ends the reply."""
+        ids = tokenizer.convert_tokens_to_ids
+        self._start: int = ids(_START)
+        self._edges = {r: ids([f"<_{_SPEAKERS[r]}_start_>", f"<_{_SPEAKERS[r]}_end_>"]) for r in self.markup.roles}
+        return (self._edges[ASSISTANT][0],), self._edges[ASSISTANT][1]
 
     def encode(self, text: str) -> Ids:
         return self._remembered(text) if len(text) <= _REMEMBERED_CHARACTERS else self._encode(text)
@@ -116,7 +127,7 @@ class Renderer:
         return contexts
 
     def prompt(self, context: Ids, reward_bin: int = -1) -> Ids:
-        return (*context, self.rewards[reward_bin], self._open) if self.rewards else (*context, self._open)
+        return (*context, self.rewards[reward_bin], *self._open) if self.rewards else (*context, *self._open)
 
     def without_rewards(self, prompt: Ids) -> Ids:
         return tuple(token for token in prompt if token not in self.rewards)

@@ -27,6 +27,10 @@ class Pack:
     row: Tensor
     """[T] each target's row."""
 
+    @property
+    def size(self) -> int:
+        return len(self.tree)
+
     def per_token(self, name: str) -> Tensor:
         return self._floats(list(chain.from_iterable(row.per_token[name] for row in self.rows)))
 
@@ -47,6 +51,12 @@ class Pack:
 
     def by_row(self, values: Tensor) -> list[list[float]]:
         return [part.tolist() for part in values.detach().cpu().split([len(row.reply) for row in self.rows])]
+
+
+def padded(sequences: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    """[sequences, longest], with -1 after each one's end."""
+    longest = max(map(len, sequences))
+    return torch.tensor([[*ids, *[-1] * (longest - len(ids))] for ids in sequences], device=device)
 
 
 def _tree(turns: Sequence[Turn]) -> Tree:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from offrl.models.hardware import Hardware
-from offrl.models.network import Network, Outputs, Request
+from offrl.models.network import Outputs, Request
 from offrl.tokens.packing import Pack
 from offrl.training.group import Group
 
@@ -59,7 +59,7 @@ class Backend(Protocol):
 
 
 class TorchBackend:
-    def __init__(self, network: Network, settings: Optimisation, hardware: Hardware) -> None:
+    def __init__(self, network: nn.Module, settings: Optimisation, hardware: Hardware) -> None:
         self._network, self._settings, self._hardware, self._group = network, settings, hardware, Group()
         self._optimiser = settings.optimiser(network)
 

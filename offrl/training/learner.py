@@ -9,13 +9,13 @@ from itertools import chain
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from offrl.corpus.batching import batches
 from offrl.errors import PackTooBig, UserError
 from offrl.models.memory import too_little_memory
-from offrl.models.network import Network, Outputs, Request
-from offrl.tokens.packing import Pack, Turn, pack, partition
+from offrl.models.network import Outputs, Request
+from offrl.tokens.packing import Pack, Turn
 from offrl.training.backend import Backend
 from offrl.training.dataset import Dataset, Place
 from offrl.training.group import Group
@@ -30,7 +30,7 @@ _READ_AT_ONCE = 16
 
 @dataclass
 class Learner:
-    network: Network
+    network: nn.Module
     objective: Objective
     backend: Backend
     device: torch.device
@@ -46,12 +46,12 @@ class Learner:
 
     def _packs(self, dialogues: Sequence[list[Turn]]) -> Iterator[tuple[Pack, bool]]:
         """Packs, and whether each counts. ZeRO needs every worker to run the same number, so some are filler."""
-        groups = partition(dialogues, self.pack_tokens)
+        groups = self.objective.partition(dialogues, self.pack_tokens)
         everyone = self.group.gather((len(groups), groups[0][:1] if groups else []))
         most, filler = max(everyone, key=lambda offer: offer[0])
         for index, turns in enumerate(groups + [filler] * (most - len(groups))):
-            self._running = pack(turns, self.device)
-            yield self._running, index < len(groups)
+            self._running = packed = self.objective.pack(turns, self.device)
+            yield packed, index < len(groups)
 
     def _within_memory(self, attempt: Callable[[], T]) -> T:
         """Tries again with packs of half the size, which changes no result."""
@@ -62,7 +62,7 @@ class Learner:
                 pass  # the traceback holds the failed pass's tensors, so the retry must be outside this block
             if self._running is None or len(self._running.turns) == 1:
                 raise too_little_memory("turn")
-            self.pack_tokens = len(self._running.tree) // 2
+            self.pack_tokens = self._running.size // 2
             message = f"Out of memory, so packs are cut to {self.pack_tokens:,} tokens (compute.pack_tokens)"
             if not self.backend.discard():
                 raise PackTooBig(message, self.pack_tokens)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from offrl.models.network import Outputs, Request
 from offrl.models.output_layer import Columns
-from offrl.tokens.packing import Pack, Turn
+from offrl.tokens.packing import Pack, Turn, pack, partition
 
 Totals = dict[str, float]
 Gathered = Callable[[Iterable[nn.Parameter]], AbstractContextManager[Any]]
@@ -17,6 +18,13 @@ Gathered = Callable[[Iterable[nn.Parameter]], AbstractContextManager[Any]]
 
 
 class Objective(ABC):
+    def partition(self, dialogues: Sequence[list[Turn]], budget: int) -> list[list[Turn]]:
+        return partition(dialogues, budget)
+
+    def pack(self, turns: Sequence[Turn], device: torch.device) -> Any:
+        """What the network takes. It has the `turns`, and a `size` in tokens."""
+        return pack(turns, device)
+
     def totals(self, turns: Sequence[Turn]) -> Totals:
         """Numbers to sum over all workers before a step. The loss is divided by `units`."""
         return {"units": sum(len(row.reply) for turn in turns for row in turn)}

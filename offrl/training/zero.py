@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from offrl.models.hardware import Hardware
-from offrl.models.network import Network, Outputs, Request
+from offrl.models.network import Outputs, Request
 from offrl.tokens.packing import Pack
 from offrl.training.backend import Optimisation
 from offrl.training.group import Group
@@ -20,19 +20,27 @@ _BUCKET = 1 << 25
 
 
 class DeepSpeedBackend:
-    def __init__(self, network: Network, settings: Optimisation, hardware: Hardware, stage: int) -> None:
+    def __init__(
+        self, network: nn.Module, settings: Optimisation, hardware: Hardware, stage: int, offload: bool = False
+    ) -> None:
         # On a CPU, DeepSpeed would first spend minutes compiling a collective that Gloo already has.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
         self._workers = Group().size
         buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
-        config = {
+        config: dict[str, Any] = {
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,  # a step has as many packs as its dialogues fill
             "gradient_clipping": settings.clip,
             "bf16": {"enabled": hardware.dtype == torch.bfloat16},
             "zero_optimization": {"stage": stage, "reduce_bucket_size": _BUCKET, "allgather_bucket_size": _BUCKET},
         }
+        if offload:
+            memory = {"device": "cpu", "pin_memory": hardware.is_gpu}
+            config["zero_optimization"] |= {"offload_optimizer": memory} | (
+                {"offload_param": memory} if stage == 3 else {}
+            )
+            config["zero_force_ds_cpu_optimizer"] = False  # torch's fused AdamW runs there too, with no compiling
         self._engine = deepspeed.initialize(model=network, optimizer=settings.optimiser(network), config=config)[0]
         for name, buffer in buffers.items():  # rotary frequencies must stay in fp32
             network.get_buffer(name).data = buffer

@@ -31,6 +31,7 @@ CASES = {
     "dt": {},
     "ilql": {"polyak": 1.0},
     "dpo": {},
+    "mrt": {},
     "quark": {"kl": 0.05, "entropy": 0.06},
     "ppo": {},
     "grpo": {},
@@ -45,7 +46,9 @@ class Descent(Optimisation):
     clip: float = 1e9
 
     def optimiser(self, network):
-        return torch.optim.AdamW(network.parameters(), self.lr, (0.0, 0.0), eps=1e4, weight_decay=0)
+        return torch.optim.AdamW(
+            [p for p in network.parameters() if p.requires_grad], self.lr, (0.0, 0.0), eps=1e4, weight_decay=0
+        )
 
 
 def scored_shard(folder, renderer, count=7):
@@ -73,10 +76,15 @@ def build(
     source, kind, shard, backend=TorchBackend, budget=4096, flat=False, hardware=CPU, optimisation=None, **changes
 ):
     """A learner, and the dataset to train it on."""
-    given = {} if kind == "tf" else {"methods": {kind: CASES[kind] | changes}}
+    given = {"base": changes} if kind == "tf" else {"methods": {kind: CASES[kind] | changes}}
     job = Job(out="unused", data={"path": "unused"}, **given)
     settings, load = job.methods.get(kind, job.base), partial(LanguageModel.load, source)
     model = load(METHODS[kind].markup(settings, MARKUP), replace(hardware, dtype=torch.float32))
+    if settings.lora:
+        torch.manual_seed(0)
+        model = model.adapted(settings.lora.rank, settings.lora.alpha)
+        for name, parameter in model.lm.named_parameters():  # an adapter starts as no change, which hides faults
+            parameter.data += 0.05 * torch.randn_like(parameter) if "lora_B" in name else 0
     method = METHODS[kind](settings, RewardRule({"bertclick": 1}, 0.6), model, lambda: load(MARKUP, hardware))
     if flat:
         model.lm.set_attn_implementation("sdpa")

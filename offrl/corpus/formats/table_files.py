@@ -26,9 +26,13 @@ def _blank(cell: Any) -> bool:
     return cell is None or not str(cell).strip()
 
 
+class NoHeader(UserError):
+    """No row near the top of a table names the columns that were looked for."""
+
+
 def no_header(where: str, first: Sequence[Any]) -> UserError:
     found = ", ".join(f"{name!r:.30}" for name in first[:12])
-    return UserError(
+    return NoHeader(
         f"{where}: cannot tell which columns hold the chats; found {found}. "
         "Name them with data.columns.conversation=NAME, data.columns.speaker=NAME and data.columns.text=NAME."
     )

@@ -1,0 +1,55 @@
+"""The settings of response selection: as a job of its own, and as the main job's selector."""
+
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import Field
+
+from offrl.config.methods import Optimising
+from offrl.config.section import Count, Fraction, NotNegative, Place, Section
+
+StrategyKind = Literal[
+    "head_only", "tail_only", "hybrid", "longest_first", "speaker_aware", "hierarchical", "combined", "strides"
+]
+STRATEGIES: list[str] = list(get_args(StrategyKind))
+Length = Annotated[Count, Field(ge=8)]
+ENCODER = "google-bert/bert-base-uncased"
+
+
+class Truncation(Section):
+    kind: StrategyKind = "tail_only"
+    head: Count | None = None
+    drop: Literal["newest", "oldest"] = "newest"
+    pool: Literal["mean", "max", "attention"] = "mean"
+    combine: Literal["max", "mean"] = "max"
+    windows: Annotated[Count, Field(le=64)] = 8
+
+
+class Contender(Truncation):
+    trained_as: StrategyKind | None = None
+
+    def training(self) -> dict[str, Any]:
+        """The strategy that its weights are trained with. Those that only combine predictions use the plain model."""
+        kind = self.trained_as or ("tail_only" if self.kind in ("combined", "strides") else self.kind)
+        return self.identity("trained_as") if kind == self.kind else Truncation(kind=kind).identity()
+
+
+class SelectorTraining(Optimising):
+    epochs: Count = 3
+    lr: NotNegative = 2e-5
+    weight_decay: NotNegative = 0.01
+    schedule: Literal["cosine", "linear", "constant"] = "linear"
+    warmup: Fraction = 0.1
+    dropout: bool = True
+    learns: Literal["clicks", "pairs"] = "clicks"
+
+
+class Negatives(Section):
+    train: Annotated[Count, Field(le=256)] = 1
+    test: Annotated[Count, Field(le=256)] = 9
+
+
+class Selector(SelectorTraining):
+    model: Place = ENCODER
+    trained: Place | None = None
+    length: Length = 512
+    strategy: Truncation = Truncation()

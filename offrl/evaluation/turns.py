@@ -1,0 +1,77 @@
+"""Every held-out turn with each method's reply and metrics. A run stores this, for comparisons and ratings."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from offrl.corpus.dialogue import ASSISTANT, Dialogue
+from offrl.errors import UserError
+from offrl.evaluation.statistics import Columns
+from offrl.storage.folder import Folder
+from offrl.storage.stage import FORMAT, fingerprint, read_versioned
+from offrl.tokens.pairs import spoken_before
+
+TURNS, RESULTS = "turns.parquet", "results.json"
+_CONTEXT_MESSAGES = 8
+_REPLY = "reply"
+
+
+@dataclass(frozen=True)
+class Turns:
+    about: dict[str, list[Any]]
+    columns: dict[str, Columns]
+    """By label."""
+    replies: dict[str, list[str]]
+
+    @staticmethod
+    def describe(turns: Iterable[tuple[int, Dialogue, int]]) -> dict[str, list[Any]]:
+        """From each turn's dialogue, with its number, and its index there."""
+        rows = []
+        for number, dialogue, turn in turns:
+            context = spoken_before(dialogue.messages, turn)
+            rows.append(
+                {
+                    "dialogue": number,
+                    "dialogue_id": dialogue.id,
+                    "turn": turn,
+                    "example": f"{dialogue.key}/{turn}",
+                    "agent_turn": 1 + sum(message.role == ASSISTANT for message in context),
+                    "context_words": sum(len(message.content.split()) for message in context),
+                    "context": json.dumps([(m.role, m.content) for m in context[-_CONTEXT_MESSAGES:]]),
+                    "gold": dialogue.messages[turn].content,
+                }
+            )
+        return {name: [row[name] for row in rows] for name in rows[0]}
+
+    @property
+    def key(self) -> str:
+        return fingerprint(self.about["example"])
+
+    def context(self, index: int) -> list[list[str]]:
+        """The roles and texts of the last few messages."""
+        return list(json.loads(self.about["context"][index]))
+
+    def write(self, folder: Folder) -> None:
+        table: dict[str, Any] = dict(self.about)
+        for label, columns in self.columns.items():
+            table |= {f"{label}/{name}": values for name, values in {_REPLY: self.replies[label], **columns}.items()}
+        folder.write_table(TURNS, pa.table(table, metadata={"offrl_format": str(FORMAT)}))
+
+
+def read_run(run: Folder) -> tuple[dict[str, Any], Turns]:
+    if not (run.has(RESULTS) and run.has(TURNS)):
+        raise UserError(f"{run} is not a finished run: it lacks {RESULTS} or {TURNS}.")
+    results, turns = read_versioned(run, RESULTS), Turns({}, {}, {})
+    for key, values in run.read_table(TURNS).to_pydict().items():
+        label, _, name = key.rpartition("/")
+        if not label:
+            turns.about[name] = values
+        elif name == _REPLY:
+            turns.replies[label] = values
+        else:
+            turns.columns.setdefault(label, {})[name] = np.array(values, float)
+    return results, turns

@@ -1,0 +1,91 @@
+"""LoRA through peft. It changes the model in place, so the rest of the code sees a stock one."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offrl.errors import UserError
+from offrl.models.network import Network, Outputs, Request
+from offrl.models.output_layer import Columns
+from offrl.tokens.packing import Pack
+
+ADAPTER = "adapter"
+_NAME = "default"
+
+
+class Adapter:
+    def __init__(self, lm: Any, rank: int, alpha: int, markers: Sequence[int]) -> None:
+        """The embeddings of `markers` are trained too."""
+        if not find_spec("peft"):
+            raise UserError("`lora` needs peft. Run: pip install 'offrl[train]'")
+        from peft import LoraConfig, get_peft_model
+
+        inputs, outputs = lm.get_input_embeddings(), lm.get_output_embeddings()
+        self._lm, self._tied = lm, inputs.weight is outputs.weight
+        # Names of their own for the same memory, which ZeRO-3 leaves whole.
+        weight, bias = (None if p is None else nn.Parameter(p.detach(), False) for p in (outputs.weight, outputs.bias))
+        self.frozen_output = SimpleNamespace(weight=weight, bias=bias)
+        names = {module: name for name, module in lm.named_modules()}
+        self._output_name = names[outputs]
+        rows = {names[layer]: list(markers) for layer in ([inputs] if self._tied else [inputs, outputs]) if markers}
+        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", trainable_token_indices=rows or None)
+        with warnings.catch_warnings(action="ignore"):  # it remarks on GPT-2's transposed weights
+            self._peft: Any = get_peft_model(lm, config)
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        training = self._lm.training
+        with torch.no_grad(), self._peft.disable_adapter():
+            try:
+                self._lm.eval()
+                yield
+            finally:
+                self._lm.train(training)
+
+    def merged(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A stock model's weights, from those of the adapted one."""
+        merged = {
+            name.replace(".token_adapter", "").replace(".base_layer", ""): value
+            for name, value in weights.items()
+            if ".lora_" not in name and ".trainable_tokens_" not in name
+        }
+        for name, module in self._lm.named_modules():
+            if hasattr(module, "lora_A") and f"{name}.lora_A.{_NAME}.weight" in weights:
+                up, down = (weights[f"{name}.lora_{part}.{_NAME}.weight"].float() for part in "BA")
+                change, own = up @ down * module.scaling[_NAME], merged[f"{name}.weight"]
+                merged[f"{name}.weight"] = (own + (change.T if module.fan_in_fan_out else change)).to(own.dtype)
+            elif (rows := weights.get(f"{name}.token_adapter.trainable_tokens_delta.{_NAME}")) is not None:
+                own, ids = merged[f"{name}.weight"], module.token_adapter.token_indices[_NAME]
+                merged[f"{name}.weight"] = own.index_copy(0, torch.tensor(ids), rows.to(own))
+        return {
+            name: value for name, value in merged.items() if not (self._tied and name == f"{self._output_name}.weight")
+        }
+
+    def save(self, path: Path, weights: dict[str, Tensor]) -> None:
+        self._peft.peft_config[_NAME].base_model_name_or_path = None  # a stage's path, which means nothing elsewhere
+        named = {f"base_model.model.{name}": value for name, value in weights.items()}
+        self._peft.save_pretrained(path / ADAPTER, state_dict=named, save_embedding_layers=False)
+        (path / ADAPTER / "README.md").unlink(missing_ok=True)  # an empty form
+
+
+class Unadapted(Network):
+    """The frozen reference: the model that is being trained, with its adapter off."""
+
+    def __init__(self, lm: Any, flat: bool, adapter: Adapter) -> None:
+        super().__init__(lm, flat, output=adapter.frozen_output)
+        self._adapter = adapter
+
+    def forward(self, pack: Pack, request: Request) -> Outputs:
+        with self._adapter.off():
+            return super().forward(pack, request)
+
+    def logits_of(self, pack: Pack, columns: Columns | None = None) -> Any:
+        with self._adapter.off():
+            return super().logits_of(pack, columns)

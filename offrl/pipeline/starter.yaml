@@ -1,0 +1,25 @@
+# Run this with `offrl run FILE`. The same command resumes, and after a change it does only what is new.
+# Add --dry-run to see the plan, or try `offrl estimate FILE` for the hours.
+# YOURS
+
+# A model learns to repeat what is in the chats. To mask personal data, remove the # below.
+# clean: {mask: [email, phone, card]}
+
+# Any causal language model. An instruction-tuned one uses its own chat template; for a large one, add `lora: {}`
+# to `base` and to each method, or set `base: none` to start from it as it is.
+model: distilbert/distilgpt2
+base: {epochs: 3, lr: 5.0e-4, warmup: 0.03, schedule: linear}
+
+# The base model writes these for each agent turn, in this share of the dialogues. Raise the share on a GPU.
+candidates: {count: 8, search: sample, temperature: 0.7, share: SHARE}
+
+# A reply is a click if it is close enough to what the agent wrote. strict_click also needs the facts to agree.
+reward: {kind: bertclick}
+
+# Each label is trained and compared with the base model, tf.
+methods:
+  mrt: {}
+  tf_top: {}
+
+# Use `split: dev` while you try settings, and test once at the end.
+evaluate: {split: test, top_k: 3}

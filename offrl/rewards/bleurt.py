@@ -1,0 +1,56 @@
+"""BLEURT (Sellam et al. 2020): the raw output of a regression model for (gold, candidate)."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from offrl.errors import UserError
+from offrl.models.sources import local_source, model_identity
+from offrl.rewards.judges import Judge, Judging, Replies, with_gold
+
+if TYPE_CHECKING:
+    from offrl.models.hardware import Hardware
+
+_MAX_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Bleurt(Judge):
+    source: str
+    name: str = "bleurt"
+
+    def version(self) -> Any:
+        return model_identity(self.source)
+
+    def open(self, hardware: "Hardware", stack: ExitStack) -> Judging:
+        import torch
+        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+        from offrl.models.language_model import positions_of, pretrained
+        from offrl.models.memory import in_batches, pack_budget
+
+        source = local_source(self.source, stack)
+        model, loading = pretrained(
+            AutoModelForSequenceClassification, source, dtype=torch.float32, output_loading_info=True
+        )
+        if loading["missing_keys"] or model.config.num_labels != 1:
+            raise UserError(f"{self.source} is not a BLEURT checkpoint: it has no trained head with one output.")
+        tokenizer, model = pretrained(AutoTokenizer, source, split_special_tokens=True), model.to(hardware.device)
+        limit = min(_MAX_TOKENS, positions_of(model.config))
+        options = {"truncation": True, "max_length": limit, "return_token_type_ids": True}
+
+        @torch.inference_mode()
+        def scores(rows: Any) -> list[float]:
+            batch = tokenizer.pad(list(rows), return_tensors="pt").to(hardware.device)
+            return list(model(**batch).logits[:, 0].tolist())
+
+        def judge(replies: Replies) -> list[float]:
+            pairs = with_gold(replies)
+            distinct = list(dict.fromkeys(pairs))
+            rows = [tokenizer([gold], [text], **options) for text, gold in distinct]
+            rows = [{key: value[0] for key, value in row.items()} for row in rows]
+            found = in_batches(scores, rows, [len(row["input_ids"]) for row in rows], pack_budget(model))
+            known = dict(zip(distinct, found, strict=True))
+            return [known[pair] for pair in pairs]
+
+        return judge

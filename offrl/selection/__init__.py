@@ -1,0 +1,1 @@
+"""Response selection: a cross-encoder that judges whether a reply follows a context."""

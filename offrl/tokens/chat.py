@@ -1,0 +1,116 @@
+"""Dialogues in a model's own chat template. Each context is rendered whole: a template may rewrite earlier turns."""
+
+import re
+from collections.abc import Sequence
+from datetime import date
+from itertools import groupby
+from typing import Any
+
+from jinja2 import TemplateError
+
+from offrl.corpus.dialogue import ASSISTANT, USER, Message
+from offrl.errors import UserError
+from offrl.tokens.markup import Markup, Renderer, plain_tokenizer
+from offrl.tokens.tree import Ids, Row
+
+_FIXED = {"strftime_now": date(2025, 1, 1).strftime, "enable_thinking": False}
+"""A prompt must not change with the day, and a suggestion has no time to think."""
+_BREAK = "\U000f0000"
+"""Hides a special token's spelling in a user's text until the template has been applied."""
+_LONGEST_TOKEN = 32
+Turn = tuple[str, str]
+
+
+class ChatRenderer(Renderer):
+    def _reply_edges(self, tokenizer: Any) -> tuple[Ids, int]:
+        if self.markup.mark_history:
+            raise UserError("mark_history needs offrl's own markers. Leave it out, or set context.template=false.")
+        self._tokenizer, self._whole = tokenizer, plain_tokenizer(tokenizer, matches_special=True)
+        spelt = sorted((str(self._text.id_to_token(index)) for index in self._special), key=len, reverse=True)
+        self._specials = re.compile(f"({'|'.join(map(re.escape, spelt)) or '(?!)'})")
+        self._roles = {role: role for role in (USER, ASSISTANT)}
+        self._roles["system"] = "system" if self._takes("system", USER, ASSISTANT, "system", USER) else USER
+        self._roles["tool"] = "tool" if self._takes(USER, "tool", ASSISTANT) else USER
+        self._leads = self._takes("system", USER)
+        self._alternates = not self._takes(ASSISTANT, ASSISTANT, USER, USER)
+        after = self._applied([(USER, "Hello"), (ASSISTANT, "Goodbye")], False).rpartition("Goodbye")[2]
+        end = self._specials.search(after)
+        if not end and tokenizer.eos_token_id is None:
+            raise UserError("The chat template ends a reply with no special token. Set context.template=false.")
+        return (), tokenizer.convert_tokens_to_ids(end[0]) if end else tokenizer.eos_token_id
+
+    def _applied(self, turns: Sequence[Turn], asking: bool = True) -> str:
+        messages = [{"role": role, "content": text} for role, text in turns]
+        return str(
+            self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=asking, **_FIXED)
+        )
+
+    def _takes(self, *roles: str) -> bool:
+        turns = [(role, f"probe {index}") for index, role in enumerate(roles)]
+        try:
+            rendered = self._applied(turns)
+        except TemplateError:
+            return False
+        return all(text in rendered for _, text in turns)
+
+    def _arranged(self, system: Sequence[Turn], turns: Sequence[Turn]) -> list[Turn]:
+        """Real chats open with the agent and have runs of one speaker, which some templates refuse."""
+        opening = [("system" if self._leads else USER, "\n".join(text for _, text in system))] if system else []
+        spoken = opening + [(self._roles[role], text) for role, text in turns]
+        if self._alternates:
+            spoken = [(role, "\n".join(text for _, text in run)) for role, run in groupby(spoken, lambda turn: turn[0])]
+        first = bool(spoken) and spoken[0][0] == "system"
+        if not spoken[first:] or (self._alternates and spoken[first][0] != USER):
+            spoken.insert(first, (USER, ""))
+        return spoken
+
+    def _rendered(self, system: Sequence[Turn], turns: Sequence[Turn]) -> Ids:
+        try:
+            text = self._applied(self._arranged(system, turns))
+        except TemplateError as error:
+            raise UserError(
+                f"The model's chat template refuses a chat: {error}. Set context.template=false."
+            ) from error
+        if _BREAK not in text:
+            return tuple(self._whole.encode(text, add_special_tokens=False).ids)
+        ids: list[int] = []
+        for index, piece in enumerate(self._specials.split(text)):
+            ids += (
+                [self._tokenizer.convert_tokens_to_ids(piece)] if index % 2 else self._encode(piece.replace(_BREAK, ""))
+            )
+        return tuple(ids)
+
+    def _hidden(self, message: Message) -> Turn:
+        text = message.content[-_LONGEST_TOKEN * self._window :]
+        return message.role, self._specials.sub(lambda found: _BREAK.join(found[0]), text)
+
+    def contexts(self, messages: Sequence[Message]) -> list[Ids]:
+        """Each ends with the template's opening of a reply. The system prompt outlasts the window's jumps."""
+        room, system, kept = self._window - bool(self.rewards), list[Turn](), list[Turn]()
+        contexts, bare = [self._rendered([], [])], None
+        for message in messages:
+            if message.role not in self.markup.roles:
+                contexts.append(contexts[-1])
+                continue
+            (system if message.role == "system" and not kept else kept).append(self._hidden(message))
+            context = self._rendered(system, kept)
+            if len(context) > room and not self.markup.sliding:
+                bare = bare or len(self._rendered(system, []))
+                while len(kept) > 1 and len(context) > (room + bare) // 2:
+                    context = self._rendered(system, kept := kept[1:])
+            while len(kept) > 1 and len(context) > 2 * room:  # a sliding window never reads these again
+                context = self._rendered(system, kept := kept[1:])
+            contexts.append(context)
+        return [context[-room:] for context in contexts]
+
+    def trunk(self, messages: Sequence[Message]) -> list[Row | None]:
+        """Only the agent's messages: a template has no way to ask for the customer's."""
+        return [
+            self.row(self.prompt(context), self.reply(message.content))
+            for context, message in zip(self.contexts(messages), messages, strict=False)
+            if message.is_target and message.role == ASSISTANT
+        ]
+
+
+def renderer_for(tokenizer: Any, markup: Markup, positions: int) -> Renderer:
+    return (ChatRenderer if markup.template else Renderer)(tokenizer, markup, positions)
