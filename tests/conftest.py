@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import socket
@@ -41,6 +42,11 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_encoder(tmp_path_factory):
     return tiny.encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
+def tiny_cross_encoder(tmp_path_factory):
+    return functools.cache(lambda family="bert": str(tiny.cross_encoder(tmp_path_factory.mktemp(family), family)))
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import offrl
 from offrl.cli.app import app
 from tests.support import toy
+from tests.support.commands import lines
 
 WATCHED = """
 import sys
@@ -28,11 +29,6 @@ def command(*arguments, cwd=None):
         [sys.executable, "-c", WATCHED, *map(str, arguments)], capture_output=True, text=True, cwd=cwd
     )
     return done.returncode, done.stderr, done.stdout.rsplit("LOADED", 1)[1].split()
-
-
-def lines(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    return [json.loads(line) for line in result.stdout.splitlines()]
 
 
 def test_help_loads_nothing_heavy():

@@ -226,8 +226,8 @@ class Track(Step):
     model: Stage
     slots: tuple[Slot, ...]
     length: int
-    keys: tuple[str, ...]
-    """Of the dialogues to track; none for all."""
+    keys: tuple[tuple[str, str], ...]
+    """The ids and keys of the dialogues to track; none for all."""
 
     def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Transform:
         from offrl.tracking.tracker import Tracker

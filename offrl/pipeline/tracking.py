@@ -30,7 +30,7 @@ class Tracking:
     def follow(self, stages: Stages, held_out: Split, replies: dict[str, ShardWork]) -> None:
         """Tracks the real dialogues, and the same with each model's replies in place of the agent's."""
         count, labels = self.settings.dialogues, self.settings.models
-        keys = tuple(example.dialogue.key for example in islice(examples_of(held_out.shards), count or 0))
+        keys = tuple((e.dialogue.id, e.dialogue.key) for e in islice(examples_of(held_out.shards), count or 0))
         step, identity = Track(self.model.stage, self.slots, self.settings.length, keys), [self.model.stage.key, keys]
         self.tracked[_GOLD] = stages.shards("the real dialogues", step, identity, stages.stored(held_out))
         for label in replies if labels is None else labels:

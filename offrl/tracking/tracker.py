@@ -66,11 +66,11 @@ class Tracker:
             found.append(Candidate(turn, 0, json.dumps(state), measures=joint_goal(state, gold, self.slots)))
         return Example(dialogue, tuple(found))
 
-    def track(self, examples: Sequence[Example], keys: Collection[str]) -> list[Example]:
+    def track(self, examples: Sequence[Example], keys: Collection[tuple[str, str]]) -> list[Example]:
         """Each customer turn's state, with the agent's turns replaced by their first candidates, if they have any."""
         return [
             self._tracked(e.dialogue, {turn[0].turn: turn[0].text for turn in e.generated()})
-            if not keys or e.dialogue.key in keys
+            if not keys or (e.dialogue.id, e.dialogue.key) in keys
             else Example(e.dialogue)
             for e in examples
         ]

@@ -1,5 +1,7 @@
 """Tiny random models, built without a download."""
 
+import string
+
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -30,8 +32,27 @@ def _bpe(special):
     return tokenizer
 
 
-def language_model(path, family="gpt2", positions=128, spare_rows=0, spread=0.02, width=64, layers=2):
-    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=_bpe(["<eos>"]), eos_token="<eos>")
+_TURN = "<|open|>{{ m.role }}\n{{ TEXT }}<|close|>\n"
+_ASK = "{% if add_generation_prompt %}<|open|>assistant\n{% endif %}"
+TEMPLATES = {
+    "plain": "{% for m in messages %}" + _TURN.replace("TEXT", "m.content") + "{% endfor %}" + _ASK,
+    # Like those that drop earlier reasoning, or move the instructions to the last question.
+    "rewriting": "{% for m in messages %}"
+    + _TURN.replace("TEXT", "('Answer: ' ~ m.content) if loop.last and m.role == 'user' else m.content | trim")
+    + "{% endfor %}"
+    + _ASK,
+    "alternating": "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
+    "{{ raise_exception('Roles must alternate') }}{% endif %}"
+    + _TURN.replace("TEXT", "m.content")
+    + "{% endfor %}"
+    + _ASK,
+}
+
+
+def language_model(path, family="gpt2", positions=128, spare_rows=0, spread=0.02, width=64, layers=2, template=None):
+    special = ["<eos>", "<|open|>", "<|close|>"][: 3 if template else 1]
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=_bpe(special), eos_token="<eos>")
+    tokenizer.chat_template = TEMPLATES.get(template)
     common = {
         "vocab_size": len(tokenizer) + spare_rows,
         "initializer_range": spread,
@@ -43,6 +64,8 @@ def language_model(path, family="gpt2", positions=128, spare_rows=0, spread=0.02
     config = {
         "gpt2": lambda: hf.GPT2Config(n_embd=width, n_layer=layers, n_head=2, n_positions=positions, **common),
         "llama": lambda: hf.LlamaConfig(**rotary),
+        "qwen2": lambda: hf.Qwen2Config(tie_word_embeddings=True, **rotary),
+        "qwen3": lambda: hf.Qwen3Config(head_dim=16, **rotary),
         "sliding": lambda: hf.MistralConfig(sliding_window=8, **rotary),
         "alibi": lambda: hf.BloomConfig(hidden_size=32, n_layer=2, n_head=2, **common),
     }[family]()
@@ -72,4 +95,51 @@ def exported(source, path, markup=None, end_bias=0.0):
         weight[model.renderer.end] *= end_bias
     model.save(path)
     Card("tf", markup).write(path)
+    return path
+
+
+def _wordpiece(path):
+    words = {word for d in synthetic_dialogues(10) for m in d.messages for word in m.content.lower().split()}
+    words |= {word for text in (*toy.REPLIES, *toy.QUESTIONS, *toy.ANSWERS.values()) for word in text.split()}
+    letters = [piece for letter in string.ascii_lowercase + string.digits for piece in (letter, f"##{letter}")]
+    pieces = dict.fromkeys(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *sorted(words)])
+    tokenizer = hf.BertTokenizer(vocab={piece: index for index, piece in enumerate(pieces)})
+    tokenizer.save_pretrained(path)
+    return tokenizer
+
+
+def cross_encoder(path, family="bert"):
+    """`bleurt` has the architecture of BLEURT-20, with its one output."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    if family in ("roberta", "longformer"):
+        bpe = _bpe(["<s>", "<pad>", "</s>"])
+        bpe.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0), add_prefix_space=False)
+        tokenizer = hf.PreTrainedTokenizerFast(
+            tokenizer_object=bpe, pad_token="<pad>", cls_token="<s>", sep_token="</s>"
+        )
+        tokenizer.save_pretrained(path)
+    else:
+        tokenizer = _wordpiece(path)
+    sizes |= {"vocab_size": len(tokenizer), "max_position_embeddings": 66, "initializer_range": 0.15}
+    torch.manual_seed(0)
+    {
+        "bert": lambda: hf.BertModel(hf.BertConfig(**sizes)),
+        "distilbert": lambda: hf.DistilBertModel(hf.DistilBertConfig(hidden_dim=32, **sizes)),
+        "roberta": lambda: hf.RobertaModel(hf.RobertaConfig(type_vocab_size=1, **sizes), add_pooling_layer=False),
+        "longformer": lambda: hf.LongformerModel(hf.LongformerConfig(attention_window=4, type_vocab_size=1, **sizes)),
+        "bleurt": lambda: hf.RemBertForSequenceClassification(
+            hf.RemBertConfig(input_embedding_size=16, num_labels=1, **sizes)
+        ),
+    }[family]().save_pretrained(path)
+    return path
+
+
+def t5(path):
+    bpe = _bpe(["<pad>", "</s>"])
+    hf.PreTrainedTokenizerFast(tokenizer_object=bpe, pad_token="<pad>", eos_token="</s>").save_pretrained(path)
+    torch.manual_seed(0)
+    config = hf.T5Config(
+        vocab_size=400, d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=4, decoder_start_token_id=0
+    )
+    hf.T5ForConditionalGeneration(config).save_pretrained(path)
     return path

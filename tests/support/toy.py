@@ -6,6 +6,7 @@ import random
 
 GOOD, USUAL, BAD = REPLIES = ("refund sent", "please wait", "go away")
 QUESTIONS = ("parcel late", "item broken", "wrong size")
+ANSWERS = dict(zip(QUESTIONS, ("tracking it", "sending another", "swapping it"), strict=True))
 
 
 def helpful(context, candidate, gold):
