@@ -5,6 +5,6 @@ data: {name: multiwoz, limit: {train: 1399, dev: 100, test: 200}}
 model: distilbert/distilgpt2
 base: {epochs: 3, lr: 5.0e-4, warmup: 0.03, schedule: linear, softmax_sample: 8192}
 methods: {}
-tracker: {model: google-t5/t5-small, epochs: 1, lr: 1.0e-3, warmup: 0.05, batch: 2, rows: 14, length: 320, dialogues: 50}
+tracker: {model: google-t5/t5-small, epochs: 1, lr: 1.0e-3, warmup: 0.05, batch: 2, rows: 9, length: 288, dialogues: 50}
 evaluate: {top_k: 1}
 suggest: {models: []}

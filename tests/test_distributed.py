@@ -40,6 +40,7 @@ def two_workers(cluster, tiny_model, tmp_path_factory):
         partial(job, sources["gpt2"], shard, out)
         for job in (workers.in_bf16, workers.lone_row, workers.ilql_export, workers.resumed)
     ]
+    jobs.append(partial(workers.large, sources, shard, out))
     steps = partial(workers.steps, [(sources[family], *rest) for family, *rest in STEPS], shard, out)
     with relay() as mailbox:
         OnRay(mailbox, Folder.at(out / "ray")).train(Role(2, 1), partial(workers.all_of, steps, *jobs))
@@ -60,6 +61,14 @@ def test_two_deepspeed_workers_take_the_step_of_one_plain_worker(two_workers, fa
 def test_deepspeed_in_bf16_takes_nearly_the_same_step(two_workers, stage):
     out, shard = two_workers
     assert_same_step(saved(out / "bf16.pt")[stage], one_step(*build(out / "gpt2", "ilql", shard)), 0.1)
+
+
+def test_zero_3_with_offload_recomputing_and_lora_takes_the_same_step(two_workers):
+    from tests.support.workers import LARGE
+
+    out, shard = two_workers
+    for family, kind, lora in LARGE:
+        assert_same_step(saved(out / "large.pt")[family, kind], one_step(*build(out / family, kind, shard, lora=lora)))
 
 
 def test_a_worker_with_no_rows_neither_hangs_nor_changes_the_step(two_workers):
@@ -97,6 +106,19 @@ def test_every_method_gives_the_same_results_on_two_ray_workers_as_in_process(cl
             assert found["training"][label][-1][name] == pytest.approx(
                 expected["training"][label][-1][name], rel=0.02, abs=1e-4
             )
+
+
+def test_a_selector_trains_on_two_ray_workers_as_in_process(cluster, toy_job, tiny_cross_encoder, tmp_path):
+    job = {key: toy_job(tmp_path / "here")[key] for key in ("out", "data", "compute")}
+    job |= {"task": "select", "model": tiny_cross_encoder(), "length": 8, "negatives": {"test": 2}}
+    job |= {
+        "training": {"epochs": 2, "lr": 1e-3, "batch": 33, "dropout": False},
+        "methods": {"hierarchical": {"pool": "attention"}},
+    }
+    on_ray = [f"out={tmp_path / 'ray'}", "compute.runner=ray", "compute.workers=2", "compute.actors=1"]
+    here, there = (offrl.run(job, changes)["training"]["hierarchical"][-1] for changes in ([], on_ray))
+    for name in ("loss", "validation_loss", "gradient_norm"):
+        assert there[name] == pytest.approx(here[name], rel=1e-3)
 
 
 def test_a_users_error_in_an_actor_reaches_the_caller(cluster, toy_job, toy_run, tmp_path):

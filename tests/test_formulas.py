@@ -13,6 +13,7 @@ from offrl.methods import ilql, ppo
 from offrl.methods.dpo import dpo_loss
 from offrl.methods.dt import bin_of, quantile_edges
 from offrl.methods.grpo import group_advantages
+from offrl.methods.mrt import expected_reward
 from offrl.methods.on_policy import clipped_policy_loss
 from offrl.methods.quark import kl_and_entropy
 from offrl.methods.tf import TfTop
@@ -110,3 +111,8 @@ def test_text_metrics():
     assert meteor("the cat sat on mat", "the cat sat on a mat") == near(0.820339)
     assert [bleu("", "a b"), bleu("a b", "a b"), meteor("", "a b")] == [0, 0, 0]
     assert diversity(["a b", "A b", "c d e", ""]) == {"distinct_replies": 0.75, "distinct_bigrams": 0.75, "words": 1.75}
+
+
+def test_mrt_weighs_rewards_by_sharpened_probabilities():
+    logprobs = tensor([[0.16, 0.04, 0.0]]).log()
+    assert float(expected_reward(logprobs, tensor([[1.0, 0.4, 9.0]]), 0.5)) == near(2 / 3 + 0.4 / 3)

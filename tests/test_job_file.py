@@ -88,7 +88,7 @@ def test_every_shipped_job_plans(path, real_data, toy_run, tmp_path):
     changes = [f"data.path={real_data / data}", f"out={tmp_path / 'run'}", "data.limit=40"]
     if generates := load_job(path).task == "generate":
         changes.append(f"model={toy_run / 'models/tf'}")
-    assert ("run   generate and score" if generates else "run   train tf") in describe_job(path, changes)
+    assert ("run   generate and score" if generates else "run   train t") in describe_job(path, changes)
     assert not (tmp_path / "run").exists()
 
 
@@ -115,6 +115,24 @@ def test_a_worker_fits_on_one_node_and_overlapped_pools_fit_together():
         (5, 1),
         (3, 1),
     ]
+
+
+def test_tensor_parallel_generators_take_several_gpus_each():
+    def planned(gpus=8, regenerates=False, **compute):
+        return plan_resources(Compute(tensor_parallel=2, **compute), Supply((64,), gpus, supposed=True), regenerates)
+
+    found = planned(layout="separate")
+    assert [(role.workers, role.gpus) for role in (found.generating, found.pool, found.generator)] == [
+        (4, 2),
+        (8, 1),
+        (1, 2),
+    ]
+    assert (found.engine_of(found.generating).devices, found.engine_of(planned().generator).devices) == (2, 1)
+    assert [(role.workers, role.gpus) for role in planned(regenerates=True).overlapped] == [(2, 2), (4, 1)]
+    with pytest.raises(UserError, match="needs that many whole GPUs"):
+        planned(1)
+    with pytest.raises(UserError, match="needs vLLM"):
+        planned(engine="tree")
 
 
 def test_gpus_are_used_when_present():

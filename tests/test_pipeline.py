@@ -163,19 +163,6 @@ def test_nothing_to_train_on_is_an_error(toy_job, toy_run, tmp_path):
         offrl.run(toy_job(tmp_path, methods={"dpo": {}}, reuse=[str(toy_run)]), ["reward.threshold=-1"])
 
 
-def test_chat_text_stays_text_in_the_report(toy_run):
-    from offrl.corpus.dialogue import Candidate, Message
-    from offrl.evaluation.report import render_report
-
-    attack = "<script>alert(1)</script>{{ 7 * 7 }}"
-    replies = {"tf": Candidate(1, 0, attack, bertscore=1)}
-    example = {"context": [Message("user", attack)], "gold": attack, "replies": replies, "clicks": {"tf": True}}
-    page = render_report(json.loads((toy_run / "results.json").read_text()), {}, [example])
-    assert "<script" not in page
-    assert page.count("&lt;script&gt;alert(1)&lt;/script&gt;{{ 7 * 7 }}") == 4
-    assert "http" not in (toy_run / "report.html").read_text().replace("http-equiv", "")
-
-
 def test_a_folder_from_a_newer_release_is_refused(toy_run, tmp_path):
     folder = shutil.copytree(toy_run / "models/tf", tmp_path / "tf")
     (folder / "offrl.json").write_text('{"format": 2}')

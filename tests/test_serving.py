@@ -1,6 +1,5 @@
 import json
 import random
-import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -18,6 +17,7 @@ from offrl.serving.feedback_log import FeedbackLog
 from offrl.serving.pilot import compare_groups, pilot_table
 from offrl.serving.server import Service, serve
 from tests.support import toy
+from tests.support.browser import browser_page
 from tests.support.server import metric, served
 from tests.test_suggestions import BROKEN, CHATS, plain
 
@@ -198,15 +198,10 @@ def test_a_pilot_withholds_whole_conversations_and_its_report_finds_the_effect(i
 
 
 def test_the_page_plays_a_chat_and_keeps_its_text_as_text(server, tmp_path):
-    from playwright.sync_api import expect, sync_playwright
+    from playwright.sync_api import expect
 
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not installed")
     markup = "<img src=x onerror=document.title=1> My lamp arrived broken."
-    with sync_playwright() as playwright:
-        offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
-        page = playwright.chromium.launch(executable_path=chromium, args=offline).new_page()
-        expect.set_options(timeout=60_000)
+    with browser_page() as page:
         page.goto(str(server.base_url))
         expect(page.locator("#models h2")).to_have_text(["tf", "dt"])
         page.locator("#models button").first.click()

@@ -6,9 +6,11 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 from offrl.models import output_layer
+from offrl.models.card import Card
 from offrl.models.hardware import CPU, Hardware
 from offrl.models.language_model import LanguageModel
-from offrl.models.network import Request
+from offrl.models.memory import recompute_layers
+from offrl.models.network import Network, Request
 from offrl.tokens.packing import pack
 from offrl.tokens.tree import Row
 from offrl.training.sampled_softmax import ColumnSampler
@@ -26,7 +28,7 @@ def start(tiny_model, tmp_path_factory):
     return get
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "sliding", "alibi"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2", "qwen3", "sliding", "alibi"])
 def test_loss_and_gradient_equal_those_of_separate_rows_in_stock_transformers(start, family):
     source, shard = start(family)
     learner, dataset = build(source, "tf_all", shard)
@@ -88,3 +90,32 @@ def test_bf16_gives_nearly_the_fp32_gradient(start, kind):
     source, shard = start()
     found = one_step(*build(source, kind, shard, hardware=Hardware.detect("bf16")))
     assert_same_step(found, one_step(*build(source, kind, shard)), 0.1)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("kind", ["tf", "dt", "dpo", "ilql", "quark"])
+def test_under_lora_neither_trees_nor_recomputing_change_the_gradient(start, family, kind):
+    source, shard = start(family)
+    expected = one_step(*build(source, kind, shard, flat=True, lora={}))
+    learner, dataset = build(source, kind, shard, lora={})
+    recompute_layers(learner.network)
+    assert_same_step(one_step(learner, dataset), expected)
+    moved = {name for name, change in expected[1].items() if change.any() and name.startswith("lm.")}
+    assert {"lora_" in name for name in moved} == {True, False}
+    assert all("lora_" in name or "trainable_tokens_delta" in name for name in moved)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_the_reference_is_the_start_and_the_export_is_the_adapted_model(start, family, tmp_path):
+    source, shard = start(family)
+    learner, dataset = build(source, "dpo", shard, lora={})
+    one_step(learner, dataset)
+    learner.objective.export(learner.weights(), tmp_path, Card("dpo", MARKUP))
+    packed = pack(dataset.get(0, 2))
+
+    def stored(path):
+        return Network(LanguageModel.load(path, MARKUP, CPU).lm, False)(packed, Request())
+
+    torch.testing.assert_close(learner.objective.reference(packed, Request()), stored(source), atol=1e-4, rtol=0)
+    torch.testing.assert_close(learner.network(packed, Request()), stored(tmp_path), atol=1e-3, rtol=0)
+    assert (stored(source)["logprobs"] - stored(tmp_path)["logprobs"]).abs().max() > 0.1

@@ -22,9 +22,10 @@ MARKUP = Markup(max_new_tokens=8, bins=2)
 FP32 = Hardware.detect("fp32")
 
 
-@pytest.fixture(scope="module", params=["gpt2", "llama"])
+@pytest.fixture(scope="module", params=[("gpt2", None), ("llama", None), ("qwen3", "rewriting")], ids=str)
 def engines(request, tiny_model, tmp_path_factory):
-    path = tiny.exported(tiny_model(request.param, spread=0.15), tmp_path_factory.mktemp("vllm"), MARKUP, end_bias=6)
+    source = tiny_model(request.param[0], spread=0.15, template=request.param[1])
+    path = tiny.exported(source, tmp_path_factory.mktemp("vllm"), MARKUP, end_bias=6)
     return VllmEngine(path, FP32, shares_device=True), TreeDecoder(path, FP32), path
 
 

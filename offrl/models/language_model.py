@@ -58,7 +58,7 @@ def _runs_on_trees(lm: Any) -> bool:
 
 
 def _add_markers(lm: Any, tokenizer: Any, markup: Markup) -> None:
-    known = len(tokenizer)
+    known = min(len(tokenizer), lm.get_input_embeddings().num_embeddings)
     tokenizer.add_tokens(markup.markers, special_tokens=True)
     if len(tokenizer) == known:
         return

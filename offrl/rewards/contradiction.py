@@ -18,7 +18,7 @@ _NUMBER = re.compile(
 _DATE = re.compile(
     r"\b(?:(?:mon|tues|wednes|thurs|fri|satur|sun|yester|to)day|tomorrow|tonight|january|february|march|april"
     r"|may(?= \d)|(?<=in )may|june|july|august|september|october|november|december)(?=s?\b)"
-    r"|(?:(?<=\d)|(?<=\d ))[ap](?=\.?m\b)"
+    r"|(?<=\d )[ap](?=\.?m\b)"
 )
 _WORD = r"[^\W\d_]+"
 _GREETED = "thanks|thank you|hi|hello|hey|dear|ok|okay|sorry|welcome|great|alright|mr|mrs|ms"
@@ -38,7 +38,7 @@ _NEGATION = re.compile(
 
 
 def _plain(text: str) -> str:
-    return " ".join(text.casefold().replace("’", "'").split())
+    return re.sub(r"(?<=\d)(?=[ap]\.?m\b)", " ", " ".join(text.casefold().replace("’", "'").split()))
 
 
 def _numbers(text: str) -> set[str]:

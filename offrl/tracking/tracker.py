@@ -27,7 +27,8 @@ _VALUE_TOKENS = 24
 
 class Tracker:
     def __init__(self, source: str | Path, slots: Sequence[Slot], length: int) -> None:
-        self.t5: Any = pretrained(AutoModelForSeq2SeqLM, source, dtype=torch.float32)
+        # The fused kernels cannot train T5's position bias, and their fallback is slower than plain attention.
+        self.t5: Any = pretrained(AutoModelForSeq2SeqLM, source, dtype=torch.float32, attn_implementation="eager")
         self.tokenizer, self.slots, self._length = pretrained(AutoTokenizer, source), slots, length
         plain = plain_tokenizer(self.tokenizer)
         # Values are in lower case, and a model copies them more easily from text that is too.

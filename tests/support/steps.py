@@ -80,16 +80,17 @@ def build(
     job = Job(out="unused", data={"path": "unused"}, **given)
     settings, load = job.methods.get(kind, job.base), partial(LanguageModel.load, source)
     model = load(METHODS[kind].markup(settings, MARKUP), replace(hardware, dtype=torch.float32))
+    if flat:
+        model.lm.set_attn_implementation("sdpa")
+        model = replace(model, flat=True)
     if settings.lora:
         torch.manual_seed(0)
         model = model.adapted(settings.lora.rank, settings.lora.alpha)
         for name, parameter in model.lm.named_parameters():  # an adapter starts as no change, which hides faults
             parameter.data += 0.05 * torch.randn_like(parameter) if "lora_B" in name else 0
     method = METHODS[kind](settings, RewardRule({"bertclick": 1}, 0.6), model, lambda: load(MARKUP, hardware))
-    if flat:
-        model.lm.set_attn_implementation("sdpa")
     torch.manual_seed(0)
-    network = Network(model.lm, flat or model.flat, method.head())
+    network = Network(model.lm, model.flat, method.head())
     for parameter in network.head.parameters() if network.head else ():  # heads start at zero, which hides faults
         torch.nn.init.normal_(parameter, std=0.05)
     network.to(hardware.device)

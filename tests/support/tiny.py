@@ -65,7 +65,7 @@ def language_model(path, family="gpt2", positions=128, spare_rows=0, spread=0.02
         "gpt2": lambda: hf.GPT2Config(n_embd=width, n_layer=layers, n_head=2, n_positions=positions, **common),
         "llama": lambda: hf.LlamaConfig(**rotary),
         "qwen2": lambda: hf.Qwen2Config(tie_word_embeddings=True, **rotary),
-        "qwen3": lambda: hf.Qwen3Config(head_dim=16, **rotary),
+        "qwen3": lambda: hf.Qwen3Config(head_dim=32, **rotary),
         "sliding": lambda: hf.MistralConfig(sliding_window=8, **rotary),
         "alibi": lambda: hf.BloomConfig(hidden_size=32, n_layer=2, n_head=2, **common),
     }[family]()
@@ -94,7 +94,7 @@ def exported(source, path, markup=None, end_bias=0.0):
         weight = model.lm.get_output_embeddings().weight.data
         weight[model.renderer.end] *= end_bias
     model.save(path)
-    Card("tf", markup).write(path)
+    Card("tf", model.renderer.markup).write(path)
     return path
 
 

@@ -6,10 +6,13 @@ import torch
 
 from offrl.models.card import Card
 from offrl.models.hardware import Hardware
+from offrl.models.memory import recompute_layers
 from offrl.training.backend import Optimisation
 from offrl.training.group import Group
 from offrl.training.zero import DeepSpeedBackend
 from tests.support.steps import MARKUP, Descent, build, one_step
+
+LARGE = [("llama", "dt", None), ("llama", "dpo", {}), ("gpt2", "quark", {})]
 
 
 def _learner(source, kind, shard, stage, **options):
@@ -34,6 +37,18 @@ def in_bf16(source, shard, out):
         learner.backend.close()
     if Group().rank == 0:
         torch.save(found, out / "bf16.pt")
+
+
+def large(sources, shard, out):
+    """As a large model is trained: LoRA or not, with recomputed layers, under ZeRO-3 with offload."""
+    found = {}
+    for family, kind, lora in LARGE:
+        backend = partial(DeepSpeedBackend, stage=3, offload=True)
+        learner, dataset = build(sources[family], kind, shard, backend, budget=60, lora=lora)
+        recompute_layers(learner.network)
+        found[family, kind] = one_step(learner, dataset)
+    if Group().rank == 0:
+        torch.save(found, out / "large.pt")
 
 
 def lone_row(source, shard, out):
