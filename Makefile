@@ -9,7 +9,7 @@ PEERS := .venv-peers
 # Imports take several times longer without cached bytecode, and every worker repeats them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo models test test-long test-vllm test-cluster test-gpu lock lint bench bench-gpu
+.PHONY: install demo models test test-long test-vllm test-cluster test-install test-gpu schema lock lint bench bench-gpu
 
 install: $(READY)
 
@@ -35,6 +35,12 @@ test-cluster: install $(S3)/bin/weed
 
 test-long: models $(S3)/bin/weed
 	bash tests/support/isolated.sh $(BIN)/pytest -q -m long
+
+test-install: install
+	$(BIN)/pytest -q -m install
+
+schema: install
+	$(BIN)/python -m offrl.config.schema > offrl/job.schema.json
 
 $(S3)/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(S3) --channel conda-forge seaweedfs

@@ -84,7 +84,7 @@ def test_the_reference_explains_every_key():
 
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_job_plans(path, real_data, toy_run, tmp_path):
-    data = {"multiwoz": "multiwoz", "feedback": "taskmaster3-rewards"}.get(path.name.split("-")[0], "abcd")
+    data = "multiwoz" if "multiwoz" in path.name else "taskmaster3-rewards" if "feedback" in path.name else "abcd"
     changes = [f"data.path={real_data / data}", f"out={tmp_path / 'run'}", "data.limit=40"]
     if generates := load_job(path).task == "generate":
         changes.append(f"model={toy_run / 'models/tf'}")

@@ -1,0 +1,51 @@
+"""What a release offered still works, and what it stored still opens."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+import offrl
+from offrl.config.schema import job_schema
+from offrl.pipeline.run import describe_job
+from tests.support import toy
+from tests.support.commands import said
+from tests.support.surface import surface
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_public_surface_is_the_pinned_one():
+    """A word may be added to tests/stored/surface.txt, and never taken from it."""
+    assert surface() == (ROOT / "tests/stored/surface.txt").read_text().splitlines()
+
+
+def test_the_shipped_schema_is_current_and_accepts_the_shipped_jobs():
+    schema = json.loads((ROOT / "offrl/job.schema.json").read_text())
+    assert schema == json.loads(json.dumps(job_schema())), "run `make schema`"
+    validator = jsonschema.Draft202012Validator(schema)
+    for path in [*ROOT.glob("jobs/*.yaml"), ROOT / "offrl/cli/demo.yaml"]:
+        validator.validate(yaml.safe_load(path.read_text()))
+    job = {"out": "a", "data": {"path": "b", "limit": 5}}
+    assert validator.is_valid(job | {"methods": ["dt"], "base": "none", "reward": {"kind": "bertscore"}})
+    assert not any(validator.is_valid(job | wrong) for wrong in [{"modle": "x"}, {"methods": {"dt": {"bin": 2}}}])
+
+
+@pytest.mark.parametrize("archive", sorted(ROOT.glob("tests/stored/*.tar.xz")), ids=lambda path: path.name)
+def test_a_stored_run_opens_whole(archive, tmp_path, monkeypatch):
+    shutil.unpack_archive(archive, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    stored = json.loads(Path("run/results.json").read_text())
+    asked = [{"role": "user", "content": toy.QUESTIONS[0]}]
+    first = offrl.load("run/models/tf").suggest(asked)[0]
+    assert (first["text"], 0 < first["confidence"] < 1) == (toy.USUAL, True)
+    assert offrl.load("run/models/dt", ranker="run/models/selector").suggest(asked)
+    assert len(list(offrl.read("dataset"))) == 88
+    assert "run/dt" in said("compare", "run", "--out", "compared")
+    assert "run   " not in describe_job("run/job.yaml")
+    again = offrl.run("run/job.yaml")
+    for label, entry in stored["methods"].items():
+        assert again["methods"][label]["bertscore"] == pytest.approx(entry["bertscore"])
