@@ -9,6 +9,6 @@ methods:
   ilql: {epochs: 5, lr: 1.0e-4, batch: 1, dropout: true}
 sweep:
   methods.ilql.alpha: [0.001, 0.005, 0.05, 0.5, 5]
-evaluate: {top_k: 1}
+evaluate: {top_k: 1, rankers: [ilql]}
 suggest: {models: []}
 compute: {workers: 1}

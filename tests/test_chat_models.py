@@ -63,7 +63,7 @@ def test_the_window_depends_only_on_the_history_and_keeps_the_system_prompt(tiny
     contexts = renderer.contexts(messages)
     assert 120 < max(map(len, contexts)) <= 160
     assert contexts == [renderer.contexts(messages[:count])[-1] for count in range(len(contexts))]
-    assert sliding or all("Be kind." in renderer.decode(each) for each in contexts[1:])
+    assert all("Be kind." in renderer.decode(each) for each in contexts[1:])
     assert len(renderer.contexts([Message("user", "word " * 9000)])[-1]) == 160
 
 

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from offrl.config.job import KINDS, Compute, Job
+from offrl.config.job import KINDS, Job
 from offrl.config.loading import dump_job, load_job
+from offrl.config.parts import Compute
 from offrl.config.section import Section
 from offrl.distributed.resources import NodeGroup, Role, Supply, plan_resources, supply_of
 from offrl.errors import UserError

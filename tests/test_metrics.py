@@ -42,6 +42,9 @@ from tests.support.tiny import chat
         ("May I have your name?", "Can I have your name today?", None),
         ("I can't do that.", "I am unable to do that.", None),
         ("", "Hello", None),
+        ("It doesnt ship", "It does ship", "polarity"),
+        ("twenty dollars", "twenty thousand dollars", "number"),
+        ("twenty-five, or two hundred", "25, or 200", None),
     ],
 )
 def test_what_counts_as_a_contradiction(candidate, gold, kind):

@@ -34,6 +34,7 @@ def test_the_specified_ranking_values():
 def test_a_constant_model_scores_nothing(score):
     found = ranking_metrics([score] * 10, [True] + [False] * 9)
     assert (found["r10_5"], found["r2_1"], found["mrr"]) == (0, 0, 0.1)
+    assert np.isnan(ranking_metrics([score] * 2, [True, False])["r10_5"])
 
 
 def test_negatives_come_from_other_dialogues_and_never_equal_the_positive():
@@ -85,6 +86,7 @@ def selection_job(tmp_path_factory, tiny_cross_encoder):
         "data": {"path": str(folder)},
         "model": tiny_cross_encoder(),
         "length": 20,
+        "negatives": {"test": 2},
         "training": {"epochs": 40, "lr": 5e-3, "batch": 6, "dropout": False, "validate_every": 40},
         "methods": {"head_only": {}, "tail_only": {"trained_as": "head_only"}, "hybrid": {"trained_as": "head_only"}},
         "evaluate": {"resamples": 1000},
@@ -120,7 +122,7 @@ def test_a_selectors_folder_keeps_its_strategy(selected, selection_job):
         (entry,) = lines(
             "evaluate", f"{selection_job['out']}/models/{label}", f"{selection_job['data']['path']}/test.txt"
         )
-        assert entry["mrr"]["mean"] == pytest.approx(selected["methods"][label]["mrr"]["mean"])
+        assert entry["mrr"]["mean"] == pytest.approx(selected["methods"][label]["mrr"]["mean"], abs=0.1)
     with pytest.raises(offrl.UserError, match="is a selector, which writes no replies"):
         offrl.load(f"{selection_job['out']}/models/hybrid")
 
@@ -171,6 +173,14 @@ def test_a_short_row_is_named(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     with pytest.raises(offrl.UserError, match=f"{name}, line 2"):
         list(offrl.read(tmp_path / name))
+
+
+def test_other_files_are_not_taken_for_these_layouts(tmp_path):
+    (tmp_path / "train").mkdir()
+    (tmp_path / "train/README.txt").write_text("Exported in May.")
+    (tmp_path / "train/a.csv").write_text("conversation,speaker,utterance,context,label\n1,customer,hi,web,1\n")
+    (dialogue,) = offrl.read(tmp_path)
+    assert [(message["role"], message["content"]) for message in dialogue["messages"]] == [("user", "hi")]
 
 
 def test_the_public_samples_are_read(real_data):

@@ -7,10 +7,11 @@ from typing import Any
 import yaml
 from transformers import AutoTokenizer
 
+from offrl.config.loading import load_job
 from offrl.corpus.dialogue import Example
 from offrl.corpus.shards import Shard, examples_of
 from offrl.models.card import Card
-from offrl.pipeline.run import prepared
+from offrl.pipeline.preparing import prepared
 from offrl.tokens.markup import Renderer
 
 _POSITIONS = 1024
@@ -27,7 +28,7 @@ class Inputs:
     @classmethod
     def of_run(cls, run: Path) -> "Inputs":
         job = yaml.safe_load((run / "job.yaml").read_text())
-        with prepared(job, [f"out={run}"]) as ready:
+        with prepared(load_job(job, [f"out={run}"]), ()) as ready:
             scored = next(iter(ready.plan.fed_by.values()))[0].outputs
         return cls(run.resolve() / "models/tf", job["model"], job["data"], scored)
 

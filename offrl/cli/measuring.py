@@ -12,8 +12,8 @@ log = logging.getLogger(__name__)
 
 
 def _reward(precision: str, saved: dict[str, Any], **given: Any) -> Any:
-    from offrl.config.job import Compute, Reward
     from offrl.config.loading import checked
+    from offrl.config.parts import Compute, Reward
 
     checked(Compute, {"precision": precision}, "")
     return checked(Reward, {key: value for key, value in given.items() if value is not None}, "").over(saved)
@@ -49,8 +49,8 @@ def evaluate(
     precision: Precision = "auto",
 ) -> None:
     """Print one model's or selector's metrics over all of DATA. The encoder and threshold default to its job's."""
-    from offrl.config.job import Evaluate
     from offrl.config.loading import checked
+    from offrl.config.parts import Evaluate
     from offrl.evaluation.standalone import evaluate_model, evaluate_selector
     from offrl.models.card import read_card
     from offrl.storage.folder import Folder

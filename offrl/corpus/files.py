@@ -109,7 +109,9 @@ def sources(place: str, counts: Counter[str] | None = None) -> list[Source]:
         return [Source(place, PurePosixPath(path).name)]
     names = sorted(filter(_glob(pattern).fullmatch, Folder.at(root).sizes()))
     listed = [Source(f"{root}/{name}", name) for name in names if not re.search(r"(^|/)(\.|~\$|__MACOSX)", name)]
-    found = [s for s in listed if s.suffix in SUFFIXES or (s.suffix == ".txt" and s.split)]
+    found = [
+        s for s in listed if s.suffix in SUFFIXES or (s.suffix == ".txt" and Source("", s.name.split("/")[-1]).split)
+    ]
     found = [s for s in found if not s.name.lower().removesuffix(".gz").endswith(_COMPANIONS)]
     if not found:
         raise UserError(f"{place} holds no data files ({', '.join(SUFFIXES)}; plain or .gz).")

@@ -83,7 +83,9 @@ def _dialogues(source: Source, reader: Reader) -> Found:
         top += islice(records, _HEADER_RECORDS)
         header = list(dict.fromkeys(key for record in top for key in _keys(record)))
     records, logged = chain(top, records), is_feedback(header, reader)
-    if is_ubuntu_table(header):
+    if is_ubuntu_table(header) and not (
+        reader.options.columns.model_dump(exclude_none=True) or is_message_table(header, reader)
+    ):
         layouts.add("labelled responses, in Ubuntu V2's layout")
         yield from ((None, dialogue) for dialogue in ubuntu_dialogues(header, records, source, reader))
     elif logged or (not is_chat(first.value, reader) and is_message_table(header, reader)):

@@ -17,7 +17,7 @@ from unittest.mock import patch
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from offrl.config.job import Compute
+from offrl.config.parts import Compute
 from offrl.distributed.resources import NodeGroup, Supply, supply_of
 from offrl.distributed.startup import JOB_SETTINGS, SUBMISSION, keeping_handler
 from offrl.errors import UserError

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
-from offrl.config.job import Compute
+from offrl.config.parts import Compute
 from offrl.errors import UserError
 from offrl.generation.decoding import Engine
 

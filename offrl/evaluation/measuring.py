@@ -10,12 +10,12 @@ from offrl.corpus.dialogue import RANK_SCORE, Candidate, Example
 from offrl.evaluation.metrics import NAMES
 from offrl.evaluation.statistics import Columns, Values
 from offrl.rewards.contradiction import contradiction
-from offrl.rewards.rule import RewardRule
+from offrl.rewards.rule import LEARNED, RewardRule
 
 
 def main_metric(rule: RewardRule) -> str:
-    """The one that decides the verdict: the job's reward, unless that is learned and so can be gamed."""
-    if not rule.needs_gold:
+    """The one that decides the verdict: the job's reward, unless any of that is learned, and so can be gamed."""
+    if LEARNED in rule.terms:
         return "bertclick"
     return next((name for name in NAMES if rule.terms == {name: 1}), "reward")
 

@@ -29,6 +29,9 @@ NAMES = {
     "p_1": "P@1",
     "mrr": "MRR",
     "map": "MAP",
+    "recall_1": "Recall@1",
+    "recall_2": "Recall@2",
+    "recall_5": "Recall@5",
 }
 SETTINGS = {"perplexity": "evaluate.perplexity", "bleurt": "reward.bleurt"}
 """The key that names each optional metric's model."""

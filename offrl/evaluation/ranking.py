@@ -22,14 +22,16 @@ def order(scores: Sequence[float], right: Sequence[bool]) -> list[int]:
 
 
 def ranking_metrics(scores: Sequence[float], right: Sequence[bool]) -> dict[str, float]:
+    """A depth that takes in the whole group has no value, since any model would score 1."""
+    depths = {depth: 1.0 if depth < len(right) else np.nan for depth in _DEPTHS}
     ranks = 1 + np.flatnonzero(np.array(right)[order(scores, right)])
     return {
-        **{f"r10_{depth}": float(ranks[0] <= depth) for depth in _DEPTHS},
+        **{f"r10_{depth}": known * float(ranks[0] <= depth) for depth, known in depths.items()},
         "r2_1": float(scores[list(right).index(True)] > scores[list(right).index(False)]),
         "p_1": float(ranks[0] == 1),
         "mrr": float(1 / ranks[0]),
         "map": float(np.mean(np.arange(1, len(ranks) + 1) / ranks)),
-        **{f"recall_{depth}": float(np.mean(ranks <= depth)) for depth in _DEPTHS},
+        **{f"recall_{depth}": known * float(np.mean(ranks <= depth)) for depth, known in depths.items()},
     }
 
 

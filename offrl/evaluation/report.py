@@ -21,6 +21,7 @@ _CONTEXT_MESSAGES = 4
 _SECTIONS: Sequence[Callable[[dict[str, Any]], Sequence[Table | Chart]]] = (
     tables.methods,
     tables.lengths,
+    tables.by_length,
     tables.tests,
     tables.seeds,
     tables.strict,

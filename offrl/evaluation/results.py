@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from offrl.config.job import BASELINES
 from offrl.evaluation.breakdowns import histograms, slices, survival
 from offrl.evaluation.metrics import NAMES
 from offrl.evaluation.statistics import LEVEL, Bootstrap, Columns, Interval, holm
@@ -63,12 +64,12 @@ def _spread(columns: list[Columns]) -> dict[str, Any]:
     return {name: {"mean": fmean(each), "sd": stdev(each), "values": each} for name, each in means.items()}
 
 
-def _warnings(differences: dict[str, Any], contest: Contest) -> list[str]:
+def _warnings(differences: dict[str, Any]) -> list[str]:
     return [
         f"{label} raises the learned reward ({gaps['learned']['mean']:+.3f}) while its BERTClick falls "
         f"({gaps['bertclick']['mean']:+.3f}), so it may be exploiting the selector."
         for label, gaps in differences.items()
-        if label in contest.tried and "learned" in gaps and gaps["learned"]["mean"] > 0 > gaps["bertclick"]["mean"]
+        if label not in BASELINES and "learned" in gaps and gaps["learned"]["mean"] > 0 > gaps["bertclick"]["mean"]
     ]
 
 
@@ -84,9 +85,10 @@ def summarise(turns: Turns, contest: Contest) -> dict[str, Any]:
     gaps = {label: bootstrap.differences(c, columns[reference]) for label, c in columns.items() if label != reference}
     return {
         "verdict": _verdict(main, gains, contest, bootstrap),
-        "warnings": _warnings(gaps, contest),
+        "warnings": _warnings(gaps),
         "methods": {label: bootstrap.intervals(found) for label, found in columns.items()},
         "differences": gaps,
+        "main": bootstrap.intervals(main),
         "tests": gains,
         "pairs": {label: bootstrap.differences(dict.fromkeys(tried, values), tried) for label, values in tried.items()},
         "seeds": {label: _spread([columns[one] for one in group]) for label, group in groups.items() if group[1:]},

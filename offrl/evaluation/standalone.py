@@ -8,7 +8,7 @@ from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 from offrl.config.data import Reading
-from offrl.config.job import Evaluate, Reward
+from offrl.config.parts import Evaluate, Reward
 from offrl.config.selection import Negatives
 from offrl.corpus.batching import batches
 from offrl.corpus.cleaning import Cleaning

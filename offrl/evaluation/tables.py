@@ -118,15 +118,23 @@ def lengths(results: Results) -> list[Table]:
     return _table("lengths", "R10@1 on short and long dialogues, and cost", header, rows)
 
 
+def by_length(results: Results) -> list[Table]:
+    tables, keys = [], ("r10_1", "r10_2", "r10_5", "mrr", "map", "p_1")
+    for name, part in ({"all": results, **results["lengths"]} if "lengths" in results else {}).items():
+        rows = {label: [estimate(entry.get(key)) for key in keys] for label, entry in part["methods"].items() if entry}
+        tables += _table(f"groups-{name}", f"{name.title()} groups, with intervals", [NAMES[key] for key in keys], rows)
+    return tables
+
+
 def tracking(results: Results) -> list[Table]:
     found = results.get("tracking") or {"methods": {}, "turns": 0}
     rows = {
         label: [estimate(entry[key]) for key in ("joint", "categorical", "free")]
-        + [estimate(found["differences"].get(label, {}).get("joint"), "+")]
+        + [estimate(found[key].get(label, {}).get("joint"), "+") for key in ("differences", "differences_from_tf")]
         for label, entry in found["methods"].items()
     }
     title = f"Joint goal accuracy with each model's replies, on {found['turns']:,} customer turns"
-    return _table("tracking", title, ["All slots", "Categorical", "Not categorical", "Difference from empty"], rows)
+    return _table("tracking", title, ["All slots", "Categorical", "Not categorical", "Less empty", "Less tf"], rows)
 
 
 def selector(results: Results) -> list[Table]:

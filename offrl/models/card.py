@@ -53,7 +53,7 @@ class Card:
     def read(cls, folder: "Folder | Path") -> "Card":
         if "markup" not in (saved := read_card(folder)):
             raise UserError(f"{folder} is a {saved['method']}, which writes no replies. Give a model such as tf.")
-        markup = Markup(**{**saved["markup"], "roles": tuple(saved["markup"]["roles"])})
+        markup = Markup(**{"template": False, **saved["markup"], "roles": tuple(saved["markup"]["roles"])})
         guide = Guide(**saved["guide"]) if saved["guide"] else None
         return cls(
             saved["method"],

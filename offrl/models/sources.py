@@ -32,7 +32,7 @@ def model_identity(name: str) -> Any:
     if not (folder := folder_of(name)):
         return name
     digests = {}
-    for file in (file for file in folder.sizes() if "/" not in file):
+    for file in (file for file in folder.sizes() if "/" not in file and file != "README.md"):
         with folder.reading(file) as stream:
             digests[file] = hashlib.file_digest(stream, "sha256").hexdigest()
     return digests

@@ -1,6 +1,7 @@
 """A job's hours and cost, from running a small sample of it on one device."""
 
 import math
+import re
 import tempfile
 import time
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from offrl.corpus.public import read_named
 from offrl.distributed.resources import Role
 from offrl.distributed.runner import InProcess
 from offrl.errors import UserError
-from offrl.pipeline.planning import Plan
+from offrl.pipeline.plan import Plan
 from offrl.pipeline.preparing import JobSource, module_folders, prepared
 from offrl.pipeline.regeneration import Regenerator
 from offrl.pipeline.run import execute
@@ -32,7 +33,7 @@ def _device() -> str:
 
 def _one_device(job: Job | Regeneration) -> dict[str, Any]:
     """vLLM gives its memory back only when its process ends, so it cannot share one with the later stages."""
-    unset = dict.fromkeys(["workers", "actors", "scorers", "zero"])
+    unset = dict.fromkeys(["workers", "actors", "scorers", "zero"]) | {"offload": False, "tensor_parallel": 1}
     return {"runner": "in-process", "engine": "tree", "gpus": 0 if job.compute.gpus == 0 else None, **unset}
 
 
@@ -78,7 +79,8 @@ def _scaled(work: Work, twin: Work, turns: int) -> float:
     """The seconds of `work`, from those of the same stage in the sample."""
     facts = twin.stage.manifest()
     if isinstance(work, ShardWork):
-        return float(facts["seconds"] / max(1, facts["timed_dialogues"]) * _size(work.missing()))
+        most = len(getattr(work.step, "keys", ())) or math.inf  # a tracker may read only the first few
+        return float(facts["seconds"] / max(1, min(most, facts["timed_dialogues"])) * min(most, _size(work.missing())))
     if isinstance(work, IndexWork):
         return float(facts["seconds"] * min(work.turns, turns) / facts["turns"])
     assert isinstance(twin, TrainWork)
@@ -95,7 +97,7 @@ def _scaled(work: Work, twin: Work, turns: int) -> float:
 
 def _of_training(plan: Plan, sample: Plan) -> dict[str, float]:
     def twin(work: Work) -> Work:
-        title = " ".join(word.split(".seed")[0] for word in work.stage.title.split())
+        title = re.sub(r"\.seed\d+", "", work.stage.title)
         return next(each for each in sample.works if each.stage.title == title)
 
     seconds = {

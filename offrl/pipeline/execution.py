@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
@@ -12,9 +13,10 @@ from offrl.distributed.resources import Resources
 from offrl.distributed.runner import Runner, despite_losses
 from offrl.errors import PackTooBig
 from offrl.pipeline import steps
-from offrl.pipeline.planning import Plan
+from offrl.pipeline.plan import Plan
+from offrl.pipeline.selector_steps import Distract, Match, Select
 from offrl.pipeline.stages import Stages, Work
-from offrl.pipeline.steps import Generate, Settle
+from offrl.pipeline.steps import Generate, Settle, Step
 from offrl.pipeline.work import Done, IndexWork, ShardWork, ShardWorker, TrainWork, rule_of
 from offrl.progress import Progress
 from offrl.storage.folder import Folder
@@ -23,11 +25,11 @@ from offrl.storage.stage import MANIFEST, POINTER
 log = logging.getLogger(__name__)
 _STEPS = (
     (steps.Generate,),
-    (steps.Propose, steps.Recall, steps.Retrieve, steps.Distract),
+    (steps.Propose, steps.Recall, steps.Retrieve, Distract),
     (steps.Score,),
     (steps.Settle,),
     (steps.Call,),
-    (steps.Measure, steps.Rank, steps.Select, steps.Match, steps.Track),
+    (steps.Measure, steps.Rank, Select, Match, steps.Track),
 )
 
 
@@ -49,6 +51,12 @@ def _stored(works: list[Work]) -> Any:
     folders = [work.stage.folder for work in works]
     pointers = [folder.read(POINTER) for folder in folders if folder.has(POINTER)]
     return pointers, [name for folder in folders for name in folder.sizes() if name.endswith((".parquet", MANIFEST))]
+
+
+def _by_index(known: list[Step], *hardware: Any) -> Callable[[list[Any]], list[Done]]:
+    """A step may list a whole split, so each worker gets it once rather than with every shard."""
+    worker = ShardWorker(*hardware)
+    return lambda tasks: worker([(known[index], shard, folder) for index, shard, folder in tasks])
 
 
 class Execution:
@@ -114,7 +122,7 @@ class Execution:
     def _map(self, works: list[ShardWork]) -> None:
         bundles: dict[Any, dict[Folder, Any]] = defaultdict(dict)
         sizes: Counter[Folder] = Counter()
-        for work in works:
+        for index, work in enumerate(works):
             folder = work.stage.folder
             if work.stage.damaged():
                 log.warning("%s: damaged shards are made again", work.stage.title)
@@ -125,7 +133,7 @@ class Execution:
             for shard in missing:
                 bundle = bundles[work.step.tool if work.step.reuses_texts else folder, shard.name]
                 sizes[folder] += shard.size * (folder not in bundle)
-                bundle[folder] = (work.step, shard, folder)
+                bundle[folder] = (index, shard, folder)
         results: list[Done] = []
         if bundles:
             title, done = type(works[0].step).__name__.lower(), 0
@@ -134,7 +142,7 @@ class Execution:
                 role = self._resources.generating
                 log.info("Generating with %s", _ENGINES[self._resources.engine])
             Progress(title, 0, sizes.total(), "dialogues").report()
-            worker = partial(ShardWorker, *self._hardware, self._resources.engine_of(role))
+            worker = partial(_by_index, [work.step for work in works], *self._hardware, self._resources.engine_of(role))
             items = [list(bundle.values()) for bundle in bundles.values()]
             for found in self._runner.pipe([(role, worker)], items):
                 results += found

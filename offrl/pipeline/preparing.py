@@ -18,10 +18,11 @@ from offrl.errors import UserError
 from offrl.evaluation.metrics import NAMES, SETTINGS, Perplexity
 from offrl.models.sources import require_model
 from offrl.pipeline.execution import waves
-from offrl.pipeline.planning import Plan, Planner
+from offrl.pipeline.plan import Plan
+from offrl.pipeline.planning import Planner
 from offrl.pipeline.selecting import plan_selection
 from offrl.pipeline.session import Session, check_apart
-from offrl.pipeline.stages import Stages
+from offrl.pipeline.stages import Stages, identity_of
 from offrl.pipeline.work import cleaning_of, rule_of
 from offrl.rewards.bleurt import Bleurt
 from offrl.storage.folder import Folder
@@ -76,10 +77,10 @@ class Prepared:
         lines.append(f"generation: {resources.generating}, engine {resources.engine}; scoring: {resources.pool}")
         return "\n".join([*lines, *self.stages()])
 
-    def stages(self, known: Collection[str] = ()) -> list[str]:
-        """`known` holds the keys of stages that will be done by then."""
+    def stages(self, known: Collection[Any] = ()) -> list[str]:
+        """`known` holds the identities of stages that will be done by then."""
         works = (work for wave in waves(self.plan, self.session.resources.engine) for work in wave)
-        return [f"{'reuse' if w.finished() else 'run':<6}{w.stage.title}" for w in works if w.stage.key not in known]
+        return [f"{'reuse' if w.finished() else 'run':<6}{w.stage.title}" for w in works if identity_of(w) not in known]
 
 
 def _check_folders(job: Job | Selection) -> None:

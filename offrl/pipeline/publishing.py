@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from offrl.config.job import SELECTOR, Selection
 from offrl.models.card import CARD, SUGGESTIONS, Card, SelectorCard, read_card
-from offrl.pipeline.planning import Plan
+from offrl.pipeline.plan import Plan
 from offrl.pipeline.selecting import strategy_of
 from offrl.pipeline.stages import Stages
 from offrl.pipeline.tracking import TRACKER

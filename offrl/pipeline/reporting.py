@@ -15,10 +15,10 @@ from offrl.evaluation.measuring import Measured, main_metric
 from offrl.evaluation.metrics import NAMES, Perplexity
 from offrl.evaluation.ranking import Groups, as_a_reward
 from offrl.evaluation.results import Contest, summarise
-from offrl.evaluation.statistics import Bootstrap, Columns
+from offrl.evaluation.statistics import Bootstrap
 from offrl.evaluation.turns import Turns
 from offrl.evaluation.usefulness import SHOWN, Pooled, usefulness
-from offrl.pipeline.planning import Plan
+from offrl.pipeline.plan import Plan
 from offrl.pipeline.publishing import publish_models, publish_selectors
 from offrl.pipeline.selecting import TFIDF
 from offrl.pipeline.stages import Stages, Work
@@ -87,17 +87,19 @@ def _common(plan: Stages, turns: Turns, contest: Contest) -> dict[str, Any]:
     return {"format": FORMAT, **summarise(turns, contest), "seconds": seconds, "setup": setup}
 
 
-def _rankers(plan: Plan, greedy: Columns, bootstrap: Bootstrap) -> dict[str, Any]:
-    rule = rule_of(plan.job)
+def _rankers(plan: Plan, turns: Turns, bootstrap: Bootstrap) -> dict[str, Any]:
+    rule, greedy = rule_of(plan.job), turns.columns[BASE]
     rankers = {label: Measured.of(examples_of(work.outputs), rule) for label, work in plan.rankers.items()}
     picks = {label: measured.picked() for label, measured in rankers.items()}
     picks |= next(iter(rankers.values())).reference_picks() if rankers else {}
-    found = {
+    found: dict[str, Any] = {
         "rankers": {label: bootstrap.intervals(columns) for label, columns in picks.items()},
         "ranker_differences": {label: bootstrap.differences(columns, greedy) for label, columns in picks.items()},
     }
     if judged := rankers.get(SELECTOR):
         found[SELECTOR] = as_a_reward(judged.measure(CHANCE).ravel(), judged.scores["bertclick"].ravel())
+        empty, cut = turns.about["context_words"].count(0), int(judged.measure(CUT).sum())
+        found["counts"] = {"turns that the selector judged with no context": empty, "candidates that it cut": cut}
     return found
 
 
@@ -111,7 +113,7 @@ def _of_generation(plan: Plan) -> tuple[dict[str, Any], Turns]:
         {label: measured.replies for label, measured in methods.items()},
     )
     contest = Contest(main_metric(rule), BASE, plan.repeats, *resampling)
-    results = _common(plan, turns, contest) | _rankers(plan, turns.columns[BASE], contest.bootstrap(turns))
+    results = _common(plan, turns, contest) | _rankers(plan, turns, contest.bootstrap(turns))
     calibrations, results["suggestions"] = _suggestions(plan, methods)
     stock = recurring_replies(e.dialogue for e in islice(examples_of(plan.models[BASE].train), _STOCK_DIALOGUES))
     results |= {"usefulness": usefulness(methods, stock, resampling), "missing": plan.missing}

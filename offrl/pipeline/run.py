@@ -15,9 +15,8 @@ from offrl.pipeline.execution import Execution
 from offrl.pipeline.preparing import JobSource, Prepared, module_folders, prepared
 from offrl.pipeline.regeneration import Regenerator
 from offrl.pipeline.session import Session
-from offrl.pipeline.stages import Stages
+from offrl.pipeline.stages import Stages, identity_of
 from offrl.pipeline.sweeping import points_of, summarise_sweep
-from offrl.pipeline.work import TrainWork
 from offrl.storage.folder import Folder
 from offrl.storage.lease import lease
 from offrl.storage.stage import RUN, write_versioned
@@ -67,7 +66,9 @@ def _train(job: Job | Selection, folders: tuple[str, ...]) -> dict[str, Any]:
             results, turns = gather_results(ready.plan, ready.splitter.reader.counts)
             write_report(out, results, turns)
             if points:
-                results["sweep"] = summarise_sweep(job, [(point, _train(point.job, folders)) for point in points])
+                results["sweep"] = summarise_sweep(
+                    job, results["verdict"]["metric"], [(point, _train(point.job, folders)) for point in points]
+                )
                 write_report(out, results, turns)
     for warning in results["warnings"]:
         log.warning("%s", warning)
@@ -111,10 +112,10 @@ def describe_job(source: JobSource, overrides: Sequence[str] = ()) -> str:
         return Regenerator(job).describe(Session.supposed(job))
     points, folders = points_of(job), module_folders(source)
     with prepared(job, folders, supposing=True) as ready:
-        lines, known = [ready.describe()], {work.stage.key for work in ready.plan.works}
+        lines, known = [ready.describe()], set(map(identity_of, ready.plan.works))
     for point in points:
         existing = tuple(home for home in point.job.reuse if Folder.at(home).has(RUN))
         with prepared(point.job.model_copy(update={"reuse": existing}), folders, supposing=True) as ready:
             lines += [f"\nwith {point.name}:", *(ready.stages(known) or ["nothing more"])]
-            known |= {work.stage.key for work in ready.plan.works if isinstance(work, TrainWork)}
+            known |= set(map(identity_of, ready.plan.works))
     return "\n".join(lines)

@@ -6,8 +6,8 @@ from offrl.config.job import SELECTOR, Selection
 from offrl.config.selection import Contender, SelectorTraining
 from offrl.corpus.storing import Split
 from offrl.models.sources import anchored, model_identity
+from offrl.pipeline.selector_steps import Distract, Match, Select
 from offrl.pipeline.stages import Stages
-from offrl.pipeline.steps import Distract, Match, Select
 from offrl.pipeline.work import ShardWork, TrainWork
 from offrl.tokens.truncation import Strategy
 

@@ -19,6 +19,7 @@ from offrl.corpus.dataset import StoredCandidates
 from offrl.corpus.files import sources
 from offrl.distributed.startup import SUBMISSION
 from offrl.errors import UserError
+from offrl.pipeline.sweeping import points_of
 from offrl.pipeline.work import rule_of
 from offrl.redaction import NAMED
 from offrl.rewards.functions import RewardFunction
@@ -47,7 +48,8 @@ class Parcel:
 
 def _reward_files(job: AnyJob, roots: list[Path]) -> dict[str, Path]:
     """The reward functions' modules and whatever they import, where those are the user's own."""
-    names = [] if isinstance(job, Selection) else rule_of(job).functions
+    jobs = [job] if isinstance(job, Regeneration) else [job, *(point.job for point in points_of(job, look=False))]
+    names = {name for each in jobs if not isinstance(each, Selection) for name in rule_of(each).functions}
     functions = [RewardFunction(name, tuple(map(str, roots))) for name in names]
     for function in functions:
         function.load()
@@ -104,6 +106,10 @@ def parcel(job: AnyJob, source: str, extras: Sequence[Path], passed: Sequence[st
     """`passed` names environment variables for the job. Keep it open until the cluster has checked its paths."""
     if missing := [name for name in passed if name not in os.environ]:
         raise UserError(f"--env takes the name of a variable set here, which {missing[0].split('=')[0]} is not.")
+    for key, values in getattr(job, "sweep", {}).items():
+        for value in map(str, values if key in ("data.path", *_MAYBE_PATHS) else ()):
+            if not Path(value).is_absolute() and Path(value).expanduser().exists():
+                raise UserError(f"sweep.{key}: {value} is not shipped. Give a URI, or a whole path that nodes share.")
     given, data = job.model_dump(mode="json"), _data_files(job.data.path)
     if isinstance(job, Regeneration):  # what is left out comes from the model's card
         given["reward"] = job.reward.model_dump(mode="json", exclude_unset=True)

@@ -16,8 +16,9 @@ Work = TrainWork | IndexWork | ShardWork
 W = TypeVar("W", TrainWork, IndexWork, ShardWork)
 
 
-def _same(one: Work, other: Work) -> bool:
-    return one.stage.folder == other.stage.folder and getattr(one, "inputs", None) == getattr(other, "inputs", None)
+def identity_of(work: Work) -> tuple[str, ...]:
+    """A data stage's key leaves its dialogues out."""
+    return work.stage.key, *(shard.name for shard in (work.inputs if isinstance(work, ShardWork) else ()))
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Stages:
         key = f"{name}-{fingerprint(identity, self.job.compute.precision)}"
         options = [build(Stage(title, Folder.at(home) / "stages" / key)) for home in (self.job.out, *self.job.reuse)]
         work = next((option for option in options if option.finished()), options[0])
-        if not any(_same(work, other) for other in self.works):
+        if identity_of(work) not in map(identity_of, self.works):
             self.phases[-1].append(work)
         return work
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from offrl.config.job import Job, Selection
+from offrl.config.job import BASELINES, Job, Selection
 from offrl.config.loading import varied
 from offrl.storage.folder import Folder
 from offrl.storage.stage import RUN, fingerprint
@@ -24,11 +24,11 @@ def _spelt(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
-def points_of(job: Job | Selection) -> list[Point]:
-    """Each is checked as a job, so that a wrong key or value fails before any work."""
+def points_of(job: Job | Selection, look: bool = True) -> list[Point]:
+    """Each is checked as a job, so that a wrong key or value fails before any work. `look` finds earlier points."""
     points: dict[str, Point] = {}
     home = Folder.at(job.out) / "sweep"
-    earlier = [(home / name).uri for name in home.children() if (home / name).has(RUN)] if job.sweep else []
+    earlier = [(home / name).uri for name in home.children() if (home / name).has(RUN)] if job.sweep and look else []
     for values in product(*job.sweep.values()) if job.sweep else ():
         changes = dict(zip(job.sweep, values, strict=True))
         name = " ".join(f"{key}={_spelt(value)}" for key, value in changes.items())
@@ -42,28 +42,37 @@ def points_of(job: Job | Selection) -> list[Point]:
     return list(points.values())
 
 
-def summarise_sweep(job: Job | Selection, found: Sequence[tuple[Point, dict[str, Any]]]) -> dict[str, Any]:
+def _rows(results: dict[str, Any], metric: str) -> dict[str, dict[str, Any]]:
+    """A point's methods and rankers on the sweep's metric, which need not be the point's own."""
+
+    def section(entries: str, gaps: str, suffix: str = "") -> dict[str, dict[str, Any]]:
+        return {
+            label + suffix: {"value": entry[metric], "difference": results[gaps].get(label, {}).get(metric)}
+            for label, entry in results.get(entries, {}).items()
+            if metric in entry and label not in (*BASELINES, "random", "oracle") and "." not in label
+        }
+
+    rows = section("methods", "differences")
+    if results["verdict"]["metric"] == metric:  # these are means over the seeds
+        rows = {label: {"value": results["main"][label], "difference": results["tests"].get(label)} for label in rows}
+    return rows | section("rankers", "ranker_differences", " as a ranker")
+
+
+def summarise_sweep(job: Job | Selection, metric: str, found: Sequence[tuple[Point, dict[str, Any]]]) -> dict[str, Any]:
     """Holm's correction covers the whole sweep. A label whose result never changes is left out."""
     from offrl.evaluation.statistics import holm
 
-    points = []
-    for point, results in found:
-        metric, reference = results["verdict"]["metric"], results["verdict"]["reference"]
-        methods = {
-            label: {"value": results["methods"][label][metric], "difference": results["tests"].get(label)}
-            for label in [reference, *results["tests"]]
-        }
-        points.append({"values": list(map(_spelt, point.values)), "out": point.job.out, "methods": methods})
-    entries: list[dict[str, Any]] = [point["methods"] for point in points]  # type: ignore[misc]
+    entries = [_rows(results, metric) for _, results in found]
     named = {key.split(".")[1] for key in job.sweep if key.startswith("methods.")}
-    same = [
-        label for label in entries[0] if label not in named and all(e.get(label) == entries[0][label] for e in entries)
-    ]
-    for methods in entries if len(same) < len(entries[0]) else ():
-        for label in same:
-            del methods[label]
-    rows = dict(enumerate(entry for methods in entries for entry in methods.values()))
-    adjusted = holm({str(index): row["difference"]["p"] for index, row in rows.items() if row["difference"]})
-    for index, row in rows.items():
+    same = {label for label, row in entries[0].items() if all(each.get(label) == row for each in entries)} - named
+    if same < entries[0].keys():
+        entries = [{label: row for label, row in each.items() if label not in same} for each in entries]
+    rows = [row for each in entries for row in each.values()]
+    adjusted = holm({str(index): row["difference"]["p"] for index, row in enumerate(rows) if row["difference"]})
+    for index, row in enumerate(rows):
         row["holm_p"] = adjusted.get(str(index))
+    points = [
+        {"values": list(map(_spelt, point.values)), "out": point.job.out, "methods": methods}
+        for (point, _), methods in zip(found, entries, strict=True)
+    ]
     return {"keys": list(job.sweep), "points": points}

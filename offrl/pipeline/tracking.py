@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from offrl.config.job import Tracker
+from offrl.config.parts import Tracker
 from offrl.corpus.public import schema_of
 from offrl.corpus.shards import examples_of
 from offrl.corpus.storing import Split

@@ -5,7 +5,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from offrl.config.job import Candidates, Corpus, Job, Regeneration
+from offrl.config.job import Corpus, Job, Regeneration
+from offrl.config.parts import Candidates
 from offrl.corpus.cleaning import Cleaning
 from offrl.corpus.dialogue import ASSISTANT, USER
 from offrl.corpus.shards import Shard, examples_of, write_candidates

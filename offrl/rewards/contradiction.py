@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 _SMALL = "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen"
@@ -9,11 +10,12 @@ _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 SPELT_NUMBERS = dict(zip([*_SMALL.split(), "eighteen", "nineteen"], range(2, 20), strict=True))
 SPELT_NUMBERS |= dict(zip(_TENS.split(), range(20, 100, 10), strict=True))
 
-_UNITS = "day|week|month|year|hour|night|item|person|people|ticket|star|business|dollar|pound"
+_UNITS = "day|week|month|year|hour|night|item|person|people|ticket|star|business|dollar|pound|left|hundred|thousand"
+_SPELT = "|".join(SPELT_NUMBERS)
 _NUMBER = re.compile(
     r"(?<![\w.+-])[\w.+-]{1,64}@[\w.-]*\w"
     r"|\b(?=\w{0,64}\d)\w+(?:[.,:]\d+)*"
-    rf"|\b(?:{'|'.join(SPELT_NUMBERS)}|one(?= (?:{_UNITS})))\b"
+    rf"|\b(?:{_SPELT}|one(?= (?:{_UNITS})))(?:[ -](?:{_SPELT}|one|hundred|thousand))*\b"
 )
 _DATE = re.compile(
     r"\b(?:(?:mon|tues|wednes|thurs|fri|satur|sun|yester|to)day|tomorrow|tonight|january|february|march|april"
@@ -33,7 +35,8 @@ _COURTESY = re.compile(
     r"no (?:problem|worries|trouble)|not (?:a problem|to worry)|(?:don't|do not) (?:worry|mind|hesitate)|or not|if not"
 )
 _NEGATION = re.compile(
-    r"\b(?:no|not|never|none|nothing|nope|cannot|cant|wont|dont|unable|unavailable|ineligible|invalid)\b|n't\b"
+    r"\b(?:no|not|never|none|nothing|nope|cannot|unable|unavailable|ineligible|invalid)\b|n't\b"
+    r"|\b(?:ca|wo|do|does|did|is|are|was|were|has|have|could|would|should)nt\b"
 )
 
 
@@ -41,10 +44,18 @@ def _plain(text: str) -> str:
     return re.sub(r"(?<=\d)(?=[ap]\.?m\b)", " ", " ".join(text.casefold().replace("’", "'").split()))
 
 
+def _extended(value: int, word: str) -> int:
+    if word == "hundred":
+        return value + 99 * (value % 1000)
+    return value * 1000 if word == "thousand" else value + SPELT_NUMBERS.get(word, 1)
+
+
 def _numbers(text: str) -> set[str]:
     """Equal for $1,200.00 and 1200, 09:15 and 9:15, and "seven" and 7. Codes and addresses count as numbers."""
     found = (re.sub(r"(?<=\d),(?=\d{3})|\.00$|^0(?=\d:)", "", each) for each in _NUMBER.findall(_plain(text)))
-    return {str((SPELT_NUMBERS | {"one": 1}).get(each, each)) for each in found}
+    return {
+        str(reduce(_extended, re.split("[ -]", each), 0)) if re.fullmatch("[a-z -]+", each) else each for each in found
+    }
 
 
 def _dates(text: str) -> set[str]:

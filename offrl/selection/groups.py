@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from itertools import islice
 
 from offrl.corpus.dialogue import GOLD, LOGGED, Candidate, Dialogue, Example
@@ -27,36 +26,36 @@ def _plain(text: str) -> str:
 
 
 class Distractors:
-    """A turn that came with labelled candidates keeps them. Any other gets gold replies from other dialogues."""
+    """Fills each group up to one right response and `count` others, with gold replies from other dialogues."""
 
     def __init__(self, split: Iterable[Example], count: int, seed: int) -> None:
         replies = ((e.dialogue.group, e.dialogue.messages[t].content) for e in split for t in e.dialogue.agent_turns)
         self._pool, self._count, self._seed = list(islice(replies, _POOL)), count, seed
 
-    def _negatives(self, dialogue: Dialogue, turn: int) -> list[str]:
-        draw, gold = random.Random(stable_seed(self._seed, dialogue.key, turn)), _plain(dialogue.messages[turn].content)
-        found: dict[str, str] = {}
-        for thorough in (False, True):
-            tried = draw.sample(self._pool, len(self._pool) if thorough else min(len(self._pool), _TRIES * self._count))
-            for owner, text in tried:
-                if owner != dialogue.group and _plain(text) != gold:
-                    found.setdefault(_plain(text), text)
-                if len(found) == self._count:
-                    return list(found.values())
-        raise UserError(
-            f"Dialogue {dialogue.id} needs {self._count} wrong replies, and the rest of its split has {len(found)}. "
-            "Add dialogues, or lower `negatives`."
-        )
+    def _filled(self, dialogue: Dialogue, group: list[Candidate]) -> list[Candidate]:
+        turn, found = group[0].turn, list(group)
+        draw, seen = random.Random(stable_seed(self._seed, dialogue.key, turn)), {_plain(c.text) for c in group}
+        for most in (_TRIES * self._count, len(self._pool)):
+            for owner, text in draw.sample(self._pool, min(most, len(self._pool))):
+                if len(found) > self._count:
+                    return found
+                if owner != dialogue.group and _plain(text) not in seen:
+                    seen.add(_plain(text))
+                    found.append(Candidate(turn, len(found) - 1, text, measures={LOGGED: 0.0}))
+        if len(group) == 1 and len(found) <= self._count:
+            raise UserError(
+                f"Dialogue {dialogue.id} needs {self._count} wrong replies, and the rest of its split has "
+                f"{len(found) - 1}. Add dialogues, or lower `negatives`."
+            )
+        return found
 
     def _grouped(self, dialogue: Dialogue) -> Example:
         groups = Example(dialogue, tuple(dialogue.logged)).by_turn()
         for turn in dialogue.agent_turns:
-            gold = Candidate(turn, GOLD, dialogue.messages[turn].content, measures={LOGGED: 1.0})
-            if turn not in groups:
-                wrong = enumerate(self._negatives(dialogue, turn))
-                groups[turn] = [gold, *(replace(gold, rank=n, text=text, measures={LOGGED: 0.0}) for n, text in wrong)]
-            elif all(candidate.text != gold.text for candidate in groups[turn]):
-                groups[turn].insert(0, gold)
+            gold, group = dialogue.messages[turn].content, groups.get(turn, [])
+            if all(candidate.text != gold for candidate in group):
+                group.insert(0, Candidate(turn, GOLD, gold, measures={LOGGED: 1.0}))
+            groups[turn] = self._filled(dialogue, group)
         return Example(dialogue, tuple(candidate for turn in sorted(groups) for candidate in groups[turn]))
 
     def __call__(self, examples: Sequence[Example]) -> list[Example]:

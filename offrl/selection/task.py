@@ -51,7 +51,8 @@ class SelectorTask(RowTask):
     def units(self, example: Example, epoch: int) -> list[Unit]:
         units: list[Unit] = []
         for turn, found in (example if self._threshold is None else example.with_logged()).by_turn().items():
-            if not spoken_before(example.dialogue.messages, turn):
+            # A chat that the agent opens has no context, and the main job must still judge its greeting.
+            if self._threshold is None and not spoken_before(example.dialogue.messages, turn):
                 continue
             labels = dict.fromkeys((c.text.strip(), label_of(c, self._threshold or 0)) for c in found)
             texts = [text for text, _ in labels]

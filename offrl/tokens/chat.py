@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from offrl.corpus.dialogue import ASSISTANT, USER, Message
 from offrl.errors import UserError
 from offrl.tokens.markup import Markup, Renderer, plain_tokenizer
-from offrl.tokens.tree import Ids, Row
+from offrl.tokens.tree import Ids, Row, shared_length
 
 _FIXED = {"strftime_now": date(2025, 1, 1).strftime, "enable_thinking": False}
 """A prompt must not change with the day, and a suggestion has no time to think."""
@@ -85,9 +85,9 @@ class ChatRenderer(Renderer):
         return message.role, self._specials.sub(lambda found: _BREAK.join(found[0]), text)
 
     def contexts(self, messages: Sequence[Message]) -> list[Ids]:
-        """Each ends with the template's opening of a reply. The system prompt outlasts the window's jumps."""
+        """Each ends with the template's opening of a reply. The system prompt stays, up to half the window."""
         room, system, kept = self._window - bool(self.rewards), list[Turn](), list[Turn]()
-        contexts, bare = [self._rendered([], [])], None
+        contexts, bare = [self._rendered([], [])[-room:]], None
         for message in messages:
             if message.role not in self.markup.roles:
                 contexts.append(contexts[-1])
@@ -100,8 +100,11 @@ class ChatRenderer(Renderer):
                     context = self._rendered(system, kept := kept[1:])
             while len(kept) > 1 and len(context) > 2 * room:  # a sliding window never reads these again
                 context = self._rendered(system, kept := kept[1:])
+            if len(context) > room:
+                head = min(room // 2, shared_length(context, self._rendered(system, []))) if system else 0
+                context = context[:head] + context[head - room :]
             contexts.append(context)
-        return [context[-room:] for context in contexts]
+        return contexts
 
     def trunk(self, messages: Sequence[Message]) -> list[Row | None]:
         """Only the agent's messages: a template has no way to ask for the customer's."""

@@ -1,0 +1,104 @@
+"""The sections of a job file that are neither data nor a method."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from offrl.config.methods import Drawing, Optimising
+from offrl.config.section import Count, NotNegative, Place, Positive, Section, Share
+
+_REWARDS = ("bertclick", "strict_click", "bertscore", "bleurt", "learned")
+
+
+class Context(Section):
+    window: Annotated[Count, Field(ge=8)] = 512
+    sliding: bool = False
+    include: tuple[Literal["system", "tool"], ...] = ()
+    max_new_tokens: Count = 32
+    template: bool | None = None
+
+
+class Candidates(Section):
+    count: Annotated[int, Field(ge=0, le=256, strict=True)] = 5
+    search: Literal["beam", "sample"] = "beam"
+    temperature: Positive = 1.0
+    share: Share = 1.0
+
+    def but(self, changes: Drawing) -> "Candidates":
+        return self.model_copy(update=changes.identity())
+
+
+class Reward(Section):
+    kind: dict[str, float] = Field(default={"bertclick": 1.0}, min_length=1)
+    threshold: float = 0.6
+    encoder: Place = "FacebookAI/roberta-large"
+    layer: Count | None = None
+    baseline: Annotated[float, Field(lt=1)] | None = None
+    bleurt: Place | None = None
+
+    @field_validator("kind", mode="before")
+    @classmethod
+    def _terms(cls, given: Any) -> Any:
+        terms = {given: 1.0} if isinstance(given, str) else given
+        for term in terms if isinstance(terms, dict) else ():
+            if term not in _REWARDS and not re.fullmatch(r"\w[\w.]*:\w+", str(term)):
+                raise ValueError(f"`{term}` is no reward. Use {', '.join(_REWARDS)} or module:function.")
+        return terms
+
+    def over(self, saved: dict[str, Any]) -> "Reward":
+        """With what a model's job used in place of whatever was not given."""
+        if {"encoder", "layer"} & self.model_fields_set:  # the saved layer and baseline belong to the saved encoder
+            saved = {key: value for key, value in saved.items() if key in ("encoder", "threshold")}
+        return Reward(**saved | self.model_dump(exclude_unset=True))
+
+
+class HeldOut(Section):
+    split: Literal["test", "dev"] = "test"
+    resamples: Annotated[Count, Field(ge=1000)] = 10_000
+
+
+class Evaluate(HeldOut):
+    top_k: Annotated[Count, Field(le=64)] = 5
+    rankers: tuple[str, ...] | None = None
+    ranked: Annotated[Count, Field(ge=2, le=64)] = 5
+    perplexity: Place | None = "openai-community/gpt2"
+
+
+class Tracker(Optimising):
+    model: Place = "google-t5/t5-base"
+    slots: Place | None = None
+    epochs: Count = 3
+    lr: NotNegative = 5e-5
+    schedule: Literal["cosine", "linear", "constant"] = "linear"
+    dropout: bool = False
+    length: Annotated[Count, Field(ge=16)] = 512
+    rows: Count | None = None
+    empty: Annotated[float, Field(gt=0, lt=1)] = 0.6
+    dialogues: Count | None = None
+    models: tuple[str, ...] | None = None
+
+
+class Suggest(Section):
+    models: tuple[str, ...] | None = None
+    turns: Count = 20_000
+    calibrate: Count = 64
+    evaluate: bool = False
+
+
+class Compute(Section):
+    runner: Literal["ray", "in-process"] = "ray"
+    gpus: Annotated[int, Field(ge=0, strict=True)] | None = None
+    workers: Count | None = None
+    actors: Count | None = None
+    scorers: Count | None = None
+    layout: Literal["shared", "separate"] = "shared"
+    zero: Literal[0, 1, 2, 3] | None = None
+    engine: Literal["auto", "tree", "vllm"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    pack_tokens: Annotated[Count, Field(ge=16)] | None = None
+    checkpoint_seconds: NotNegative = 300.0
+    sync_tolerance: Positive | None = None
+    recompute: bool = False
+    offload: bool = False
+    tensor_parallel: Count = 1
