@@ -141,7 +141,7 @@ def test_a_failed_download_is_named_and_continues_later(publisher):
         return [{"dialogue_id": str(index), "turns": [{"speaker": "SYSTEM", "utterance": str(index)}]}]
 
     with pytest.raises(UserError, match=r"train/dialogues_003\.json.*404"):
-        list(publisher("multiwoz", lambda index: None if index == 2 else content(index)))
+        list(publisher("multiwoz", lambda index: None if index == 3 else content(index)))
     assert Counter(split for split, _ in publisher("multiwoz", content)) == {"train": 17, "dev": 2, "test": 2}
 
 

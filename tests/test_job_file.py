@@ -89,6 +89,8 @@ def test_every_shipped_job_plans(path, real_data, toy_run, tmp_path):
     changes = [f"data.path={real_data / data}", f"out={tmp_path / 'run'}", "data.limit=40"]
     if generates := load_job(path).task == "generate":
         changes.append(f"model={toy_run / 'models/tf'}")
+    if "ranker" in path.name:  # its selector is another job's result
+        changes.append("selector={}")
     assert ("run   generate and score" if generates else "run   train t") in describe_job(path, changes)
     assert not (tmp_path / "run").exists()
 

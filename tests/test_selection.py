@@ -161,17 +161,18 @@ def test_ubuntus_tables_give_the_same_groups_as_the_tab_layout(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "text"),
+    ("name", "text", "fault"),
     [
-        ("a.txt", "1\thi\tyes\n0\thi\n"),
-        ("a.txt", "1\thi\tyes\nmaybe\thi\tno\n"),
-        ("a.csv", "Context,Ground Truth Utterance,Distractor_0\nhi,yes\n"),
-        ("a.csv", "Context,Utterance,Label\nhi,yes,\n"),
+        ("a.txt", "1\thi\tyes\n0\thi\n", "expected 0 or 1"),
+        ("a.txt", "1\thi\tyes\nmaybe\thi\tno\n", "expected 0 or 1"),
+        ("a.csv", "Context,Ground Truth Utterance,Distractor_0\nhi,yes\n", "the row lacks a response"),
+        ("a.csv", "Context,Utterance,Label\nhi,yes,\n", "the label '' is not"),
+        ("a.csv", "Context,Utterance,Label\nhi,yes,#REF!\n", "the label '#REF!' is not"),
     ],
 )
-def test_a_short_row_is_named(tmp_path, name, text):
+def test_a_short_row_is_named(tmp_path, name, text, fault):
     (tmp_path / name).write_text(text)
-    with pytest.raises(offrl.UserError, match=f"{name}, line 2"):
+    with pytest.raises(offrl.UserError, match=f"{name}, line 2: {fault}"):
         list(offrl.read(tmp_path / name))
 
 

@@ -70,8 +70,10 @@ def ubuntu_rows(records: Iterable[Record], reader: Reader) -> Iterator[Row]:
         labels: dict[str, bool | None] = {"utterance": truth(cells.get("label"))}
         if _TRUTH in cells:
             labels = {name: name == _TRUTH for name in [_TRUTH, *cells] if name.startswith(("distractor", _TRUTH))}
-        if any(label is None or not _response(cells.get(name)) for name, label in labels.items()):
-            reader.bad_record(UserError(f"{where}: the row is short: it lacks a response, or a label of 0 or 1."), row)
+        short = not all(_response(cells.get(name)) for name in labels)
+        if short or None in labels.values():
+            fault = "the row lacks a response" if short else f"the label {cells.get('label') or ''!r:.40} is not 0 or 1"
+            reader.bad_record(UserError(f"{where}: {fault}."), row)
             continue
         context = _context([turn.split("__eou__") for turn in str(cells["context"] or "").split("__eot__")])
         yield from ((number, context, _response(cells[name]), bool(label)) for name, label in labels.items())

@@ -1,0 +1,9 @@
+# The selector of jobs/selection-cpu.yaml as a ranker of TF's candidates. It can reuse=[runs/abcd-cpu].
+out: runs/selector-ranker-cpu
+data: {name: abcd, limit: {train: 1604, dev: 150, test: 64}}
+model: distilbert/distilgpt2
+base: {epochs: 2, lr: 5.0e-4, batch: 4, warmup: 0.03, schedule: linear, softmax_sample: 4096}
+methods: {}
+selector: {trained: runs/selection-cpu/models/tail_only}
+evaluate: {top_k: 1, rankers: [tf]}
+suggest: {models: []}
