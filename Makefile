@@ -27,8 +27,9 @@ demo: install
 models: install
 	-$(BIN)/python tests/support/download.py
 
+# The models are tiny, so two processes of one thread finish sooner than one of two.
 test: models
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 test-cluster: install $(S3)/bin/weed
 	bash tests/support/isolated.sh $(BIN)/pytest -q -m 'cluster and not long'

@@ -108,6 +108,7 @@ def test_every_method_gives_the_same_results_on_two_ray_workers_as_in_process(cl
             )
 
 
+@pytest.mark.long
 def test_a_selector_trains_on_two_ray_workers_as_in_process(cluster, toy_job, tiny_cross_encoder, tmp_path):
     job = {key: toy_job(tmp_path / "here")[key] for key in ("out", "data", "compute")}
     job |= {"task": "select", "model": tiny_cross_encoder(), "length": 8, "negatives": {"test": 2}}

@@ -76,7 +76,7 @@ def test_online_methods_learn_from_chats_that_have_no_gold_reply(learned, toy_jo
     folder = toy.write_corpus(tmp_path / "chats", train=1)
     with (folder / "train.jsonl").open("a") as stream:
         stream.writelines(json.dumps({"id": str(number), "messages": ASKED}) + "\n" for number in range(40))
-    settings = {"grpo": {"lr": 3e-4, "rounds": 5}, "quark": {"lr": 3e-3, "rounds": 4, "threshold": 0.9}}
+    settings = {"grpo": {"lr": 3e-4, "rounds": 5}, "quark": {"lr": 3e-3, "warmup": 0.3, "batch": 2, "threshold": 0.5}}
     selector = {"trained": str(learned[0] / "models/selector")}
     job = toy_job(tmp_path / "run", data={"path": str(folder)}, selector=selector, methods={label: settings[label]})
     results = offrl.run(job, [f"model={toy_run / 'models/tf'}", "base=none", "reward.kind=learned"])

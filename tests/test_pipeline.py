@@ -11,10 +11,11 @@ import torch
 from safetensors.torch import load_file
 
 import offrl
+from offrl.config.loading import load_job
 from offrl.corpus.shards import examples_of
 from offrl.errors import UserError
 from offrl.pipeline.fetching import fetch
-from offrl.pipeline.run import prepared
+from offrl.pipeline.preparing import prepared
 from offrl.pipeline.work import ShardWorker
 from offrl.storage.folder import Folder
 from offrl.storage.lease import lease
@@ -23,7 +24,7 @@ from tests.support import toy
 
 
 def to_run(job, *overrides):
-    with prepared(job, overrides) as ready:
+    with prepared(load_job(job, overrides), ()) as ready:
         return {work.stage.title for work in ready.plan.works if not work.finished()}
 
 
@@ -58,7 +59,7 @@ def test_only_what_a_change_touches_runs_again(toy_copy, tmp_path):
     job, out = toy_copy / "job.yaml", f"out={toy_copy}"
     assert to_run(job, out) == set()
     assert to_run(job, out, "evaluate.resamples=5000", "compute.checkpoint_seconds=1") == set()
-    steps = ("generate", "score", "call")
+    steps = ("generate", "score", "call", "measure")
     assert to_run(job, out, "methods.tf_all={}") == {"train tf_all", *(f"{step} tf_all on test" for step in steps)}
     assert not {
         title
@@ -79,7 +80,7 @@ def test_an_edited_reward_function_is_computed_again(toy_job, toy_run, tmp_path,
     results = offrl.run(job, [change])["methods"]["tf"]
     assert results["reward"]["mean"] == pytest.approx(2 * len(toy.USUAL) + results["bertclick"]["mean"])
     (tmp_path / "my_reward.py").write_text("def length(context, candidate, gold):\n    return 0\n")
-    assert {title.split()[0] for title in to_run(job, change)} == {"call"}
+    assert {title.split()[0] for title in to_run(job, change)} == {"call", "measure"}
 
 
 @pytest.mark.parametrize(
@@ -228,6 +229,6 @@ def test_the_whole_job_runs_in_bf16_and_settles_its_clicks(toy_job, tmp_path):
     assert 0 <= results["training"]["ppo"][0]["sync_gap"] < 0.25
     changes = ["methods={}", "evaluate.top_k=1", "reward.threshold=0.99"]  # next to every exact match
     offrl.run(job, changes)
-    with prepared(job, changes) as ready:
+    with prepared(load_job(job, changes), ()) as ready:
         found = [c for example in examples_of(ready.plan.evaluated["tf"].outputs) for c in example.candidates]
     assert {(c.bertscore == 1, c.approximate) for c in found} == {(True, False), (False, True)}

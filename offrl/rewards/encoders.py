@@ -6,7 +6,6 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from offrl.errors import UserError
-from offrl.models.sources import anchored
 
 _COMMON_LAYERS = {"roberta-large": 17, "roberta-base": 10, "distilroberta-base": 5}
 """Known here because importing the bert_score package for its whole table takes seconds."""
@@ -21,6 +20,8 @@ class Encoder:
     @classmethod
     def named(cls, name: str, layer: int | None = None, baseline: float | None = None) -> "Encoder":
         """What is not given comes from the bert_score package's tables, by the name's last part or the whole."""
+        from offrl.models.sources import anchored  # it needs pyarrow, and the GPU benchmark runs without
+
         short = name.rstrip("/").rsplit("/", 1)[-1]
         layer = layer or _COMMON_LAYERS.get(short) or _tuned_layer(name, short)
         if baseline is None:
