@@ -10,15 +10,15 @@ model: distilbert/distilgpt2
 base: {epochs: 3, lr: 5.0e-4, warmup: 0.03, schedule: linear}
 
 # The base model writes these for each agent turn, in this share of the dialogues. Raise the share on a GPU.
-candidates: {count: 8, search: sample, temperature: 0.7, share: SHARE}
+candidates: {count: 5, search: beam, share: SHARE}
 
 # A reply is a click if it is close enough to what the agent wrote. strict_click also needs the facts to agree.
 reward: {kind: bertclick}
 
 # Each label is trained and compared with the base model, tf.
 methods:
-  mrt: {}
   tf_top: {}
+  dt: {}
 
 # Use `split: dev` while you try settings, and test once at the end.
 evaluate: {split: test, top_k: 3}
