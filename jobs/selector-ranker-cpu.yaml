@@ -1,8 +1,9 @@
-# The selector of jobs/selection-cpu.yaml as a ranker of TF's candidates. It can reuse=[runs/abcd-cpu].
+# The selector of jobs/selection-cpu.yaml as a ranker of TF's candidates.
+# It can reuse=[runs/tf-top-threshold-cpu].
 out: runs/selector-ranker-cpu
-data: {name: abcd, limit: {train: 1604, dev: 150, test: 64}}
+data: {name: abcd, limit: {train: 800, dev: 80, test: 64}}
 model: distilbert/distilgpt2
-base: {epochs: 2, lr: 5.0e-4, batch: 4, warmup: 0.03, schedule: linear, softmax_sample: 4096}
+base: {epochs: 1, lr: 5.0e-4, batch: 4, warmup: 0.03, schedule: linear, softmax_sample: 4096}
 methods: {}
 selector: {trained: runs/selection-cpu/models/tail_only}
 evaluate: {top_k: 1, rankers: [tf]}
