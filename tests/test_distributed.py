@@ -18,6 +18,7 @@ from tests.support.steps import CASES, MARKUP, assert_same_step, build, one_step
 
 STEPS = [("gpt2", kind, 2) for kind in CASES] + [("gpt2", "dt", stage) for stage in (0, 1, 3)]
 STEPS += [("gpt2", "ilql", 3), ("gpt2", "ppo", 3), ("gpt2", "quark", 3), ("llama", "tf_all", 3)]
+OFFLINE, ONLINE = {"lr": 1e-3, "epochs": 1, "batch": 33}, {"lr": 2e-4, "rounds": 2, "batch": 33}
 
 
 @pytest.fixture(scope="module")
@@ -90,9 +91,15 @@ def test_a_deepspeed_checkpoint_resumes_exactly(two_workers, stage):
     torch.testing.assert_close(*saved(two_workers[0] / "resumed.pt")[stage], atol=0, rtol=0)
 
 
-def test_every_method_gives_the_same_results_on_two_ray_workers_as_in_process(cluster, toy_job, toy_run, tmp_path):
-    offline, online = {"lr": 1e-3, "epochs": 1, "batch": 33}, {"lr": 2e-4, "rounds": 2, "batch": 33}
-    methods = dict.fromkeys(["dt", "dpo", "ilql"], offline) | dict.fromkeys(["quark", "ppo", "grpo"], online)
+@pytest.mark.parametrize(
+    "methods",
+    [
+        dict.fromkeys(["dt", "dpo", "ilql"], OFFLINE),
+        pytest.param(dict.fromkeys(["quark", "ppo", "grpo"], ONLINE), marks=pytest.mark.long),
+    ],
+    ids=["offline", "online"],
+)
+def test_methods_give_the_same_results_on_two_ray_workers_as_in_process(cluster, toy_job, toy_run, tmp_path, methods):
     job = toy_job(tmp_path / "here", methods=methods, reuse=[str(toy_run)], candidates={"count": 4, "search": "sample"})
     job["evaluate"]["top_k"] = 1
     expected = offrl.run(job)

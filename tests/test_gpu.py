@@ -191,6 +191,7 @@ def test_the_token_budget_follows_free_memory_and_covers_what_a_pass_keeps(folde
     assert tokens_that_fit(network.lm.config, (4 << 30) + 4096 * each, 4, True) <= 4096
 
 
+@pytest.mark.long
 def test_the_gpu_benchmark_needs_only_torch_and_transformers():
     absent = ["pyarrow", "pydantic", "ray", "deepspeed", "psutil", "scipy", "sklearn", "pandas", "accelerate", "peft"]
     code = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); import tests.conftest, tests.test_gpu\n"

@@ -26,7 +26,7 @@ def logged(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["clicks", "pairs"])
+@pytest.fixture(scope="module", params=["clicks", pytest.param("pairs", marks=pytest.mark.long)])
 def learned(request, toy_job, toy_run, tiny_cross_encoder, logged, tmp_path_factory):
     out = tmp_path_factory.mktemp(request.param)
     selector = {
@@ -71,7 +71,11 @@ def test_it_orders_generated_and_approved_suggestions(learned, tmp_path):
     assert line["suggestions"][0]["text"] == toy.GOOD
 
 
-@pytest.mark.parametrize(("learned", "label"), [("clicks", "quark"), ("pairs", "grpo")], indirect=["learned"])
+@pytest.mark.parametrize(
+    ("learned", "label"),
+    [("clicks", "quark"), pytest.param("pairs", "grpo", marks=pytest.mark.long)],
+    indirect=["learned"],
+)
 def test_online_methods_learn_from_chats_that_have_no_gold_reply(learned, toy_job, toy_run, tmp_path, label):
     folder = toy.write_corpus(tmp_path / "chats", train=1)
     with (folder / "train.jsonl").open("a") as stream:

@@ -37,7 +37,7 @@ def replies(out, label):
     return {model.suggest([{"role": "user", "content": question}], k=1)[0]["text"] for question in toy.QUESTIONS}
 
 
-@pytest.fixture(scope="module", params=["helpful", "rude"])
+@pytest.fixture(scope="module", params=["helpful", pytest.param("rude", marks=pytest.mark.long)])
 def trained(request, toy_job, toy_run, tmp_path_factory):
     out = tmp_path_factory.mktemp(request.param)
     job = toy_job(out, methods=METHODS, reuse=[str(toy_run)])
