@@ -1,5 +1,5 @@
-# Every way to fit a long dialogue into a selector, on two cores. It downloads ABCD unless you give data.path=FOLDER.
-# Only attention pooling, which has weights of its own, is trained apart. All the others share tail_only's model.
+# The ways to fit a long dialogue into a selector, on two cores. It downloads ABCD unless you give data.path=FOLDER.
+# All share tail_only's model. Attention pooling has weights of its own, so it is in selection-attention-cpu.yaml.
 task: select
 out: runs/selection-cpu
 data: {name: abcd, limit: {train: 600, dev: 32, test: 64}}
@@ -14,6 +14,5 @@ methods:
   speaker_aware: {trained_as: tail_only}
   mean_pool: {kind: hierarchical, pool: mean, windows: 4, trained_as: tail_only}
   max_pool: {kind: hierarchical, pool: max, windows: 4, trained_as: tail_only}
-  attention_pool: {kind: hierarchical, pool: attention, windows: 4}
   combined: {windows: 4}
   strides: {windows: 4}
