@@ -92,7 +92,9 @@ def test_every_shipped_job_plans(path, real_data, toy_run, tmp_path):
         changes.append(f"model={toy_run / 'models/tf'}")
     if "ranker" in path.name:  # its selector is another job's result
         changes.append("selector={}")
-    assert ("run   generate and score" if generates else "run   train t") in describe_job(path, changes)
+    if "attention" in path.name:  # and so is this one's model
+        changes.append("model=google-bert/bert-base-uncased")
+    assert ("run   generate and score" if generates else "run   train ") in describe_job(path, changes)
     assert not (tmp_path / "run").exists()
 
 
