@@ -13,7 +13,7 @@ from offrl.rewards.scoring import Scorer
 from offrl.training.backend import Optimisation
 from offrl.training.dataset import Dataset
 
-_TRAINED, _HELD_OUT, _STEP = 96, 32, 4
+_TRAINED, _HELD_OUT, _STEP = 48, 16, 2
 _PAIRS = 5000
 
 
