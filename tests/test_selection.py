@@ -117,6 +117,15 @@ def test_bad_groups_are_counted_and_strategies_share_a_model(selected):
     assert [title for title in selected["seconds"] if title.startswith("train")] == ["train head_only"]
 
 
+def test_strategies_that_share_a_model_encode_each_window_once(selected, selection_job, tmp_path, monkeypatch):
+    seen, encode = [], CrossEncoder.vectors
+    monkeypatch.setattr(CrossEncoder, "vectors", lambda self, windows: seen.extend(windows) or encode(self, windows))
+    shared = {"kind": "hierarchical", "trained_as": "head_only"}
+    methods = {pool: shared | {"pool": pool} for pool in ("mean", "max")}
+    offrl.run(selection_job | {"out": str(tmp_path), "reuse": [selection_job["out"]], "methods": methods})
+    assert len(seen) == len(set(seen)) > 0
+
+
 def test_a_selectors_folder_keeps_its_strategy(selected, selection_job):
     for label in ("head_only", "tail_only"):
         (entry,) = lines(

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +46,7 @@ def write_versioned(folder: "Folder | Path", name: str, content: dict[str, Any])
 
 @dataclass(frozen=True)
 class Stage:
-    title: str
+    title: str = field(compare=False)  # methods that share a stage each have their own name for it
     folder: "Folder"
 
     @property
