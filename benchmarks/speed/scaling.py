@@ -24,7 +24,7 @@ from offrl.storage.folder import Folder
 from tests.support import tiny
 
 _SHORT = {"train": 24, "generate": 16}
-_LONG = {"train": 176, "generate": 56}
+_LONG = {"train": 400, "generate": 96}
 """Dialogues. Enough that start-up is under a fifth of a two-worker run."""
 _USUAL = 250
 
