@@ -94,7 +94,8 @@ def test_every_shipped_job_plans(path, real_data, toy_run, tmp_path):
         changes.append("selector={}")
     if "attention" in path.name:  # and so is this one's model
         changes.append("model=google-bert/bert-base-uncased")
-    assert ("run   generate and score" if generates else "run   train ") in describe_job(path, changes)
+    trained = "attention_pool" if "attention" in path.name else "t"
+    assert ("run   generate and score" if generates else f"run   train {trained}") in describe_job(path, changes)
     assert not (tmp_path / "run").exists()
 
 
