@@ -6,6 +6,7 @@ import pytest
 
 import offrl
 from offrl.corpus.dialogue import Dialogue, Example, Message
+from offrl.tracking.asking import BySlot, WholeState
 from offrl.tracking.slots import Slot, joint_goal, read_slots
 from offrl.tracking.task import TrackerTask
 from tests.support import tiny, toy
@@ -42,12 +43,22 @@ def test_multiwoz_has_thirty_slots(real_data):
 def test_rows_keep_the_slot_and_subsample_the_empty_ones(t5):
     slots = tuple(Slot(f"shop-{n}", "shop", f"[slot] {n}", False) for n in range(40))
     messages = [Message("user", "word " * 30, {"state": {f"shop-{n}": ["yes"] for n in range(4)}})] * 30
-    task, example = TrackerTask(t5, slots, 32, 100, 0.5, 0), Example(Dialogue("a", tuple(messages)))
+    task, example = TrackerTask(t5, BySlot(slots), 32, 100, 0.5, 0), Example(Dialogue("a", tuple(messages)))
     rows = [row for (row,) in task.units(example, 0)]
     decode = task._tracker.tokenizer.decode
     assert all(len(row.question) == 32 and "[slot]" in decode(row.question) for row in rows)
     assert 35 <= sum(decode(row.answer) == "yes</s>" for row in rows) <= 60
     assert task.units(example, 0) == task.units(example, 0) != task.units(example, 1)
+
+
+@pytest.mark.parametrize("asking", [BySlot(SLOTS), WholeState(SLOTS)])
+@pytest.mark.parametrize("state", [{}, {"shop-area": "east"}, {"shop-area": "a = b", "shop-name": "fish; chips, 9:15"}])
+def test_a_state_is_read_back_from_its_answers(asking, state):
+    assert asking.state(asking.answers({name: [value, "other"] for name, value in state.items()})) == state
+
+
+def test_a_whole_state_ignores_what_is_not_a_slot():
+    assert WholeState(SLOTS).state(["shop food = thai; shop area = east; shop name = none"]) == {"shop-area": "east"}
 
 
 def write_corpus(folder):
@@ -68,10 +79,11 @@ def write_corpus(folder):
         (folder / f"{split}.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
 
 
-def test_a_tracker_learns_and_is_misled_by_a_models_replies(toy_job, t5, tmp_path):
+@pytest.mark.parametrize("ask", ["slot", "state"])
+def test_a_tracker_learns_and_is_misled_by_a_models_replies(toy_job, t5, tmp_path, ask):
     (chats := tmp_path / "chats").mkdir()
     write_corpus(chats)
-    tracker = {"model": t5, "epochs": 14, "lr": 1e-2, "batch": 11, "validate_every": 14, "dialogues": 20}
+    tracker = {"model": t5, "ask": ask, "epochs": 14, "lr": 1e-2, "batch": 11, "validate_every": 14, "dialogues": 20}
     job = toy_job(tmp_path / "run", data={"path": str(chats)}, tracker=tracker)
     found = offrl.run(job)["tracking"]
     test = [json.loads(line)["messages"] for line in (chats / "test.jsonl").read_text().splitlines()][:20]

@@ -68,6 +68,7 @@ class Evaluate(HeldOut):
 class Tracker(Optimising):
     model: Place = "google-t5/t5-base"
     slots: Place | None = None
+    ask: Literal["slot", "state"] = "slot"
     epochs: Count = 3
     lr: NotNegative = 5e-5
     schedule: Literal["cosine", "linear", "constant"] = "linear"

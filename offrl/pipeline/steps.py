@@ -14,7 +14,7 @@ from offrl.generation.decoding import Decoding, Engine
 from offrl.rewards.judges import Judge, Panel
 from offrl.storage.folder import Folder
 from offrl.storage.stage import Stage
-from offrl.tracking.slots import Slot
+from offrl.tracking.asking import Asking
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
@@ -175,7 +175,7 @@ class Rank(Step):
 @dataclass(frozen=True)
 class Track(Step):
     model: Stage
-    slots: tuple[Slot, ...]
+    asking: Asking
     length: int
     keys: tuple[tuple[str, str], ...]
     """The ids and keys of the dialogues to track; none for all."""
@@ -183,5 +183,5 @@ class Track(Step):
     def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Transform:
         from offrl.tracking.tracker import Tracker
 
-        tracker = Tracker(stack.enter_context(model_folder(self.model).on_disk()), self.slots, self.length)
+        tracker = Tracker(stack.enter_context(model_folder(self.model).on_disk()), self.asking, self.length)
         return partial(tracker.ready(hardware).track, keys=self.keys)

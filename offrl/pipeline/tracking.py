@@ -15,7 +15,8 @@ from offrl.models.sources import anchored, model_identity
 from offrl.pipeline.stages import Stages
 from offrl.pipeline.steps import Track
 from offrl.pipeline.work import ShardWork, TrainWork
-from offrl.tracking.slots import Slot, joint_goal, read_slots, states_of
+from offrl.tracking.asking import ASKING, Asking
+from offrl.tracking.slots import joint_goal, read_slots, states_of
 
 TRACKER, _GOLD, _EMPTY = "tracker", "gold", "empty"
 
@@ -23,7 +24,7 @@ TRACKER, _GOLD, _EMPTY = "tracker", "gold", "empty"
 @dataclass(frozen=True)
 class Tracking:
     settings: Tracker
-    slots: tuple[Slot, ...]
+    asking: Asking
     model: TrainWork
     tracked: dict[str, ShardWork] = field(default_factory=dict)
 
@@ -31,7 +32,7 @@ class Tracking:
         """Tracks the real dialogues, and the same with each model's replies in place of the agent's."""
         count, labels = self.settings.dialogues, self.settings.models
         keys = tuple((e.dialogue.id, e.dialogue.key) for e in islice(examples_of(held_out.shards), count or 0))
-        step, identity = Track(self.model.stage, self.slots, self.settings.length, keys), [self.model.stage.key, keys]
+        step, identity = Track(self.model.stage, self.asking, self.settings.length, keys), [self.model.stage.key, keys]
         self.tracked[_GOLD] = stages.shards("the real dialogues", step, identity, stages.stored(held_out))
         for label in replies if labels is None else labels:
             self.tracked[label] = stages.shards(f"with {label}'s replies", step, identity, replies[label])
@@ -42,7 +43,7 @@ class Tracking:
         examples = {label: list(examples_of(work.outputs)) for label, work in self.tracked.items()}
         turns = [(n, states_of(e.dialogue)[c.turn]) for n, e in enumerate(examples[_GOLD]) for c in e.candidates]
         rows = {label: [c.measures for e in each for c in e.candidates] for label, each in examples.items()}
-        rows[_EMPTY] = [joint_goal({}, gold, self.slots) for _, gold in turns]
+        rows[_EMPTY] = [joint_goal({}, gold, self.asking.slots) for _, gold in turns]
         columns = {
             label: {key: np.array([row[key] for row in each]) for key in each[0]} for label, each in rows.items()
         }
@@ -68,8 +69,15 @@ def add_tracker(stages: Stages, settings: Tracker) -> Tracking:
     train, dev = (stages.splits[name] for name in ("train", "dev"))
     own = settings.identity("model", "slots", "dialogues", "models")
     identity = [model_identity(settings.model), own, list(map(asdict, slots)), job.seed, train.key, dev.key]
-    task = {"slots": slots, "length": settings.length, "rows": settings.rows, "empty": settings.empty, "seed": job.seed}
+    asking = ASKING[settings.ask](slots)
+    task = {
+        "asking": asking,
+        "length": settings.length,
+        "rows": settings.rows,
+        "empty": settings.empty,
+        "seed": job.seed,
+    }
     parts = (TRACKER, settings, job.seed, stages.stored(train), stages.stored(dev), None, anchored(settings.model))
     stages.sources["tracker.model"] = settings.model
     model = stages.add(f"train {TRACKER}", TRACKER, identity, lambda stage: TrainWork(stage, *parts, task=task))
-    return Tracking(settings, slots, model)
+    return Tracking(settings, asking, model)

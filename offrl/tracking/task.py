@@ -1,4 +1,4 @@
-"""Training the tracker, with one row for a customer turn and a slot."""
+"""Training the tracker, with one row for a customer turn and a prompt."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +14,11 @@ from offrl.models.network import Outputs, part
 from offrl.storage.stage import stable_seed, write_versioned
 from offrl.tokens.packing import padded
 from offrl.tokens.tree import Ids
-from offrl.tracking.slots import Slot, states_of
-from offrl.tracking.tracker import NONE, Tracker
+from offrl.tracking.asking import Asking
+from offrl.tracking.slots import states_of
+from offrl.tracking.tracker import Tracker
 from offrl.training.objective import Totals
 from offrl.training.rows import Batch, RowTask, Unit
-
-_NEAR_MISS = 4.0
-"""How much likelier an empty slot is to be drawn if the dialogue is about its domain."""
 
 
 @dataclass(frozen=True)
@@ -48,28 +46,22 @@ class _Network(nn.Module):
 
 
 class TrackerTask(RowTask):
-    def __init__(
-        self, source: str, slots: tuple[Slot, ...], length: int, rows: int | None, empty: float, seed: int
-    ) -> None:
+    def __init__(self, source: str, asking: Asking, length: int, rows: int | None, empty: float, seed: int) -> None:
         """Each epoch draws `rows` of a dialogue's rows, of which the share `empty` have no value. None takes all."""
-        self._tracker, self._rows, self._empty, self._seed = Tracker(source, slots, length), rows, empty, seed
+        self._tracker, self._rows, self._empty, self._seed = Tracker(source, asking, length), rows, empty, seed
         self.network, self.body = _Network(self._tracker), self._tracker.t5
 
     def units(self, example: Example, epoch: int) -> list[Unit]:
         tracker, dialogue = self._tracker, example.dialogue
-        states = states_of(dialogue)
-        asked = [(t, slot, state.get(slot.name, [NONE])[0]) for t, state in states.items() for slot in tracker.slots]
+        states, asking = states_of(dialogue), tracker.asking
+        asked = [(t, *pair) for t in states for pair in zip(asking.prompts, asking.answers(states[t]), strict=True)]
         if self._rows and len(asked) > self._rows:
-            empty = np.array([value == NONE for _, _, value in asked])
-            domains = {slot.domain for _, slot, value in asked if value != NONE}
-            weights = np.array([_NEAR_MISS if slot.domain in domains else 1 for _, slot, _ in asked])
-            for kind, share in ((empty, self._empty), (~empty, 1 - self._empty)):
-                weights = np.where(kind, weights * share / max(1, weights[kind].sum()), weights)
+            weights = asking.weights(list(states.values()), self._empty)
             random = np.random.default_rng(stable_seed(self._seed, epoch, dialogue.key))
             asked = [asked[index] for index in random.choice(len(asked), self._rows, False, weights / weights.sum())]
         return [
-            [_Row(tracker.question(dialogue.messages[: turn + 1], slot), tracker.ended(value))]
-            for turn, slot, value in asked
+            [_Row(tracker.question(dialogue.messages[: turn + 1], prompt), tracker.ended(value))]
+            for turn, prompt, value in asked
         ]
 
     def loss(self, outputs: Outputs, pack: Any, totals: Totals) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""A T5 model that is asked for one slot at a time."""
+"""A T5 model that reads a dialogue and gives its state."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -18,31 +18,30 @@ from offrl.models.memory import in_batches, pack_budget
 from offrl.tokens.markup import plain_tokenizer
 from offrl.tokens.packing import padded
 from offrl.tokens.tree import Ids
-from offrl.tracking.slots import Slot, joint_goal, states_of
+from offrl.tracking.asking import Asking
+from offrl.tracking.slots import joint_goal, states_of
 
-NONE = "none"
 _SPEAKERS = {USER: "[user]", ASSISTANT: "[system]"}
-_VALUE_TOKENS = 24
 
 
 class Tracker:
-    def __init__(self, source: str | Path, slots: Sequence[Slot], length: int) -> None:
+    def __init__(self, source: str | Path, asking: Asking, length: int) -> None:
         # The fused kernels cannot train T5's position bias, and their fallback is slower than plain attention.
         self.t5: Any = pretrained(AutoModelForSeq2SeqLM, source, dtype=torch.float32, attn_implementation="eager")
-        self.tokenizer, self.slots, self._length = pretrained(AutoTokenizer, source), slots, length
+        self.tokenizer, self.asking, self._length = pretrained(AutoTokenizer, source), asking, length
         plain = plain_tokenizer(self.tokenizer)
         # Values are in lower case, and a model copies them more easily from text that is too.
         self._encode = lru_cache(4096)(lambda text: tuple(plain.encode(text.lower(), add_special_tokens=False).ids))
-        if (longest := max(len(self.ended(slot.prompt)) for slot in slots)) >= length:
+        if (longest := max(len(self.ended(prompt)) for prompt in asking.prompts)) >= length:
             raise UserError(f"tracker.length must be above {longest}, the tokens of the longest slot's description.")
 
     def ended(self, text: str) -> Ids:
         return (*self._encode(text), self.tokenizer.eos_token_id)
 
-    def question(self, messages: Sequence[Message], slot: Slot) -> Ids:
-        """The oldest history gives way to the slot."""
+    def question(self, messages: Sequence[Message], prompt: str) -> Ids:
+        """The oldest history gives way to the prompt."""
         spoken = (f"{_SPEAKERS[m.role]} {m.content}" for m in messages if m.role in _SPEAKERS)
-        return (*(token for text in spoken for token in self._encode(text)), *self.ended(slot.prompt))[-self._length :]
+        return (*(token for text in spoken for token in self._encode(text)), *self.ended(prompt))[-self._length :]
 
     def inputs(self, questions: Sequence[Ids]) -> dict[str, torch.Tensor]:
         ids = padded(questions, self.t5.device)
@@ -54,17 +53,18 @@ class Tracker:
 
     @torch.inference_mode()
     def _answers(self, questions: Sequence[Ids]) -> list[str]:
-        found = self.t5.generate(**self.inputs(questions), max_new_tokens=_VALUE_TOKENS, do_sample=False, num_beams=1)
+        most = self.asking.answer_tokens
+        found = self.t5.generate(**self.inputs(questions), max_new_tokens=most, do_sample=False, num_beams=1)
         return [text.strip() for text in self.tokenizer.batch_decode(found, skip_special_tokens=True)]
 
     def _tracked(self, dialogue: Dialogue, replies: dict[int, str]) -> Example:
         messages = [replace(m, content=replies.get(turn, m.content)) for turn, m in enumerate(dialogue.messages)]
-        states, found = states_of(dialogue), []
-        questions = [self.question(messages[: turn + 1], slot) for turn in states for slot in self.slots]
+        states, asking, found = states_of(dialogue), self.asking, []
+        questions = [self.question(messages[: turn + 1], prompt) for turn in states for prompt in asking.prompts]
         answers = iter(in_batches(self._answers, questions, list(map(len, questions)), 2 * pack_budget(self.t5)))
         for turn, gold in states.items():
-            state = {slot.name: value for slot in self.slots if (value := next(answers)) not in (NONE, "")}
-            found.append(Candidate(turn, 0, json.dumps(state), measures=joint_goal(state, gold, self.slots)))
+            state = asking.state([next(answers) for _ in asking.prompts])
+            found.append(Candidate(turn, 0, json.dumps(state), measures=joint_goal(state, gold, asking.slots)))
         return Example(dialogue, tuple(found))
 
     def track(self, examples: Sequence[Example], keys: Collection[tuple[str, str]]) -> list[Example]:
