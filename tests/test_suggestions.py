@@ -11,6 +11,7 @@ from offrl.generation.decoding import Decoding, Prompt
 from offrl.generation.tree_decoder import TreeDecoder
 from offrl.models.hardware import CPU
 from offrl.suggestion.choosing import SIGNS, Calibration, covering
+from offrl.suggestion.drafting import Drafter, recurring_openings, recurring_runs
 from offrl.tokens.markup import Markup
 from offrl.tokens.tree import Row
 from tests.support import tiny
@@ -218,3 +219,22 @@ def test_the_report_gives_coverage_and_what_a_team_would_save(support_run):
     assert mixed == pytest.approx(shown["best_of"]["1"]["mean"])
     assert 0 < rates["keystrokes_saved"]["mean"] < use["keystrokes"]
     assert "Keystrokes saved" in (support_run / "report.html").read_text()
+
+
+def test_drafts_keep_only_what_recurs_and_prefer_the_models_own_replies():
+    written = [[(1, 2, 3), (7,)], [(1, 2, 4), (7,), (7,)], [(1, 2, 3)]]
+    assert recurring_openings(written) == [(1, 2), (), (1, 2), (), (), (1, 2)]
+    drafter = Drafter(recurring_runs(written, [[(1, 5, 6)]] * 9))
+    assert drafter.drafts((), {}, 0.01, 9, 0) == [(1,), (1, 2)]
+    assert drafter.drafts((1, 5), {}, 0.01, 9, 0) == [(1, 5, 6)]
+
+
+def test_passes_come_in_few_sizes(folder):
+    """A kernel is compiled and kept for each size."""
+    model, sizes = offrl.load(folder), set()
+    embeddings = model._pools.engine._model.policy.lm.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: sizes.add(inputs[0].numel()))
+    for words in range(40):
+        model.suggest([{"role": "user", "content": f"{words} " + "a " * words}], 1)
+    assert len(sizes) > 5
+    assert all(size < 4 or size % 4 == 0 for size in sizes)

@@ -29,6 +29,15 @@ Stores = dict[tuple[int, int], Tensor]
 """For each trunk and layer, keys and values [2, slots, heads, head size]."""
 
 
+def _filled(rows: Tensor) -> Tensor:
+    """Zeros round the rows up to one of a few counts, by at most a quarter when there are many.
+
+    oneDNN compiles and keeps a kernel for each count. With every count, a server would compile for ever, and grow.
+    """
+    step = max(1 if len(rows) <= 4 else 4, 1 << max(0, len(rows).bit_length() - 3))
+    return torch.cat([rows, rows.new_zeros(-len(rows) % step, *rows.shape[1:])])
+
+
 @dataclass
 class Branches:
     """One prompt and what has been tried after it. A path is the tokens from the prompt's end to a node."""
@@ -180,26 +189,30 @@ class Engine:
         if grown := [growth for visit in visits if (growth := visit.branches.grow(visit.paths)).tokens]:
             sizes = [len(growth.tokens) for growth in grown]
             tokens, positions = (
-                torch.tensor([value for growth in grown for value in getattr(growth, name)], device=self._device)
+                _filled(torch.tensor([v for growth in grown for v in getattr(growth, name)], device=self._device))
                 for name in ("tokens", "positions")
             )
+
+            sizes.append(len(tokens) - sum(sizes))
 
             def attend(
                 trunk: int, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: Any, _: float
             ) -> Tensor:
-                parts = zip(grown, *(part.split_with_sizes(sizes) for part in (query, key, value)), strict=True)
-                return torch.cat([growth.attend((trunk, layer), q, k, v, scale) for growth, q, k, v in parts])
+                queries, keys, values = (part.split_with_sizes(sizes) for part in (query, key, value))
+                parts = zip(grown, queries, keys, values, strict=False)
+                return torch.cat([*(one.attend((trunk, layer), q, k, v, scale) for one, q, k, v in parts), queries[-1]])
 
             trunks = enumerate(self._model.trunks)
             hidden = torch.stack(
                 [run_trunk(t.lm.base_model, tokens, positions, partial(attend, n)) for n, t in trunks], 1
             )
-            for growth, own in zip(grown, hidden.split_with_sizes(sizes), strict=True):
+            for growth, own in zip(grown, hidden.split_with_sizes(sizes), strict=False):
                 growth.branches.hidden |= {path: own[row] for path, row in growth.new.items()}
         if not (asked := [visit.branches.hidden[path] for visit in visits for path in visit.paths]):
             return torch.empty(0, self._model.policy.vocabulary, device=self._device)
-        states = torch.stack(asked)
-        return self._model.guided(self._model.policy.lm.get_output_embeddings()(states[:, 0]).float(), states[:, -1])
+        states = _filled(torch.stack(asked))
+        logits = self._model.policy.lm.get_output_embeddings()(states[:, 0]).float()
+        return self._model.guided(logits, states[:, -1])[: len(asked)]
 
     def _flat(self, visits: list[Visit]) -> Tensor:
         """For models that cannot run on trees, and so keep no cache."""

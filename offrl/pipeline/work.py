@@ -8,7 +8,7 @@ from typing import Any
 from offrl.config.job import Corpus, Job, Regeneration
 from offrl.config.parts import Candidates
 from offrl.corpus.cleaning import Cleaning
-from offrl.corpus.dialogue import ASSISTANT, USER
+from offrl.corpus.dialogue import ASSISTANT, USER, Example
 from offrl.corpus.shards import Shard, examples_of, write_candidates
 from offrl.generation.decoding import Decoding, Engine
 from offrl.pipeline.steps import Step, model_folder
@@ -16,6 +16,9 @@ from offrl.rewards.rule import RewardRule
 from offrl.storage.folder import Folder
 from offrl.storage.stage import MANIFEST, Stage
 from offrl.tokens.markup import Markup
+
+_WRITTEN = 1000
+"""Turns that a model answers for its index, to draft from."""
 
 
 def cleaning_of(job: Corpus) -> Cleaning:
@@ -73,25 +76,32 @@ class IndexWork:
     def finished(self) -> bool:
         return self.stage.finished()
 
+    def _first(self, turns: int) -> list[Example]:
+        found = []
+        for example in (example for example in examples_of(self.train) if example.dialogue.agent_turns):
+            found.append(example)
+            if (turns := turns - len(example.dialogue.agent_turns)) <= 0:
+                break
+        return found
+
     def run(self, precision: str, use_gpu: bool) -> None:
+        from offrl.generation.candidates import propose
+        from offrl.generation.tree_decoder import TreeDecoder
         from offrl.models.card import Card
         from offrl.models.hardware import Hardware, pack_weights
         from offrl.models.language_model import LanguageModel
         from offrl.suggestion.bank import build_bank
 
-        dialogues, turns = [], 0
-        for dialogue in (example.dialogue for example in examples_of(self.train) if example.dialogue.agent_turns):
-            dialogues.append(dialogue)
-            if (turns := turns + len(dialogue.agent_turns)) >= self.turns:
-                break
+        dialogues, hardware = [e.dialogue for e in self._first(self.turns)], Hardware.detect(precision, use_gpu)
         with model_folder(self.model).on_disk() as source, self.stage.folder.filling() as path:
-            model = LanguageModel.load(source, Card.read(source).markup, Hardware.detect(precision, use_gpu))
+            began = time.monotonic()
+            written = propose(TreeDecoder(source, hardware), self._first(min(self.turns, _WRITTEN)), [Decoding()])
+            model = LanguageModel.load(source, Card.read(source).markup, hardware)
             if not model.flat:
                 pack_weights(model.lm.base_model)
-            began = time.monotonic()
-            build_bank(model, dialogues).save(path)
+            build_bank(model, dialogues, [[c.tokens or () for (c,) in e.generated()] for e in written]).save(path)
             names = [each.name for each in path.glob("bank.*")]
-        self.stage.publish(names, seconds=time.monotonic() - began, turns=turns)
+        self.stage.publish(names, seconds=time.monotonic() - began, turns=sum(len(d.agent_turns) for d in dialogues))
 
 
 @dataclass(frozen=True)

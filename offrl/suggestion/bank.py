@@ -1,12 +1,11 @@
 """What a model's logs say is likely next: the replies that followed similar states, and common runs of tokens."""
 
-import heapq
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,17 +18,17 @@ from offrl.corpus.dialogue import Dialogue
 from offrl.models.language_model import LanguageModel
 from offrl.models.network import Network, Request
 from offrl.storage.stage import read_versioned, write_versioned
+from offrl.suggestion.drafting import Drafter, recurring_openings, recurring_runs
 from offrl.suggestion.facts import Guard, drafted_guard
-from offrl.suggestion.recurring import LEAST_DIALOGUES, recurring_replies
+from offrl.suggestion.recurring import recurring_replies
 from offrl.suggestion.wording import likeness, pieces, plainly
+from offrl.tokens.packing import padded
 from offrl.tokens.tree import Ids, Row
 
-_NEIGHBOURS = 64
+T = TypeVar("T")
+_NEIGHBOURS, _NEAR = 64, 16
 _SAME_REPLY = 0.5
 """A rare reply at least this like a recurring one counts toward it."""
-_ORDER = 4
-_START = -1
-_MOST_DRAFTS = 24
 _MOST_REPLIES = 10_000
 
 
@@ -39,6 +38,8 @@ class Neighbours:
 
     near: dict[str, float]
     wide: dict[str, float]
+    written: dict[Ids, float]
+    """How the model's own replies began in such states."""
 
     def agreement(self, text: str) -> tuple[float, float]:
         alike = {reply: likeness(text, reply) ** 2 for reply in self.wide}
@@ -71,60 +72,36 @@ class Bank:
     def counts(self) -> dict[str, int]:
         return {plainly(text): number for text, number in self.replies.items()}
 
+    @cached_property
+    def drafter(self) -> Drafter:
+        return Drafter(self.tensors["runs"])
+
+    @cached_property
+    def _written(self) -> list[Ids]:
+        rows = self.tensors["written"].tolist() if "written" in self.tensors else []
+        return [tuple(token for token in row if token >= 0) for row in rows]
+
     def neighbours(self, state: Tensor) -> Neighbours:
         key = (state.float().cpu() - self.tensors["centre"]) / self.tensors["spread"]
         closeness = self.tensors["keys"] @ F.normalize(key, dim=0)
         values, places = closeness.topk(min(_NEIGHBOURS, len(closeness)))
-        # Weights fall to zero at the last neighbour, so rounding that swaps two changes nothing.
-        found = []
-        for edge in (values[min(len(values) - 1, _NEIGHBOURS // 4)], values[-1]):
-            weights = (values - edge).clamp(min=0) + 1e-3 * (values >= values[0] - 1e-4)
-            totals: dict[str, float] = defaultdict(float)
-            for reply, weight in zip(
-                self.tensors["reply"][places].tolist(), (weights / weights.sum()).tolist(), strict=True
-            ):
-                if reply >= 0:
-                    totals[self._texts[reply]] += weight
-            found.append(dict(totals))
-        return Neighbours(*found)
+        replies = [self._texts[reply] if reply >= 0 else "" for reply in self.tensors["reply"][places].tolist()]
+        near, wide = (_weighted(replies, values, nearest) for nearest in (_NEAR, _NEIGHBOURS))
+        values, places = closeness[: len(self._written)].topk(min(_NEAR, len(self._written)))
+        return Neighbours(near, wide, _weighted([self._written[place] for place in places.tolist()], values, _NEAR))
 
-    @cached_property
-    def _next_tokens(self) -> dict[Ids, list[tuple[int, float]]]:
-        """The chance that greedy decoding takes each token: sharper than the logs, and surer with a longer match."""
-        seen: dict[Ids, list[tuple[int, int]]] = defaultdict(list)
-        for *context, token, length, number in self.tensors["runs"].tolist():
-            seen[tuple(context[_ORDER - length :])].append((token, number**2))
-        return {
-            context: [(token, (0.5 + 0.1 * len(context)) * n / sum(n for _, n in found)) for token, n in found[:4]]
-            for context, found in seen.items()
-        }
 
-    def _likely(self, path: Ids, expected: dict[Ids, float]) -> dict[int, float]:
-        padded = (_START, *path)
-        contexts = (padded[-length:] for length in range(_ORDER, 0, -1))
-        chances = dict(next(filter(None, map(self._next_tokens.get, contexts)), ()))
-        following = Counter[int]()
-        for reply, weight in expected.items():
-            if reply[: len(path)] == path and len(reply) > len(path):
-                following[reply[len(path)]] += weight**2  # type: ignore[assignment]
-        if not (total := following.total()):
-            return chances
-        return {
-            token: 0.3 * chances.get(token, 0) + 0.65 * following[token] / total for token in {*chances, *following}
-        }
-
-    def drafts(self, path: Ids, expected: dict[Ids, float], least: float, limit: int, end: int) -> list[Ids]:
-        """Continuations of `path` that greedy decoding reaches with a chance of at least `least`, likeliest first."""
-        found: list[Ids] = []
-        order = count()
-        frontier = [(-1.0, next(order), path)]
-        while frontier and len(found) <= _MOST_DRAFTS:
-            chance, _, node = heapq.heappop(frontier)
-            found.append(node)
-            for token, share in self._likely(node, expected).items() if len(node) + 1 < limit else ():
-                if token != end and -chance * share >= least:
-                    heapq.heappush(frontier, (chance * share, next(order), (*node, token)))
-        return found[1:]
+def _weighted(replies: Sequence[T], closeness: Tensor, nearest: int) -> dict[T, float]:
+    """Weights fall to zero at the last neighbour, so rounding that swaps two changes nothing."""
+    if not replies:
+        return {}
+    edge = closeness[min(len(closeness) - 1, nearest)]
+    weights = (closeness - edge).clamp(min=0) + 1e-3 * (closeness >= closeness[0] - 1e-4)
+    totals: dict[T, float] = defaultdict(float)
+    for reply, weight in zip(replies, (weights / weights.sum()).tolist(), strict=True):
+        if reply:
+            totals[reply] += weight
+    return dict(totals)
 
 
 def _states(model: LanguageModel, dialogues: Sequence[Dialogue]) -> Tensor:
@@ -158,20 +135,8 @@ def _nearest_recurring(texts: list[str], recurring: list[str]) -> Tensor:
     return torch.from_numpy(np.concatenate(found))
 
 
-def _runs(replies: Iterable[Iterable[Ids]]) -> Tensor:
-    """A row for each recurring run: its context padded on the left, the next token, the context's length, the count."""
-    counts = Counter[Ids]()
-    for dialogue in replies:
-        padded = [(_START, *reply) for reply in dialogue]
-        counts.update(
-            {r[max(0, i - n) : i + 1] for r in padded for i in range(1, len(r)) for n in range(1, _ORDER + 1)}
-        )
-    common = sorted((-number, run) for run, number in counts.items() if number >= LEAST_DIALOGUES)
-    rows = [[0] * (_ORDER + 1 - len(run)) + [*run, len(run) - 1, -number] for number, run in common]
-    return torch.tensor(rows, dtype=torch.int32).view(-1, _ORDER + 3)
-
-
-def build_bank(model: LanguageModel, dialogues: Sequence[Dialogue]) -> Bank:
+def build_bank(model: LanguageModel, dialogues: Sequence[Dialogue], written: Sequence[Sequence[Ids]]) -> Bank:
+    """`written` has the model's greedy replies in the first few dialogues. They foretell it better than the agents'."""
     texts = [[dialogue.messages[turn].content for turn in dialogue.agent_turns] for dialogue in dialogues]
     length = model.renderer.markup.max_new_tokens
     fitting = ((t, n) for t, n in recurring_replies(dialogues).items() if len(model.renderer.reply(t)) <= length)
@@ -183,6 +148,7 @@ def build_bank(model: LanguageModel, dialogues: Sequence[Dialogue]) -> Bank:
         "centre": centre,
         "spread": spread,
         "reply": _nearest_recurring([text for own in texts for text in own], list(replies)),
-        "runs": _runs([model.renderer.reply(text)[:length] for text in own] for own in texts),
+        "runs": recurring_runs(written, [[model.renderer.reply(text)[:length] for text in own] for own in texts]),
+        "written": padded(recurring_openings(written), torch.device("cpu")).int(),
     }
     return Bank(replies, tensors, drafted_guard(dialogues))

@@ -19,6 +19,8 @@ from offrl.suggestion.wording import plainly
 
 _FORKS = 3
 _RETRIEVED = 6
+_LOGGED = 0.1
+"""As a draft, what an agent wrote counts this much against what the model did."""
 AT_ONCE = 16
 """Requests in one pass."""
 
@@ -72,11 +74,11 @@ class Pools:
         prompt = renderer.prompt(renderer.contexts(messages)[-1])[max(limit, self._longest) - renderer.positions :]
         branches = self.cache.open(conversation, prompt)
         yield Visit(branches, [])
-        near = bank.neighbours(branches.hidden[()][0]) if bank else Neighbours({}, {})
-        expected = {renderer.reply(text): weight for text, weight in near.wide.items()}
+        near = bank.neighbours(branches.hidden[()][0]) if bank else Neighbours({}, {}, {})
+        expected = {renderer.reply(text): _LOGGED * weight for text, weight in near.wide.items()} | near.written
 
         def drafts(path: Any, least: float, most: int) -> list[Any]:
-            return bank.drafts(path, expected, least, most, renderer.end) if bank else []
+            return bank.drafter.drafts(path, expected, least, most, renderer.end) if bank else []
 
         search = Searches(branches, self._spellings, drafts, renderer.end, limit)
         check = self._guard.checker([*(message.content for message in messages), typed])

@@ -12,7 +12,7 @@ from offrl.generation.branches import Branches, Search, Visit, together
 from offrl.tokens.markup import Renderer
 from offrl.tokens.tree import Ids
 
-_NODE_COST = 0.04
+_NODE_COST = 0.07
 """Of one more node, as a share of a pass. A draft is worth checking if it is likelier than that to save a pass."""
 _LOOKAHEAD = 4
 _IMPLAUSIBLE = 3.0
