@@ -24,16 +24,16 @@ from offrl.storage.folder import Folder
 from tests.support import tiny
 
 _SHORT = {"train": 24, "generate": 16}
-_LONG = {"train": 400, "generate": 96}
+_LONG = {"train": 160, "generate": 80}
 """Dialogues. Enough that start-up is under a fifth of a two-worker run."""
 _USUAL = 250
 
 
 class _Stamped(ShardWorker):
     def __call__(self, tasks: Any) -> Any:
-        began = time.time()
-        super().__call__(tasks)
-        return began
+        """When its work began, once the model was loaded."""
+        (done,) = super().__call__(tasks)
+        return time.time() - done.seconds
 
 
 def _stage(kind: str, job: dict[str, Any], model: str) -> dict[str, float]:
@@ -53,13 +53,15 @@ def _stage(kind: str, job: dict[str, Any], model: str) -> dict[str, float]:
         return {"seconds": seconds, "start-up": time.time() - began - seconds}
 
 
-def _trial(inputs: Inputs, kind: str, dialogues: int, threads: int | None, **compute: Any) -> dict[str, float]:
+def _trial(
+    inputs: Inputs, kind: str, dialogues: int, threads: int | None, batch: int, **compute: Any
+) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out:
         job = {
             "out": out,
             "data": inputs.data | {"limit": {"train": dialogues, "dev": 2, "test": 1}, "shard_size": 4},
             "model": str(inputs.model),
-            "base": {"epochs": 1, "batch": 8},
+            "base": {"epochs": 1, "batch": batch},
             "methods": {},
             "compute": compute,
         }
@@ -73,13 +75,13 @@ def under_ray(inputs: Inputs, repeats: int) -> dict[str, Any]:
     for kind, runners in found.items():
         for index in range(repeats):
             for runner in list(runners)[:: -1 if index % 2 else 1]:
-                runners[runner].append(_trial(inputs, kind, _SHORT[kind], None, runner=runner, actors=1))
+                runners[runner].append(_trial(inputs, kind, _SHORT[kind], None, 8, runner=runner, actors=1))
     return found
 
 
 def two_workers(inputs: Inputs) -> dict[str, Any]:
     return {
-        kind: [_trial(inputs, kind, size, 1, runner="ray", workers=count, actors=count) for count in (1, 2)]
+        kind: [_trial(inputs, kind, size, 1, 16, runner="ray", workers=count, actors=count) for count in (1, 2)]
         for kind, size in _LONG.items()
     }
 

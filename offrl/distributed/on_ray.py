@@ -104,7 +104,7 @@ class _Actor:
 def _train_worker(config: dict[str, Any]) -> None:
     _enter(config["role"], config["mailbox"])
     check_collective(bool(config["role"].gpus))
-    config["work"]()
+    ray.get(config["work"])()
 
 
 class OnRay:
@@ -145,7 +145,8 @@ class OnRay:
         resources = {"CPU": role.cpus, **({"GPU": role.gpus} if role.gpus else {})}
         trainer = TorchTrainer(
             _train_worker,
-            train_loop_config={"role": role, "mailbox": self._mailbox, "work": work},
+            # By reference, or Train's controller would import transformers to read it.
+            train_loop_config={"role": role, "mailbox": self._mailbox, "work": ray.put(work)},
             torch_config=BoundTorchConfig(backend="nccl" if role.gpus else "gloo", timeout_s=_COLLECTIVE_SECONDS),
             scaling_config=ScalingConfig(
                 num_workers=role.workers,

@@ -42,6 +42,8 @@ class DeepSpeedBackend:
             )
             config["zero_force_ds_cpu_optimizer"] = False  # torch's fused AdamW runs there too, with no compiling
         self._engine = deepspeed.initialize(model=network, optimizer=settings.optimiser(network), config=config)[0]
+        if not stage and self._workers == 1 and hardware.dtype == torch.float32:
+            self._engine.enable_backward_allreduce = False  # it would copy every gradient out and back
         for name, buffer in buffers.items():  # rotary frequencies must stay in fp32
             network.get_buffer(name).data = buffer
 
