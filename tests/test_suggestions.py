@@ -229,6 +229,13 @@ def test_drafts_keep_only_what_recurs_and_prefer_the_models_own_replies():
     assert drafter.drafts((1, 5), {}, 0.01, 9, 0) == [(1, 5, 6)]
 
 
+def test_wrong_guesses_change_no_reply(folder):
+    (replies, renderer), model = greedy_replies(folder), offrl.load(folder, facts="keep")
+    drafter = model._pools._bank.drafter
+    drafter.tokens = drafter.tokens[::3]
+    assert [texts(model.suggest(plain(chat), 1)) for chat in CHATS] == [[renderer.decode(r).strip()] for r in replies]
+
+
 def test_passes_come_in_few_sizes(folder):
     """A kernel is compiled and kept for each size."""
     model, sizes = offrl.load(folder), set()

@@ -59,7 +59,7 @@ def _trial(
     with tempfile.TemporaryDirectory() as out:
         job = {
             "out": out,
-            "data": inputs.data | {"limit": {"train": dialogues, "dev": 2, "test": 1}, "shard_size": 4},
+            "data": inputs.data | {"limit": {"train": dialogues, "dev": 2, "test": 1}, "shard_size": 8},
             "model": str(inputs.model),
             "base": {"epochs": 1, "batch": batch},
             "methods": {},

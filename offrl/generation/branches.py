@@ -96,6 +96,8 @@ class Visit:
     paths: list[Ids]
     """With none, the prompt is only read."""
     searches: int = 1
+    unscored: Sequence[Ids] = ()
+    """Paths of which only the hidden state is wanted."""
 
 
 Search = Generator[Visit, Tensor, T]
@@ -115,7 +117,8 @@ def together(searches: Sequence[Search[Any]]) -> Search[list[Any]]:
         if not visits:
             return results
         asked = list(visits.values())
-        rows = yield Visit(asked[0].branches, [p for v in asked for p in v.paths], sum(v.searches for v in asked))
+        paths, unscored = [p for v in asked for p in v.paths], [p for v in asked for p in v.unscored]
+        rows = yield Visit(asked[0].branches, paths, sum(v.searches for v in asked), unscored)
         replies = dict(zip(visits, rows.split_with_sizes([len(visit.paths) for visit in asked]), strict=True))
 
 
@@ -186,7 +189,8 @@ class Engine:
             self._resume(search, own, result)
 
     def _on_trees(self, visits: list[Visit]) -> Tensor:
-        if grown := [growth for visit in visits if (growth := visit.branches.grow(visit.paths)).tokens]:
+        growths = (visit.branches.grow([*visit.paths, *visit.unscored]) for visit in visits)
+        if grown := [growth for growth in growths if growth.tokens]:
             sizes = [len(growth.tokens) for growth in grown]
             tokens, positions = (
                 _filled(torch.tensor([v for growth in grown for v in getattr(growth, name)], device=self._device))

@@ -1,5 +1,6 @@
 """A model folder made ready to decode with: its policy, and the critic that guides it if it has one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,6 +46,15 @@ class DecodingModel:
     def trunks(self) -> list[LanguageModel]:
         """The policy, then any critic."""
         return [self.policy, *([self.critic.model] if self.critic else [])]
+
+    def best_among(self, tokens: Tensor) -> Callable[[list[Tensor]], list[int]] | None:
+        """From hidden states [trunks, D] to the likeliest of `tokens`. None unless those rows of the layer suffice."""
+        if self.policy.flat or self.critic:
+            return None
+        tokens = tokens.to(self.banned.device)
+        tokens = tokens[~torch.isin(tokens, self.banned)]
+        weight = self.network.output.weight.detach()[tokens]
+        return lambda states: tokens[(torch.stack(states)[:, 0] @ weight.T).argmax(1)].tolist()
 
     def guided(self, logits: Tensor, last_hidden: Tensor) -> Tensor:
         """With a critic, log π + η(Q − V), less the terms that are the same for every token."""

@@ -47,6 +47,8 @@ def recurring_openings(replies: Sequence[Sequence[Ids]]) -> list[Ids]:
 
 class Drafter:
     def __init__(self, runs: Tensor) -> None:
+        self.tokens = runs[:, _ORDER].unique().long()
+        """Those that recur in replies."""
         seen: dict[Ids, list[tuple[int, int]]] = defaultdict(list)
         for *context, token, length, number in runs.tolist():
             seen[tuple(context[_ORDER - length :])].append((token, number**2))

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from offrl.corpus.dialogue import Candidate, Example, Message
 from offrl.errors import UserError
 from offrl.generation.branches import ConversationCache, Engine, Search, Visit, together
@@ -37,7 +39,7 @@ class Rules:
 
 class Pools:
     def __init__(self, path: Path, bank: Path | None, hardware: Hardware, rules: Rules, cache_bytes: int) -> None:
-        model = DecodingModel.load(path, hardware)
+        self._model = model = DecodingModel.load(path, hardware)
         self.engine, self.cache, self._renderer = Engine(model), ConversationCache(cache_bytes), model.policy.renderer
         self._bank, self._rules, self._blocked = Bank.load(bank) if bank else None, rules, phrases(rules.block)
         guard = self._bank.guard if self._bank else Guard()
@@ -80,7 +82,10 @@ class Pools:
         def drafts(path: Any, least: float, most: int) -> list[Any]:
             return bank.drafter.drafts(path, expected, least, most, renderer.end) if bank else []
 
-        search = Searches(branches, self._spellings, drafts, renderer.end, limit)
+        # A reply seldom holds a token that is neither common in the logs nor in its own chat.
+        likely = torch.tensor([*{*prompt, renderer.end}])
+        guess = self._model.best_among(torch.cat([bank.drafter.tokens, likely])) if bank else None
+        search = Searches(branches, self._spellings, drafts, renderer.end, limit, guess)
         check = self._guard.checker([*(message.content for message in messages), typed])
 
         def shown(replies: Iterable[tuple[str, Reply]], first: bool = False) -> list[Candidate]:

@@ -8,15 +8,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, takewhile
 
+from torch import Tensor
+
 from offrl.generation.branches import Branches, Search, Visit, together
 from offrl.tokens.markup import Renderer
 from offrl.tokens.tree import Ids
 
-_NODE_COST = 0.07
+_NODE_COST = 0.08
 """Of one more node, as a share of a pass. A draft is worth checking if it is likelier than that to save a pass."""
 _LOOKAHEAD = 4
 _IMPLAUSIBLE = 3.0
 Drafts = Callable[[Ids, float, int], list[Ids]]
+Guess = Callable[[list[Tensor]], list[int]]
+"""From hidden states to the likely next tokens, without the whole output layer."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,7 @@ class Searches:
     drafts: Drafts
     end: int
     limit: int
+    guess: Guess | None
 
     def _choices(self, reply: Reply, count: int) -> Search[list[Reply]]:
         (row,) = yield Visit(self.branches, [reply.tokens])
@@ -87,13 +92,31 @@ class Searches:
             (reply,) = choices
         return reply
 
+    def _is_open(self, path: Ids) -> bool:
+        return path[-1:] != (self.end,) and len(path) < self.limit
+
+    def _drafted(self, path: Ids) -> list[Ids]:
+        return [path, *self.drafts(path, _NODE_COST * self.branches.crowd, self.limit)]
+
+    def _guessed(self, path: Ids, guess: Guess) -> Search[list[Ids]]:
+        """Every step of what is probably the greedy reply. The output layer, half of a small model, then runs once."""
+        steps = []
+        while self._is_open(path):
+            yield Visit(self.branches, [], unscored=(paths := self._drafted(path)))
+            best = dict(zip(paths, guess([self.branches.hidden[each] for each in paths]), strict=True))
+            while path in best:
+                steps.append(path)
+                path = (*path, best[path])
+        return steps
+
     def greedy(self, start: Reply) -> Search[Reply | None]:
-        """Drafts are checked in the same pass as the next token, so they change how soon it ends and nothing else."""
+        """Drafts and guesses are checked against the whole vocabulary, so they change only how soon it ends."""
         if (reply := (yield from self._spelt(start))) is None:
             return None
         path, logprob = reply.tokens, reply.logprob
-        while path[-1:] != (self.end,) and len(path) < self.limit:
-            paths = [path, *self.drafts(path, _NODE_COST * self.branches.crowd, self.limit)]
+        guessed = (yield from self._guessed(path, self.guess)) if self.guess else []
+        while self._is_open(path):
+            paths, guessed = guessed or self._drafted(path), []
             values, tokens = (yield Visit(self.branches, paths)).max(1)
             best = dict(zip(paths, zip(values.tolist(), tokens.tolist(), strict=True), strict=True))
             while path in best:
