@@ -129,6 +129,13 @@ def test_other_families_train_and_suggest(toy_job, tiny_model, tmp_path, family,
     assert [toy.first_reply(tmp_path / "models" / label) for label in ("tf", "mrt")] == [toy.USUAL, toy.GOOD]
 
 
+def test_marked_history_is_refused_before_any_training(toy_job, tiny_model, tmp_path):
+    methods = {"dt": {"mark_history": True}}
+    with pytest.raises(offrl.UserError, match="mark_history needs"):
+        offrl.run(toy_job(tmp_path, model=str(tiny_model("llama", template="plain")), methods=methods))
+    assert not (tmp_path / "stages").exists()
+
+
 def test_base_none_is_the_model_as_it_is(toy_job, tiny_model, tmp_path):
     source = tiny_model("llama", template="plain")
     offrl.run(toy_job(tmp_path, model=str(source), base="none"))

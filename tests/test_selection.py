@@ -146,7 +146,10 @@ def test_other_encoders_train_with_attention_over_windows(selection_job, tiny_cr
     assert results["cost"]["hierarchical"]["tokens"] > 30
 
 
-def test_a_length_that_the_encoder_cannot_read_is_refused(selection_job, tmp_path):
+def test_a_length_that_the_encoder_cannot_read_is_refused(selection_job, toy_job, tmp_path):
+    with pytest.raises(offrl.UserError, match="reads at most 66 tokens"):
+        offrl.run(toy_job(tmp_path, selector={"model": selection_job["model"]}))
+    assert not (tmp_path / "stages").exists()
     with pytest.raises(offrl.UserError, match="reads at most 66 tokens"):
         offrl.run(selection_job | {"out": str(tmp_path), "length": 512})
 

@@ -244,4 +244,4 @@ def test_passes_come_in_few_sizes(folder):
     for words in range(40):
         model.suggest([{"role": "user", "content": f"{words} " + "a " * words}], 1)
     assert len(sizes) > 5
-    assert all(size < 4 or size % 4 == 0 for size in sizes)
+    assert all(size < 4 or size % (2 if size < 32 else 8) == 0 for size in sizes)

@@ -16,7 +16,7 @@ from benchmarks.speed.contests import CONTESTS, hold
 from benchmarks.speed.workload import Inputs
 from offrl.models.hardware import Hardware, tune_process
 
-PARTS = [*CONTESTS, "loss", "clicks", "ray", "workers", "size"]
+PARTS = [*CONTESTS, "loss", "clicks", "ray", "spare", "workers", "size"]
 
 
 def main() -> None:
@@ -39,6 +39,7 @@ def main() -> None:
         "loss": partial(quality.losses, inputs, precision),
         "clicks": partial(quality.clicks, inputs, precision),
         "ray": partial(scaling.under_ray, inputs, given.repeats),
+        "spare": partial(scaling.under_ray, inputs, given.repeats, spare_core=True),
         "workers": partial(scaling.two_workers, inputs),
         "size": scaling.ten_times,
     }

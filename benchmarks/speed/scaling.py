@@ -70,12 +70,14 @@ def _trial(
         return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
 
 
-def under_ray(inputs: Inputs, repeats: int) -> dict[str, Any]:
+def under_ray(inputs: Inputs, repeats: int, spare_core: bool = False) -> dict[str, Any]:
+    """With `spare_core`, both sides leave one core free, which Ray's own processes can then use."""
+    threads = max(1, len(os.sched_getaffinity(0)) - 1) if spare_core else None
     found: dict[str, Any] = {kind: {"in-process": [], "ray": []} for kind in _SHORT}
     for kind, runners in found.items():
         for index in range(repeats):
             for runner in list(runners)[:: -1 if index % 2 else 1]:
-                runners[runner].append(_trial(inputs, kind, _SHORT[kind], None, 8, runner=runner, actors=1))
+                runners[runner].append(_trial(inputs, kind, _SHORT[kind], threads, 8, runner=runner, actors=1))
     return found
 
 

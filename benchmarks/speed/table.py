@@ -56,7 +56,8 @@ def _contests(found: dict[str, Any]) -> list[dict]:
 
 def _scaling(found: dict[str, Any]) -> list[dict]:
     rows = []
-    for kind, runs in found.get("ray", {}).items():
+    spare = {f"{kind}, with a core to spare,": runs for kind, runs in found.get("spare", {}).items()}
+    for kind, runs in (found.get("ray", {}) | spare).items():
         ratios = [a["seconds"] / b["seconds"] for a, b in zip(runs["ray"], runs["in-process"], strict=True)]
         start = ", ".join(
             f"{geometric_mean(run['start-up'] for run in each):.0f} s {name}" for name, each in runs.items()

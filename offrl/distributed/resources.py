@@ -145,7 +145,8 @@ def plan_resources(compute: Compute, supply: Supply, regenerates: bool = False) 
         loop = _loop_on_gpus(compute, workers, gpus, max(1, role(1).threads // 3))
     else:
         loop = role(workers, True), role(actors, True), role(actors, True)
-    zero = (3 if compute.offload else 2 if workers > 1 else 0) if compute.zero is None else compute.zero
+    # ZeRO-2 exchanges gradients after every pack, which processors cannot overlap with their arithmetic.
+    zero = (3 if compute.offload else 2 if workers > 1 and gpus else 0) if compute.zero is None else compute.zero
     if compute.offload and not zero:
         raise UserError("compute.offload needs a ZeRO stage of 1 or more. Leave compute.zero out, for 3.")
     overlapped = _overlapped(compute, supply, gpus, role(1).threads, regenerates)

@@ -34,7 +34,7 @@ def _filled(rows: Tensor) -> Tensor:
 
     oneDNN compiles and keeps a kernel for each count. With every count, a server would compile for ever, and grow.
     """
-    step = max(1 if len(rows) <= 4 else 4, 1 << max(0, len(rows).bit_length() - 3))
+    step = 1 if len(rows) <= 4 else 2 if len(rows) <= 32 else 1 << (len(rows).bit_length() - 3)
     return torch.cat([rows, rows.new_zeros(-len(rows) % step, *rows.shape[1:])])
 
 

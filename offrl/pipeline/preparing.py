@@ -23,6 +23,7 @@ from offrl.pipeline.planning import Planner
 from offrl.pipeline.selecting import plan_selection
 from offrl.pipeline.session import Session, check_apart
 from offrl.pipeline.stages import Stages, identity_of
+from offrl.pipeline.suiting import check_models_suit
 from offrl.pipeline.work import cleaning_of, rule_of
 from offrl.rewards.bleurt import Bleurt
 from offrl.storage.folder import Folder
@@ -62,6 +63,8 @@ class Prepared:
         require_training_extra()
         for key, name in self.plan.sources.items():
             require_model(name, key)
+        if isinstance(self.job, Job):
+            check_models_suit(self.job)
         if isinstance(self.plan, Plan) and not all(work.finished() for work in self.plan.evaluated.values()):
             for judge in (judge for judge in self.plan.metrics if isinstance(judge, Perplexity | Bleurt)):
                 try:

@@ -17,6 +17,7 @@ _FIXED = {"strftime_now": date(2025, 1, 1).strftime, "enable_thinking": False}
 """A prompt must not change with the day, and a suggestion has no time to think."""
 _BREAK = "\U000f0000"
 """Hides a special token's spelling in a user's text until the template has been applied."""
+NO_HISTORY_MARKS = "mark_history needs offrl's own markers. Leave it out, or set context.template=false."
 _LONGEST_TOKEN = 32
 Turn = tuple[str, str]
 
@@ -24,7 +25,7 @@ Turn = tuple[str, str]
 class ChatRenderer(Renderer):
     def _reply_edges(self, tokenizer: Any) -> tuple[Ids, int]:
         if self.markup.mark_history:
-            raise UserError("mark_history needs offrl's own markers. Leave it out, or set context.template=false.")
+            raise UserError(NO_HISTORY_MARKS)
         self._tokenizer, self._whole = tokenizer, plain_tokenizer(tokenizer, matches_special=True)
         spelt = sorted((str(self._text.id_to_token(index)) for index in self._special), key=len, reverse=True)
         self._specials = re.compile(f"({'|'.join(map(re.escape, spelt)) or '(?!)'})")
