@@ -106,8 +106,14 @@ class Job(Experiment):
         for label, method in self.methods.items():
             if isinstance(method, TfTop) and None not in (method.threshold, method.quantile):
                 raise ValueError(f"methods.{label}: give `threshold` or `quantile`, not both.")
-            if isinstance(method, Quark) and not self.candidates.but(method.candidates).but(method.collect).count:
-                raise ValueError(f"methods.{label}: with no candidates, Quark needs a `collect.count`.")
+            if isinstance(method, Quark):
+                collect = self.candidates.but(method.candidates).but(method.collect)
+                if not collect.count:
+                    raise ValueError(f"methods.{label}: with no candidates, Quark needs a `collect.count`.")
+                if collect.search == "logs":
+                    raise ValueError(
+                        f"methods.{label}: Quark adds its own replies, so `collect.search` is beam or sample."
+                    )
         lists = {"evaluate.rankers": self.evaluate.rankers, "suggest.models": self.suggest.models}
         for key, listed in (lists | {"tracker.models": self.tracker and self.tracker.models}).items():
             labels = [BASE, *self.methods, *([SELECTOR] if self.selector and key == "evaluate.rankers" else [])]
@@ -169,6 +175,8 @@ class Regeneration(Section):
     def _answers_every_turn(self) -> "Regeneration":
         if not self.candidates.count or self.candidates.share < 1:
             raise ValueError("candidates: every turn gets at least one. For fewer dialogues, set data.limit.")
+        if self.candidates.search == "logs":
+            raise ValueError("candidates.search: this job writes a model's replies, so use beam or sample.")
         if self.reward.kind.keys() - {"bertclick", "bertscore"}:
             raise ValueError("reward.kind: a dataset holds BERTScore. Name your reward in the job that trains on it.")
         return self

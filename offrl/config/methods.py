@@ -13,7 +13,7 @@ class Drawing(Section):
     """How a method's own candidates differ from the job's."""
 
     count: Annotated[int, Field(ge=0, le=256, strict=True)] | None = None
-    search: Literal["beam", "sample"] | None = None
+    search: Literal["beam", "sample", "logs"] | None = None
     temperature: Positive | None = None
 
 

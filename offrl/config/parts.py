@@ -21,7 +21,7 @@ class Context(Section):
 
 class Candidates(Section):
     count: Annotated[int, Field(ge=0, le=256, strict=True)] = 5
-    search: Literal["beam", "sample"] = "beam"
+    search: Literal["beam", "sample", "logs"] = "beam"
     temperature: Positive = 1.0
     share: Share = 1.0
 

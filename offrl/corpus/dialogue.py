@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -143,6 +143,10 @@ class Example:
 
     def with_logged(self) -> "Example":
         return Example(self.dialogue, (*self.candidates, *self.dialogue.logged))
+
+    def with_gold_scored(self) -> "Example":
+        found = (replace(c, bertscore=1.0) if c.rank == GOLD else c for c in self.candidates)
+        return Example(self.dialogue, tuple(found))
 
     def generated(self) -> list[list[Candidate]]:
         """Each turn's candidates, without the gold reply."""

@@ -25,7 +25,7 @@ from offrl.storage.stage import MANIFEST, POINTER
 log = logging.getLogger(__name__)
 _STEPS = (
     (steps.Generate,),
-    (steps.Propose, steps.Recall, steps.Retrieve, Distract),
+    (steps.Propose, steps.Recall, steps.Gather, steps.Retrieve, Distract),
     (steps.Score,),
     (steps.Settle,),
     (steps.Call,),

@@ -12,6 +12,7 @@ from offrl.generation.decoding import Decoding
 from offrl.pipeline.stages import Stages
 from offrl.pipeline.steps import (
     Call,
+    Gather,
     Generate,
     Measure,
     Recall,
@@ -73,6 +74,8 @@ class Plan(Stages):
 
     def candidates(self, name: str, wanted: Candidates, clicks: bool = False) -> ShardWork:
         """With their reward, or with `clicks` only their BERTScore."""
+        if wanted.search == "logs":
+            return self._gathered(name, wanted.count, clicks)
         title = f"{wanted.count} {wanted.search}s a turn for {name}"
         if dataset := StoredCandidates.at(self.job.data.path) if self.job.data.path else None:
             return self._recalled(name, wanted, dataset.manifest(), clicks)
@@ -93,7 +96,16 @@ class Plan(Stages):
         needed = clicks or rule_of(job).needs_encoder
         if not needed or not same or cleaning_of(job):
             return self.scored(title, work, needed, not clicks)
-        settle = Settle(self.encoder, job.reward.threshold)
-        return self.scored(
-            title, self.shards(title, settle, [settle.threshold, self.versions["encoder"]], work), False, not clicks
-        )
+        return self._settled(title, work, clicks)
+
+    def _gathered(self, name: str, count: int, clicks: bool) -> ShardWork:
+        title, train = f"{count} stock replies a turn for {name}", self.samples["train"]
+        step = Gather(self.encoder, tuple(self.stored(train)), self.job.reward.threshold, count)
+        identity = [self.versions["encoder"], train.key, step.threshold, count]
+        return self._settled(title, self.shards(title, step, identity, self.stored(self.samples[name])), clicks)
+
+    def _settled(self, title: str, work: ShardWork, clicks: bool) -> ShardWork:
+        """For candidates that come with their BERTScore."""
+        settle = Settle(self.encoder, self.job.reward.threshold)
+        settled = self.shards(title, settle, [settle.threshold, self.versions["encoder"]], work)
+        return self.scored(title, settled, False, not clicks)

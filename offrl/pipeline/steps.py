@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from offrl.corpus.dialogue import GOLD, STORED, Candidate, Example
+from offrl.corpus.dialogue import STORED, Candidate, Example
 from offrl.corpus.shards import Shard
 from offrl.errors import Unavailable, UserError
 from offrl.generation.decoding import Decoding, Engine
@@ -78,8 +78,25 @@ class Recall(Step):
             found = example.dialogue.messages[turn].extra[STORED][: self.count]
             return [Candidate(turn, rank, **fields) for rank, fields in enumerate(found)]
 
-        found = example.dialogue.answered(stored).candidates
-        return Example(example.dialogue, tuple(replace(c, bertscore=1.0) if c.rank == GOLD else c for c in found))
+        return example.dialogue.answered(stored).with_gold_scored()
+
+
+@dataclass(frozen=True)
+class Gather(Step):
+    """Candidates from the stock replies of the training dialogues, already scored."""
+
+    encoder: "Encoder"
+    train: tuple[Shard, ...]
+    threshold: float
+    count: int
+
+    def open(self, hardware: "Hardware", engine: Engine, stack: ExitStack) -> Transform:
+        from offrl.rewards.scoring import Scorer
+        from offrl.rewards.stock import Stock, sampled_replies
+
+        scorer = Scorer(self.encoder, hardware)
+        stock = Stock(scorer.fast, sampled_replies(self.train), self.threshold)
+        return partial(stock.offer, count=self.count, rough=scorer.rough)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """BERTScore (Zhang et al. 2020): baseline-rescaled F1, without IDF."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +20,7 @@ from offrl.rewards.encoders import Encoder
 _MAX_TOKENS = 512
 _CPU_BATCH_TOKENS = 768
 """Small, so that a batch's texts are of nearly one length."""
+_BLOCK_TOKENS = 1024
 _CPU_CACHE_BYTES = 500 << 20
 _CACHED_TEXTS = 30_000
 """With a small encoder, an entry's bookkeeping outweighs its vectors."""
@@ -34,9 +35,9 @@ class Embedded:
 
 
 def greedy_f1(cosines: Tensor, counted: tuple[Tensor, Tensor]) -> Tensor:
-    """Raw F from cosines [pairs, candidate tokens, gold tokens], with padding at -1 or below."""
+    """Raw F from cosines [..., candidate tokens, gold tokens], with padding at -1 or below."""
     precision, recall = (
-        cosines.amax(axis).where(mask, 0).sum(1) / mask.sum(1) for axis, mask in zip((2, 1), counted, strict=True)
+        cosines.amax(axis).where(mask, 0).sum(-1) / mask.sum(-1) for axis, mask in zip((-1, -2), counted, strict=True)
     )
     return (2 * precision * recall / (precision + recall)).nan_to_num(0)
 
@@ -64,7 +65,9 @@ class BertScore:
         found = self._tokenizer([f" {text}" for text in texts], **options)
         return found["input_ids"], found["special_tokens_mask"]
 
-    def _embed(self, texts: list[str]) -> None:
+    def _embed(self, wanted: Iterable[str]) -> None:
+        if not (texts := [text for text in wanted if text not in self._cache]):
+            return
         ids, added = self.tokenise(texts)
 
         def encode(batch: Sequence[int]) -> list[Tensor]:
@@ -86,8 +89,7 @@ class BertScore:
 
     def _raw(self, pairs: list[tuple[str, str]]) -> dict[tuple[str, str], float]:
         texts = dict.fromkeys(text for pair in pairs for text in pair)
-        if new := [text for text in texts if text not in self._cache]:
-            self._embed(new)
+        self._embed(texts)
         raw: dict[tuple[str, str], float] = {}
         lengths = [max(len(self._cache[text].counted) for text in pair) for pair in pairs]
         for batch in by_length(lengths, 4 * self._budget):
@@ -97,11 +99,35 @@ class BertScore:
             )
             cosines = (left @ right.mT).where(in_left[:, :, None] & in_right[:, None], -1)
             raw.update(zip(chosen, greedy_f1(cosines, (counted_left, counted_right)).tolist(), strict=True))
-        for text in texts:
+        self._trim(texts)
+        return raw
+
+    def _trim(self, used: Iterable[str]) -> None:
+        for text in used:
             self._cache.move_to_end(text)
         while self._room < 0 or len(self._cache) > _CACHED_TEXTS:
             self._room += self._cache.popitem(last=False)[1].vectors.nbytes
-        return raw
+
+    def _blocks(self, texts: Sequence[str]) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """The places of texts of like length, and those texts padded."""
+        found = by_length([len(self._cache[text].counted) for text in texts], _BLOCK_TOKENS)
+        return [(torch.tensor(places), *self._padded([texts[place] for place in places])) for places in found]
+
+    @torch.inference_mode()
+    def table(self, candidates: Sequence[str], golds: Sequence[str]) -> Tensor:
+        """[candidates, golds], for stripped texts. One product serves a whole block of pairs."""
+        texts = dict.fromkeys([*golds, *candidates])
+        self._embed(texts)
+        raw, across = torch.zeros(len(candidates), len(golds)), self._blocks(golds)
+        for rows, left, in_left, counted_left in self._blocks(candidates):
+            for columns, right, in_right, counted_right in across:
+                cosines = torch.einsum("cid,gjd->cgij", left, right)
+                cosines = cosines.where(in_left[:, None, :, None] & in_right[None, :, None], -1)
+                scores = greedy_f1(cosines, (counted_left[:, None], counted_right[None]))
+                raw[rows[:, None], columns] = scores.cpu()
+        self._trim(texts)
+        raw[[not text for text in candidates]] = raw[:, [not text for text in golds]] = 0
+        return (raw - self._baseline) / (1 - self._baseline)
 
     @torch.inference_mode()
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> list[float]:

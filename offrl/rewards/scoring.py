@@ -31,7 +31,7 @@ def _rescored(
 
 class Scorer:
     def __init__(self, encoder: Encoder, hardware: Hardware) -> None:
-        self._encoder, self._hardware, self._rough = encoder, hardware, hardware.dtype != torch.float32
+        self._encoder, self._hardware, self.rough = encoder, hardware, hardware.dtype != torch.float32
 
     @cached_property
     def fast(self) -> BertScore:
@@ -46,7 +46,7 @@ class Scorer:
             return BertScore(replace(self._encoder, name=local_source(self._encoder.name, stack)), hardware)
 
     def score(self, examples: Sequence[Example]) -> list[Example]:
-        return _rescored(examples, lambda _: True, lambda: self.fast, self._rough)
+        return _rescored(examples, lambda _: True, lambda: self.fast, self.rough)
 
     def settle(self, examples: Sequence[Example], threshold: float) -> list[Example]:
         def in_doubt(candidate: Candidate) -> bool:
@@ -57,9 +57,7 @@ class Scorer:
     def pairs(self, pairs: Sequence[tuple[str, str]], threshold: float) -> list[float]:
         """Settled scores for (candidate, gold) texts."""
         scores = self.fast(pairs)
-        if doubtful := [
-            index for index, score in enumerate(scores) if self._rough and abs(score - threshold) < _MARGIN
-        ]:
+        if doubtful := [index for index, score in enumerate(scores) if self.rough and abs(score - threshold) < _MARGIN]:
             for index, score in zip(doubtful, self._exact([pairs[index] for index in doubtful]), strict=True):
                 scores[index] = score
         return scores

@@ -1,0 +1,72 @@
+"""Candidates from the logs: the stock replies that could have stood for what an agent wrote.
+
+Agents say one thing in many ways, so greedy decoding finds the likeliest wording and not the likeliest meaning.
+Training on one stock reply for all those ways gathers their probability in the wording that most of them would click.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from offrl.corpus.dialogue import Candidate, Example
+from offrl.corpus.shards import Shard, examples_of
+from offrl.errors import UserError
+from offrl.rewards.bertscore import BertScore
+from offrl.rewards.contradiction import contradiction
+
+_SAMPLED = 3000
+"""Replies that are compared with one another. The work grows with its square."""
+
+
+def _golds(example: Example) -> list[str]:
+    return [example.dialogue.messages[turn].content.strip() for turn in example.dialogue.agent_turns]
+
+
+def sampled_replies(shards: Sequence[Shard]) -> list[tuple[int, str]]:
+    """Evenly through the logs, each with its dialogue's number. Whole dialogues keep every part of a chat in it."""
+    stride = -(-sum(len(_golds(example)) for example in examples_of(shards)) // _SAMPLED)
+    chosen = islice(examples_of(shards), 0, None, max(1, stride))
+    return list(islice(((n, text) for n, example in enumerate(chosen) for text in _golds(example) if text), _SAMPLED))
+
+
+class Stock:
+    """The replies that would be strict clicks in more than one dialogue, by the number of turns that they serve."""
+
+    def __init__(self, metric: BertScore, replies: Iterable[tuple[int, str]], threshold: float) -> None:
+        said: dict[str, list[int]] = {}
+        for dialogue, text in replies:
+            said.setdefault(text, []).append(dialogue)
+        texts, served = list(said), {}
+        for text, scores in zip(texts, metric.table(texts, texts), strict=True):
+            golds = (texts[index] for index in (scores > threshold).nonzero()[:, 0].tolist())
+            served[text] = [dialogue for gold in golds if not contradiction(text, gold) for dialogue in said[gold]]
+        self.replies = sorted((t for t in texts if len(set(served[t])) > 1), key=lambda text: -len(served[text]))
+        if not self.replies:
+            raise UserError(
+                "candidates.search: no reply in the logs would be a click in another dialogue. "
+                "Raise candidates.share, or use `beam`."
+            )
+        self._metric, self._threshold = metric, threshold
+
+    def _best(self, gold: str, scores: Tensor, count: int) -> list[int]:
+        """Strict clicks, the most widely used first, and then the nearest misses."""
+        clicked = scores > self._threshold
+        clicks = (index for index in clicked.nonzero()[:, 0].tolist() if not contradiction(self.replies[index], gold))
+        misses = torch.argsort(scores, descending=True, stable=True)[int(clicked.sum()) :]
+        return [*islice(clicks, count), *misses[:count].tolist()][:count]
+
+    def offer(self, examples: Sequence[Example], count: int, rough: bool) -> list[Example]:
+        """With their scores, which `rough` marks as approximate."""
+        golds = [gold for example in examples for gold in _golds(example)]
+        columns = zip(golds, self._metric.table(self.replies, golds).T, strict=True)
+
+        def candidates(turn: int) -> list[Candidate]:
+            gold, scores = next(columns)
+            return [
+                Candidate(turn, rank, self.replies[index], bertscore=float(scores[index]), approximate=rough)
+                for rank, index in enumerate(self._best(gold, scores, count))
+            ]
+
+        return [example.dialogue.answered(candidates).with_gold_scored() for example in examples]
