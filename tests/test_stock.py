@@ -60,6 +60,17 @@ def test_a_contradiction_is_never_offered_and_misses_fill_the_list(metric):
     )
 
 
+@pytest.mark.parametrize("private", ["How can I help you, Crystal?", "How can I help you with 48213?"])
+def test_one_customers_facts_are_offered_to_no_other(metric, private):
+    assert metric([(private, HELP[0])])[0] > 0.4
+    assert private not in Stock(metric, enumerate([private, *HELP]), 0.4).replies
+
+
+def test_a_list_of_several_holds_a_miss(metric):
+    stock = Stock(metric, enumerate([*HELP, OTHERS[0], OTHERS[0]]), 0.6)
+    assert [candidate.bertscore > 0.6 for candidate in offered(stock, HELP[0], 3)] == [True, True, False]
+
+
 def test_what_only_one_dialogue_says_is_no_stock(metric):
     with pytest.raises(UserError, match="no reply in the logs would be a click in another dialogue"):
         Stock(metric, [(0, HELP[0]), (0, HELP[1]), (1, OTHERS[2])], 0.6)

@@ -157,9 +157,10 @@ class Planner:
         else:
             if not job.candidates.count and not plan.samples["train"].logged:
                 raise UserError("selector: candidates.count is 0, and the data holds no logged suggestions.")
+            # Stock replies are chosen by the gold reply, so they are not what a selector will meet.
+            wanted = job.candidates.but(config.Drawing(search="beam" if job.candidates.search == "logs" else None))
             train, dev = (
-                plan.candidates(name, job.candidates, True) if job.candidates.count else plan.samples[name]
-                for name in ("train", "dev")
+                plan.candidates(name, wanted, True) if wanted.count else plan.samples[name] for name in ("train", "dev")
             )
             training = SelectorTraining(**settings.identity("model", "trained", "length", "strategy"))
             strategy = Strategy(settings.length, **settings.strategy.identity())

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from offrl.corpus.dialogue import STORED, Candidate, Example
@@ -95,8 +95,10 @@ class Gather(Step):
         from offrl.rewards.stock import Stock, sampled_replies
 
         scorer = Scorer(self.encoder, hardware)
-        stock = Stock(scorer.fast, sampled_replies(self.train), self.threshold)
-        return partial(stock.offer, count=self.count, rough=scorer.rough)
+        metric = scorer.fast
+        # Made with the first shard, so that it counts in the stage's time.
+        stock = cache(lambda: Stock(metric, sampled_replies(self.train), self.threshold))
+        return lambda examples: stock().offer(examples, self.count, scorer.rough)
 
 
 @dataclass(frozen=True)

@@ -88,5 +88,11 @@ def contradiction(candidate: str, gold: str) -> str | None:
     return "polarity" if _denies(candidate) != _denies(gold) else None
 
 
+def stands_for(reply: str, gold: str) -> bool:
+    """It agrees with the gold reply, and states no number, date or name of its own."""
+    added = _numbers(reply) - _numbers(gold) or _dates(reply) - _dates(gold) or _names(reply, gold)
+    return not added and _denies(reply) == _denies(gold)
+
+
 def consistent(context: Any, candidate: str, gold: str) -> float:
     return float(contradiction(candidate, gold) is None)

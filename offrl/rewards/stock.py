@@ -14,7 +14,7 @@ from offrl.corpus.dialogue import Candidate, Example
 from offrl.corpus.shards import Shard, examples_of
 from offrl.errors import UserError
 from offrl.rewards.bertscore import BertScore
-from offrl.rewards.contradiction import contradiction
+from offrl.rewards.contradiction import stands_for
 
 _SAMPLED = 3000
 """Replies that are compared with one another. The work grows with its square."""
@@ -32,7 +32,7 @@ def sampled_replies(shards: Sequence[Shard]) -> list[tuple[int, str]]:
 
 
 class Stock:
-    """The replies that would be strict clicks in more than one dialogue, by the number of turns that they serve."""
+    """The replies that serve more than one dialogue, as a click that adds no fact, by the turns that they serve."""
 
     def __init__(self, metric: BertScore, replies: Iterable[tuple[int, str]], threshold: float) -> None:
         said: dict[str, list[int]] = {}
@@ -41,7 +41,7 @@ class Stock:
         texts, served = list(said), {}
         for text, scores in zip(texts, metric.table(texts, texts), strict=True):
             golds = (texts[index] for index in (scores > threshold).nonzero()[:, 0].tolist())
-            served[text] = [dialogue for gold in golds if not contradiction(text, gold) for dialogue in said[gold]]
+            served[text] = [dialogue for gold in golds if stands_for(text, gold) for dialogue in said[gold]]
         self.replies = sorted((t for t in texts if len(set(served[t])) > 1), key=lambda text: -len(served[text]))
         if not self.replies:
             raise UserError(
@@ -51,11 +51,11 @@ class Stock:
         self._metric, self._threshold = metric, threshold
 
     def _best(self, gold: str, scores: Tensor, count: int) -> list[int]:
-        """Strict clicks, the most widely used first, and then the nearest misses."""
+        """The replies that serve it, and then the nearest misses. DPO and DT need at least one of those."""
         clicked = scores > self._threshold
-        clicks = (index for index in clicked.nonzero()[:, 0].tolist() if not contradiction(self.replies[index], gold))
+        clicks = (index for index in clicked.nonzero()[:, 0].tolist() if stands_for(self.replies[index], gold))
         misses = torch.argsort(scores, descending=True, stable=True)[int(clicked.sum()) :]
-        return [*islice(clicks, count), *misses[:count].tolist()][:count]
+        return [*islice(clicks, max(1, count - 1)), *misses[:count].tolist()][:count]
 
     def offer(self, examples: Sequence[Example], count: int, rough: bool) -> list[Example]:
         """With their scores, which `rough` marks as approximate."""
