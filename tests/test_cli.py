@@ -47,7 +47,9 @@ def test_help_loads_nothing_heavy():
         (["run", "job.yaml", "model=./none"], "model: ./none is neither a folder"),
         (["run", "job.yaml", "out=."], "would overwrite its job.yaml"),
         (["score", "silent.jsonl"], 'line 1: expected an object with "candidate"'),
-        (["suggest", "toy", "silent.jsonl"], "not an offrl model"),
+        (["suggest", "toy", "silent.jsonl"], "not an offrl model: it has no offrl.json"),
+        (["suggest", "tftop", "silent.jsonl"], "there is no such folder"),
+        (["run", "silent.jsonl"], "`offrl init silent.jsonl` writes a job"),
     ],
 )
 def test_bad_input_is_one_message_before_ray_or_a_model_loads(tmp_path, arguments, message):

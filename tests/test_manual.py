@@ -26,7 +26,7 @@ def blocks(page, language):
 
 def commands(page):
     text = "".join(blocks(page, "sh")).replace("\\\n", " ")
-    found = (shlex.split(line.split(" > ")[0], comments=True) for line in text.splitlines())
+    found = (shlex.split(line.split(" > ")[0], comments=True) for line in text.splitlines() if "offrl" in line)
     return [words[words.index("offrl") + 1 :] for words in found if "offrl" in words[:2]]
 
 

@@ -52,7 +52,17 @@ def test_a_run_folder_holds_what_the_manual_says(toy_run):
     assert results["format"] == json.loads((toy_run / "models/dt/offrl.json").read_text())["format"] == 1
     assert list((toy_run / "tensorboard/dt").glob("events.*"))
     assert results["verdict"]["text"] in (toy_run / "report.html").read_text()
+    assert results["verdict"]["text"] in (toy_run / "models/dt/README.md").read_text()
     assert not [*toy_run.glob("stages/*/state-*"), *toy_run.glob("lease.json")]
+
+
+def test_too_few_held_out_dialogues_are_named_before_training(toy_job, tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("offrl.pipeline.preparing.log.warning", lambda text, *values: warnings.append(text % values))
+    for overrides in ([], ["data.limit={test: 4}"]):
+        with prepared(load_job(toy_job(tmp_path), overrides), ()) as ready:
+            ready.require_models()
+    assert [warning.split(".")[0] for warning in warnings] == ["The test split has 4 dialogue(s)"]
 
 
 def test_only_what_a_change_touches_runs_again(toy_copy, tmp_path):

@@ -93,7 +93,8 @@ def test_a_bad_request_is_refused_with_its_cause(server, route, body, status, me
 
 def test_another_site_cannot_use_a_browser_to_reach_a_server_without_a_token(server):
     body = json.dumps({"conversation": "c", "messages": []})
-    assert server.post("/feedback", content=body, headers={"Content-Type": "text/plain"}).status_code == 422
+    answer = server.post("/feedback", content=body, headers={"Content-Type": "text/plain"})
+    assert (answer.status_code, "Content-Type" in answer.json()["detail"]) == (422, True)
     assert server.get("/", headers={"Host": "rebound.example"}).status_code == 403
     assert set(server.get("/openapi.json").json()["paths"]) == {"/suggest", "/feedback", "/health", "/metrics"}
 
@@ -116,10 +117,10 @@ def test_a_token_is_needed_to_leave_loopback_and_is_then_checked(in_process, mon
 
 
 def test_a_full_server_says_so_rather_than_queueing(in_process, monkeypatch):
-    from offrl.generation.branches import Engine
+    from offrl.generation.branches import Stepper
 
-    client, step, go = in_process(), Engine.step, threading.Event()
-    monkeypatch.setattr(Engine, "step", lambda engine: go.wait() and step(engine))
+    client, step, go = in_process(), Stepper.step, threading.Event()
+    monkeypatch.setattr(Stepper, "step", lambda engine: go.wait() and step(engine))
     with ThreadPoolExecutor(6) as pool:
         answers = [pool.submit(client.post, "/suggest", json={"messages": []}) for _ in range(6)]
         while sum(answer.done() for answer in answers) < 4:

@@ -75,7 +75,7 @@ def convert(data: Data, options: Options = None) -> None:
     from offrl.corpus.formats.names import Reader
     from offrl.corpus.reading import describe, read_corpus
     from offrl.corpus.splits import cleaned
-    from offrl.pipeline.work import cleaning_of
+    from offrl.pipeline.settings import cleaning_of
 
     corpus = load_corpus(data, options or ())
     reader, cleaning = Reader(corpus.data), cleaning_of(corpus)

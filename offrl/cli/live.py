@@ -90,7 +90,7 @@ def draft(
     """Print a list from the logs, commonest first, for a person to check and pass to --approved or --allow."""
     from offrl.config.loading import load_corpus
     from offrl.corpus.splits import Splitter
-    from offrl.pipeline.work import cleaning_of
+    from offrl.pipeline.settings import cleaning_of
     from offrl.suggestion.facts import drafted_guard
     from offrl.suggestion.recurring import recurring_replies
 

@@ -36,4 +36,6 @@ def print_results(results: dict[str, Any]) -> None:
 
     for table in headline(results):
         print_table(table)
+    baselines = "tf is the base model, and commonest and tfidf pick a reply from the logs without one. "
+    print(f"\n{baselines * ('commonest' in results['methods'])}Brackets hold 95% intervals.")
     print(f"\n{results['verdict']['text']}")

@@ -16,6 +16,7 @@ from offrl.errors import UserError
 from offrl.redaction import redacted
 
 _LITERAL = ("out", "model", "data.path", "data.key", "data.sheet", "data.agent", "clean.region", "reward.encoder")
+_CHAT_FILES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet", ".gz")
 _TASKS: dict[str, Any] = {"train": Job, "select": Selection, "generate": Regeneration}
 S = TypeVar("S", bound=Section)
 J = TypeVar("J", bound=Job | Selection)
@@ -89,6 +90,8 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequ
         origin, given = "job", copy.deepcopy(dict(source))
     else:
         origin = os.fspath(source)
+        if Path(source).suffix.lower() in _CHAT_FILES:
+            raise UserError(f"{origin} looks like chats, not a job file. `offrl init {origin}` writes a job for them.")
         try:
             given = _parse(Path(source).read_bytes(), origin)
         except OSError as error:

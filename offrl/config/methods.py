@@ -6,14 +6,16 @@ from pydantic import Field, model_validator
 
 from offrl.config.section import Count, Fraction, NotNegative, Positive, Section, Share
 
+Drawn = Annotated[int, Field(ge=0, le=256, strict=True)]
+Search = Literal["beam", "sample", "logs"]
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Drawing(Section):
     """How a method's own candidates differ from the job's."""
 
-    count: Annotated[int, Field(ge=0, le=256, strict=True)] | None = None
-    search: Literal["beam", "sample", "logs"] | None = None
+    count: Drawn | None = None
+    search: Search | None = None
     temperature: Positive | None = None
 
 

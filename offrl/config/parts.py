@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from offrl.config.methods import Drawing, Optimising
+from offrl.config.methods import Drawing, Drawn, Optimising, Search
 from offrl.config.section import Count, NotNegative, Place, Positive, Section, Share
 
 _REWARDS = ("bertclick", "strict_click", "bertscore", "bleurt", "learned")
@@ -20,8 +20,8 @@ class Context(Section):
 
 
 class Candidates(Section):
-    count: Annotated[int, Field(ge=0, le=256, strict=True)] = 5
-    search: Literal["beam", "sample", "logs"] = "beam"
+    count: Drawn = 5
+    search: Search = "beam"
     temperature: Positive = 1.0
     share: Share = 1.0
 

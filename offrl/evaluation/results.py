@@ -13,7 +13,7 @@ from offrl.evaluation.statistics import LEVEL, Bootstrap, Columns, Interval, hol
 from offrl.evaluation.text_metrics import diversity
 from offrl.evaluation.turns import Turns
 
-_FEWEST_DIALOGUES = 10
+FEWEST_DIALOGUES = 10
 """With fewer, a percentile bootstrap is far too sure of itself."""
 
 
@@ -41,7 +41,7 @@ def _verdict(values: Columns, gains: dict[str, Interval], contest: Contest, boot
     verdict: dict[str, Any] = {"metric": contest.metric, "reference": reference, "winner": None, "beat_tf": []}
     if not gains:
         return verdict | {"text": f"Only {reference} was trained. Its {name} is {values[reference].mean():.3f}."}
-    if (count := bootstrap.dialogues) < _FEWEST_DIALOGUES:
+    if (count := bootstrap.dialogues) < FEWEST_DIALOGUES:
         return verdict | {"text": f"No winner: {count} held-out dialogue(s) are too few to compare methods on."}
     order = sorted(gains, key=lambda label: -gains[label]["mean"])
     verdict["beat_tf"] = better = [one for one in order if gains[one]["mean"] > 0 and gains[one]["holm_p"] < LEVEL]

@@ -149,7 +149,7 @@ class ConversationCache:
             self._take(next(iter(self._kept)))
 
 
-class Engine:
+class Stepper:
     def __init__(self, model: DecodingModel) -> None:
         self._model, self._device = model, model.banned.device
         self._running: list[tuple[Search[Any], Visit, Future[Any]]] = []

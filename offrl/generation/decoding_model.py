@@ -14,11 +14,15 @@ from offrl.models.language_model import LanguageModel
 from offrl.models.network import Network
 
 
+def _centred(weight: Tensor) -> Tensor:
+    """Softmax ignores a shift, and GPT-2's logits sit near -100, where bf16 steps by 0.5."""
+    return (weight.float() - weight.float().mean(0)).to(weight.dtype)
+
+
 def _tune(model: LanguageModel) -> None:
     layer = model.lm.get_output_embeddings()
     if layer.weight.dtype != torch.float32:
-        # Softmax ignores a shift, and GPT-2's logits sit near -100, where bf16 steps by 0.5.
-        layer.weight = nn.Parameter((layer.weight.float() - layer.weight.float().mean(0)).to(layer.weight.dtype))
+        layer.weight = nn.Parameter(_centred(layer.weight))
     pack_weights(model.lm)
 
 
@@ -53,7 +57,8 @@ class DecodingModel:
             return None
         tokens = tokens.to(self.banned.device)
         tokens = tokens[~torch.isin(tokens, self.banned)]
-        weight = self.network.output.weight.detach()[tokens]
+        rows = self.network.output.weight.detach()[tokens]
+        weight = rows if rows.dtype == torch.float32 else _centred(rows)
         return lambda states: tokens[(torch.stack(states)[:, 0] @ weight.T).argmax(1)].tolist()
 
     def guided(self, logits: Tensor, last_hidden: Tensor) -> Tensor:

@@ -20,7 +20,9 @@ SUGGESTIONS = "suggestions"
 
 def read_card(folder: "Folder | Path") -> dict[str, Any]:
     if not ((folder / CARD).is_file() if isinstance(folder, Path) else folder.has(CARD)):
-        raise UserError(f"{folder} is not an offrl model: it has no {CARD}. A run's models are in models/<label>.")
+        exists = folder.is_dir() if isinstance(folder, Path) else folder.is_folder()
+        cause = f"it has no {CARD}" if exists else "there is no such folder"
+        raise UserError(f"{folder} is not an offrl model: {cause}. A run's models are in models/<label>.")
     return read_versioned(folder, CARD)
 
 

@@ -22,7 +22,7 @@ from offrl.pipeline.regeneration import Regenerator
 from offrl.pipeline.run import execute
 from offrl.pipeline.session import Session
 from offrl.pipeline.stages import Work
-from offrl.pipeline.work import IndexWork, ShardWork, TrainWork
+from offrl.pipeline.work import WRITTEN_TURNS, IndexWork, ShardWork, TrainWork
 
 
 def _device() -> str:
@@ -82,7 +82,9 @@ def _scaled(work: Work, twin: Work, turns: int) -> float:
         most = len(getattr(work.step, "keys", ())) or math.inf  # a tracker may read only the first few
         return float(facts["seconds"] / max(1, min(most, facts["timed_dialogues"])) * min(most, _size(work.missing())))
     if isinstance(work, IndexWork):
-        return float(facts["seconds"] * min(work.turns, turns) / facts["turns"])
+        indexed, writing = min(work.turns, turns), facts["writing_seconds"]
+        written = min(WRITTEN_TURNS, indexed) / min(WRITTEN_TURNS, facts["turns"])
+        return float((facts["seconds"] - writing) * indexed / facts["turns"] + writing * written)
     assert isinstance(twin, TrainWork)
     if not work.settings:
         return 0.0

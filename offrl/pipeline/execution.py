@@ -15,9 +15,10 @@ from offrl.errors import PackTooBig
 from offrl.pipeline import steps
 from offrl.pipeline.plan import Plan
 from offrl.pipeline.selector_steps import Distract, Match, Select
+from offrl.pipeline.settings import rule_of
 from offrl.pipeline.stages import Stages, Work
 from offrl.pipeline.steps import Generate, Settle, Step
-from offrl.pipeline.work import Done, IndexWork, ShardWork, ShardWorker, TrainWork, rule_of
+from offrl.pipeline.work import Done, IndexWork, ShardWork, ShardWorker, TrainWork
 from offrl.progress import Progress
 from offrl.storage.folder import Folder
 from offrl.storage.stage import MANIFEST, POINTER

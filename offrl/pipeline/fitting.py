@@ -23,7 +23,8 @@ from offrl.models.language_model import LanguageModel
 from offrl.models.memory import pack_budget, recompute_layers
 from offrl.models.network import Network
 from offrl.models.sources import local_source
-from offrl.pipeline.work import TrainWork, markup_of, rule_of
+from offrl.pipeline.settings import markup_of, rule_of
+from offrl.pipeline.work import TrainWork
 from offrl.selection.task import SelectorTask
 from offrl.storage.folder import Folder
 from offrl.tracking.task import TrackerTask

@@ -10,7 +10,7 @@ from offrl.corpus.dialogue import ASSISTANT, SPLITS, USER, Dialogue
 from offrl.corpus.reading import describe
 from offrl.corpus.splits import Splitter
 from offrl.errors import UserError
-from offrl.pipeline.work import cleaning_of, markup_of
+from offrl.pipeline.settings import cleaning_of, markup_of
 
 _COMMONEST = 10
 _TRACKED_REPLIES = 500_000

@@ -9,6 +9,7 @@ from offrl.corpus.dataset import StoredCandidates
 from offrl.corpus.storing import Split
 from offrl.errors import UserError
 from offrl.generation.decoding import Decoding
+from offrl.pipeline.settings import cleaning_of, decoding_of, rule_of
 from offrl.pipeline.stages import Stages
 from offrl.pipeline.steps import (
     Call,
@@ -20,7 +21,7 @@ from offrl.pipeline.steps import (
     Settle,
 )
 from offrl.pipeline.tracking import Tracking
-from offrl.pipeline.work import IndexWork, ShardWork, TrainWork, cleaning_of, decoding_of, rule_of
+from offrl.pipeline.work import IndexWork, ShardWork, TrainWork
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.judges import Judge
 from offrl.storage.stage import fingerprint

@@ -16,13 +16,14 @@ from offrl.models.sources import anchored, model_identity
 from offrl.pipeline.plan import Plan, Suggesting
 from offrl.pipeline.selecting import add_selector
 from offrl.pipeline.selector_steps import Learned, Select
+from offrl.pipeline.settings import decoding_of, rule_of
 from offrl.pipeline.steps import (
     Propose,
     Rank,
     Retrieve,
 )
 from offrl.pipeline.tracking import add_tracker
-from offrl.pipeline.work import IndexWork, ShardWork, TrainWork, decoding_of, rule_of
+from offrl.pipeline.work import IndexWork, ShardWork, TrainWork
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.functions import RewardFunction
 from offrl.rewards.judges import Judge

@@ -16,15 +16,16 @@ from offrl.corpus.storing import Split, store_splits
 from offrl.distributed.startup import require_training_extra
 from offrl.errors import UserError
 from offrl.evaluation.metrics import NAMES, SETTINGS, Perplexity
+from offrl.evaluation.results import FEWEST_DIALOGUES
 from offrl.models.sources import require_model
 from offrl.pipeline.execution import waves
 from offrl.pipeline.plan import Plan
 from offrl.pipeline.planning import Planner
 from offrl.pipeline.selecting import plan_selection
 from offrl.pipeline.session import Session, check_apart
+from offrl.pipeline.settings import cleaning_of, rule_of
 from offrl.pipeline.stages import Stages, identity_of
 from offrl.pipeline.suiting import check_models_suit
-from offrl.pipeline.work import cleaning_of, rule_of
 from offrl.rewards.bleurt import Bleurt
 from offrl.storage.folder import Folder
 from offrl.storage.stage import RUN, read_versioned
@@ -65,6 +66,10 @@ class Prepared:
             require_model(name, key)
         if isinstance(self.job, Job):
             check_models_suit(self.job)
+        split = self.job.evaluate.split
+        if (count := self.splits[split].dialogues) < FEWEST_DIALOGUES:
+            effect = f"Under {FEWEST_DIALOGUES}, intervals are too narrow and no winner is named"
+            log.warning("The %s split has %d dialogue(s). %s", split, count, effect)
         if isinstance(self.plan, Plan) and not all(work.finished() for work in self.plan.evaluated.values()):
             for judge in (judge for judge in self.plan.metrics if isinstance(judge, Perplexity | Bleurt)):
                 try:

@@ -10,9 +10,10 @@ from offrl.config.job import SELECTOR, Selection
 from offrl.models.card import CARD, SUGGESTIONS, Card, SelectorCard, read_card
 from offrl.pipeline.plan import Plan
 from offrl.pipeline.selecting import strategy_of
+from offrl.pipeline.settings import cleaning_of
 from offrl.pipeline.stages import Stages
 from offrl.pipeline.tracking import TRACKER
-from offrl.pipeline.work import TrainWork, cleaning_of
+from offrl.pipeline.work import TrainWork
 from offrl.storage.folder import Folder
 from offrl.storage.stage import RUN, read_versioned, write_versioned
 from offrl.suggestion.choosing import Calibration
@@ -26,7 +27,7 @@ def _model_card(label: str, work: TrainWork, results: dict[str, Any]) -> str:
     setup = results["setup"]
     start = setup["models"].get(work.kind, setup["model"])
     return pages.get_template("model_card.md").render(
-        label=label, kind=work.kind, start=start, setup=setup, entry=entry
+        label=label, kind=work.kind, start=start, setup=setup, entry=entry, verdict=results["verdict"]["text"]
     )
 
 

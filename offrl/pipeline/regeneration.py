@@ -22,8 +22,9 @@ from offrl.models.card import Card
 from offrl.models.sources import model_identity, require_model
 from offrl.pipeline.intake import BAD, Intake, intake
 from offrl.pipeline.session import Session, check_apart
+from offrl.pipeline.settings import decoding_of
 from offrl.pipeline.steps import Generate
-from offrl.pipeline.work import ShardWorker, decoding_of
+from offrl.pipeline.work import ShardWorker
 from offrl.progress import Progress
 from offrl.rewards.encoders import Encoder
 from offrl.storage.folder import Folder

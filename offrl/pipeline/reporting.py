@@ -21,8 +21,9 @@ from offrl.evaluation.usefulness import SHOWN, Pooled, usefulness
 from offrl.pipeline.plan import Plan
 from offrl.pipeline.publishing import publish_models, publish_selectors
 from offrl.pipeline.selecting import TFIDF
+from offrl.pipeline.settings import rule_of
 from offrl.pipeline.stages import Stages, Work
-from offrl.pipeline.work import ShardWork, TrainWork, rule_of
+from offrl.pipeline.work import ShardWork, TrainWork
 from offrl.redaction import redacted
 from offrl.rewards.bleurt import Bleurt
 from offrl.selection.groups import CHANCE, CUT, READ, WHOLE

@@ -19,8 +19,8 @@ from offrl.corpus.dataset import StoredCandidates
 from offrl.corpus.files import sources
 from offrl.distributed.startup import SUBMISSION
 from offrl.errors import UserError
+from offrl.pipeline.settings import rule_of
 from offrl.pipeline.sweeping import points_of
-from offrl.pipeline.work import rule_of
 from offrl.redaction import NAMED
 from offrl.rewards.functions import RewardFunction
 

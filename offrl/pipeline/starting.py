@@ -11,7 +11,7 @@ from offrl.config.loading import load_corpus
 from offrl.corpus.reading import describe
 from offrl.corpus.splits import Splitter
 from offrl.errors import UserError
-from offrl.pipeline.work import cleaning_of
+from offrl.pipeline.settings import cleaning_of
 
 _ENOUGH_TURNS = 8000
 """With candidates for this many, a job on two cores stays within hours."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from offrl.config.job import BASE
 from offrl.config.parts import Tracker
 from offrl.corpus.public import schema_of
 from offrl.corpus.shards import examples_of
@@ -55,7 +56,7 @@ class Tracking:
 
         intervals = {label: bootstrap.intervals(each) for label, each in columns.items()}
         counts = {"turns": len(turns), "dialogues": bootstrap.dialogues}
-        return counts | {"methods": intervals, "differences": against(_EMPTY), "differences_from_tf": against("tf")}
+        return counts | {"methods": intervals, "differences": against(_EMPTY), "differences_from_tf": against(BASE)}
 
 
 def add_tracker(stages: Stages, settings: Tracker) -> Tracking:

@@ -5,40 +5,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from offrl.config.job import Corpus, Job, Regeneration
-from offrl.config.parts import Candidates
-from offrl.corpus.cleaning import Cleaning
-from offrl.corpus.dialogue import ASSISTANT, USER, Example
+from offrl.corpus.dialogue import Example
 from offrl.corpus.shards import Shard, examples_of, write_candidates
 from offrl.generation.decoding import Decoding, Engine
 from offrl.pipeline.steps import Step, model_folder
-from offrl.rewards.rule import RewardRule
 from offrl.storage.folder import Folder
 from offrl.storage.stage import MANIFEST, Stage
-from offrl.tokens.markup import Markup
 
-_WRITTEN = 1000
+WRITTEN_TURNS = 1000
 """Turns that a model answers for its index, to draft from."""
-
-
-def cleaning_of(job: Corpus) -> Cleaning:
-    return Cleaning(**job.clean.model_dump())
-
-
-def markup_of(job: Corpus) -> Markup:
-    context = job.context
-    roles = (USER, ASSISTANT, *sorted(set(context.include)))
-    return Markup(context.window, context.sliding, roles, context.max_new_tokens, template=context.template)
-
-
-def decoding_of(wanted: Candidates, seed: int) -> Decoding:
-    if wanted.search == "beam":
-        return Decoding("beam", wanted.count)
-    return Decoding("sample", wanted.count, wanted.temperature, seed)
-
-
-def rule_of(job: Job | Regeneration) -> RewardRule:
-    return RewardRule(job.reward.kind, job.reward.threshold)
 
 
 @dataclass(frozen=True)
@@ -94,14 +69,18 @@ class IndexWork:
 
         dialogues, hardware = [e.dialogue for e in self._first(self.turns)], Hardware.detect(precision, use_gpu)
         with model_folder(self.model).on_disk() as source, self.stage.folder.filling() as path:
-            began = time.monotonic()
-            written = propose(TreeDecoder(source, hardware), self._first(min(self.turns, _WRITTEN)), [Decoding()])
+            decoder, began = TreeDecoder(source, hardware), time.monotonic()
+            written = propose(decoder, self._first(min(self.turns, WRITTEN_TURNS)), [Decoding()])
+            writing = time.monotonic() - began
+            del decoder  # or two copies of the model would be held
             model = LanguageModel.load(source, Card.read(source).markup, hardware)
             if not model.flat:
                 pack_weights(model.lm.base_model)
+            began = time.monotonic()
             build_bank(model, dialogues, [[c.tokens or () for (c,) in e.generated()] for e in written]).save(path)
             names = [each.name for each in path.glob("bank.*")]
-        self.stage.publish(names, seconds=time.monotonic() - began, turns=sum(len(d.agent_turns) for d in dialogues))
+        seconds, turns = writing + time.monotonic() - began, sum(len(d.agent_turns) for d in dialogues)
+        self.stage.publish(names, seconds=seconds, writing_seconds=writing, turns=turns)
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class _Turn(BaseModel):
     model: _Name | None = Field(None, description="One of the names in /health; the first by default.")
 
 
-class Asking(_Turn):
+class Question(_Turn):
     k: int = Field(3, ge=1, le=MAX_SUGGESTIONS)
     typed: str = Field("", max_length=MAX_TYPED, description="What the agent has typed so far.")
     conversation: _Name | None = None
@@ -82,6 +82,8 @@ def create_app(batcher: Batcher, log: FeedbackLog | None, pilot: float, token: s
     @app.exception_handler(RequestValidationError)
     async def malformed(_: Request, error: RequestValidationError) -> JSONResponse:
         fault = error.errors()[0]  # FastAPI's own answer would repeat the chat
+        if isinstance(error.body, bytes):
+            return _refusal(422, "body: send JSON, with the header `Content-Type: application/json`.")
         return _refusal(422, f"{'.'.join(map(str, fault['loc'][1:]))[:80] or 'body'}: {fault['msg']}.")
 
     def model_of(turn: _Turn) -> str:
@@ -90,7 +92,7 @@ def create_app(batcher: Batcher, log: FeedbackLog | None, pilot: float, token: s
         return turn.model or next(iter(batcher.models))
 
     @app.post("/suggest", response_model_exclude_unset=True)
-    async def suggest(asking: Asking) -> Answer:
+    async def suggest(asking: Question) -> Answer:
         began, ask = time.monotonic(), Ask(_parsed(asking), asking.k, asking.typed, asking.conversation)
         if pilot and not ask.conversation:
             raise UserError("conversation: a pilot needs it, to keep each conversation in one group.")

@@ -10,7 +10,7 @@ import torch
 
 from offrl.corpus.dialogue import Candidate, Example, Message
 from offrl.errors import UserError
-from offrl.generation.branches import ConversationCache, Engine, Search, Visit, together
+from offrl.generation.branches import ConversationCache, Search, Stepper, Visit, together
 from offrl.generation.decoding_model import DecodingModel
 from offrl.models.hardware import Hardware
 from offrl.suggestion.bank import Bank, Neighbours
@@ -40,7 +40,7 @@ class Rules:
 class Pools:
     def __init__(self, path: Path, bank: Path | None, hardware: Hardware, rules: Rules, cache_bytes: int) -> None:
         self._model = model = DecodingModel.load(path, hardware)
-        self.engine, self.cache, self._renderer = Engine(model), ConversationCache(cache_bytes), model.policy.renderer
+        self.engine, self.cache, self._renderer = Stepper(model), ConversationCache(cache_bytes), model.policy.renderer
         self._bank, self._rules, self._blocked = Bank.load(bank) if bank else None, rules, phrases(rules.block)
         guard = self._bank.guard if self._bank else Guard()
         self._guard = guard if rules.allow is None else replace(guard, allowed=rules.allow)

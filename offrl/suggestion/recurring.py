@@ -18,7 +18,7 @@ def prune(counts: Counter[str]) -> None:
         counts.update(dict(kept))
 
 
-def recurring_replies(dialogues: Iterable[Dialogue], least: int = LEAST_DIALOGUES) -> dict[str, int]:
+def recurring_replies(dialogues: Iterable[Dialogue]) -> dict[str, int]:
     """Each in its commonest spelling, with the number of dialogues that hold it, commonest first."""
     counts, spellings = Counter[str](), Counter[str]()
     for dialogue in dialogues:
@@ -30,4 +30,6 @@ def recurring_replies(dialogues: Iterable[Dialogue], least: int = LEAST_DIALOGUE
     spelt: dict[str, list[str]] = defaultdict(list)
     for text, _ in spellings.most_common():
         spelt[plainly(text)].append(text)
-    return {spelt[plain][0]: count for plain, count in counts.most_common() if count >= least and plain in spelt}
+    return {
+        spelt[plain][0]: count for plain, count in counts.most_common() if count >= LEAST_DIALOGUES and plain in spelt
+    }

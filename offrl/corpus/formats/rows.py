@@ -15,6 +15,7 @@ from offrl.corpus.formats.times import counts_days, day_first_readings, is_clock
 from offrl.errors import UserError
 
 _PURPOSES = ("conversation", "speaker", "text", "time", "order", "author", "id", "parent")
+_UNDATED = "timestamps ignored (to keep them, set data.dates=day-first or month-first)"
 
 
 def is_message_table(header: Sequence[Any], reader: Reader) -> bool:
@@ -132,5 +133,5 @@ class MessageTable:
             )
         for dialogue in first:
             for message in dialogue.messages if other else ():
-                self._reader.counts["times dropped for want of data.dates"] += bool(message.extra.pop("time", None))
+                self._reader.counts[_UNDATED] += bool(message.extra.pop("time", None))
             yield dialogue
