@@ -22,6 +22,7 @@ GUARD = Guard(["within 30 days", "help.example.com/returns"], ORDINARY)
         ("See https://x.io/a?b=1, www.shop.com or shop.net.", "See ____, ____ or ____."),
         ("Is it maria@mail.com?", "Is it ____?"),
         ("Use the code SAVE20 or FREESHIP.", "Use the code ____ or ____."),
+        ("Reference number is : QWHXTRLP.", "Reference number is : ____."),
         ("Your new password is hjkwoq.", "Your new password is ____."),
         ("Thank you, David Chen!", "Thank you, ____!"),
         ("I wrote to [email] about ____.", "I wrote to ____ about ____."),

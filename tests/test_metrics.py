@@ -45,6 +45,7 @@ from tests.support.tiny import chat
         ("It doesnt ship", "It does ship", "polarity"),
         ("twenty dollars", "twenty thousand dollars", "number"),
         ("twenty-five, or two hundred", "25, or 200", None),
+        ("Your reference is : QWHXTRLP.", "Your reference is : 7GAWK763.", "number"),
     ],
 )
 def test_what_counts_as_a_contradiction(candidate, gold, kind):

@@ -60,7 +60,9 @@ def test_a_contradiction_is_never_offered_and_misses_fill_the_list(metric):
     )
 
 
-@pytest.mark.parametrize("private", ["How can I help you, Crystal?", "How can I help you with 48213?"])
+@pytest.mark.parametrize(
+    "private", ["How can I help you, Crystal?", "How can I help you with 48213?", "How can I help you? QWHXTRLP"]
+)
 def test_one_customers_facts_are_offered_to_no_other(metric, private):
     assert metric([(private, HELP[0])])[0] > 0.4
     assert private not in Stock(metric, enumerate([private, *HELP]), 0.4).replies

@@ -17,6 +17,7 @@ _NUMBER = re.compile(
     r"|\b(?=\w{0,64}\d)\w+(?:[.,:]\d+)*"
     rf"|\b(?:{_SPELT}|one(?= (?:{_UNITS})))(?:[ -](?:{_SPELT}|one|hundred|thousand))*\b"
 )
+_LETTER_CODE = re.compile(r"\b[A-Z]{6,}\b")
 _DATE = re.compile(
     r"\b(?:(?:mon|tues|wednes|thurs|fri|satur|sun|yester|to)day|tomorrow|tonight|january|february|march|april"
     r"|may(?= \d)|(?<=in )may|june|july|august|september|october|november|december)(?=s?\b)"
@@ -53,7 +54,8 @@ def _extended(value: int, word: str) -> int:
 def _numbers(text: str) -> set[str]:
     """Equal for $1,200.00 and 1200, 09:15 and 9:15, and "seven" and 7. Codes and addresses count as numbers."""
     found = (re.sub(r"(?<=\d),(?=\d{3})|\.00$|^0(?=\d:)", "", each) for each in _NUMBER.findall(_plain(text)))
-    return {
+    codes = set() if text.isupper() else set(_LETTER_CODE.findall(text))
+    return codes | {
         str(reduce(_extended, re.split("[ -]", each), 0)) if re.fullmatch("[a-z -]+", each) else each for each in found
     }
 

@@ -27,6 +27,7 @@ _SUSPECTS = [
     re.compile(pattern)
     for pattern in (
         rf"(?<=[\w,] )(?=[A-ZÀ-Þ])({_WORD})",  # a capital inside a sentence
+        r"\b([A-Z]{6,})\b",  # a code of letters alone
         rf"(?i)\b(?:{_ADDRESSING}),? ({_WORD}(?: {_WORD})?)(?= ?(?:[.,!?]|$))",
         rf", ?({_WORD})(?=[.!?]|$)",
         rf"(?:^|[.!?] )({_WORD}),",
