@@ -147,6 +147,12 @@ def test_an_estimate_covers_every_stage_left_and_writes_nothing(job, toy_job, to
     assert {path.name for path in tmp_path.iterdir()} == {"chats"}
 
 
+def test_an_estimate_needs_no_stock_reply_in_its_sample(toy_job, tmp_path):
+    job = toy_job(tmp_path / "run", methods={"tf_top": {"candidates": {"search": "logs"}}})
+    found = estimate(job, ["reward.threshold=1"], 2)
+    assert any(title.startswith("gather") for title in found.seconds)
+
+
 def test_secrets_are_hidden_from_text(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_abcdefgh")
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "whatever")

@@ -31,6 +31,15 @@ def _device() -> str:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()}-core processor"
 
 
+def _as_a_worker() -> None:
+    """The sample runs in this process, which would otherwise be slower than the workers that it stands for."""
+    import torch
+
+    from offrl.models.hardware import tune_process
+
+    tune_process(torch.get_num_threads())
+
+
 def _one_device(job: Job | Regeneration) -> dict[str, Any]:
     """vLLM gives its memory back only when its process ends, so it cannot share one with the later stages."""
     unset = dict.fromkeys(["workers", "actors", "scorers", "zero"]) | {"offload": False, "tensor_parallel": 1}
@@ -66,6 +75,8 @@ def _sampled(job: Job, out: str, dialogues: int) -> Job:
     }
     small["candidates"]["share"] = 0.5
     small["compute"] |= _one_device(job)
+    if any(each.get("candidates", {}).get("search") == "logs" for each in (small, *small["methods"].values())):
+        small["reward"]["threshold"] = 0.0  # or so few dialogues might have no stock reply
     trained = [small["base"], *small["methods"].values(), small["selector"], small["tracker"]]
     for index, settings in enumerate(each for each in trained if isinstance(each, dict)):
         settings["clip"] += index  # or methods that differ only in their length would become one stage
@@ -147,6 +158,7 @@ def estimate(source: JobSource, overrides: Sequence[str], dialogues: int) -> Est
     if isinstance(job, Selection) or (isinstance(job, Job) and job.sweep):
         raise UserError("Only a generating job, or a training job without a sweep, can be estimated. Try sweep={}.")
     devices = job.compute.gpus or 1
+    _as_a_worker()
     with tempfile.TemporaryDirectory(prefix="offrl-") as out:
         if isinstance(job, Regeneration):
             return Estimate(_of_regeneration(job, out, dialogues), devices)
