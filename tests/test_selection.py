@@ -126,12 +126,16 @@ def test_strategies_that_share_a_model_encode_each_window_once(selected, selecti
     assert len(seen) == len(set(seen)) > 0
 
 
-def test_a_selectors_folder_keeps_its_strategy(selected, selection_job):
+def test_a_selectors_folder_keeps_its_strategy(selected, selection_job, tmp_path):
+    # `offrl evaluate` fills groups to the default size, so the job must too.
+    job = selection_job | {"out": str(tmp_path), "reuse": [selection_job["out"]], "negatives": {}}
+    expected = {label: entry["mrr"]["mean"] for label, entry in offrl.run(job)["methods"].items()}
+    assert expected["head_only"] > expected["tail_only"]
     for label in ("head_only", "tail_only"):
         (entry,) = lines(
             "evaluate", f"{selection_job['out']}/models/{label}", f"{selection_job['data']['path']}/test.txt"
         )
-        assert entry["mrr"]["mean"] == pytest.approx(selected["methods"][label]["mrr"]["mean"], abs=0.1)
+        assert entry["mrr"]["mean"] == pytest.approx(expected[label])
     with pytest.raises(offrl.UserError, match="is a selector, which writes no replies"):
         offrl.load(f"{selection_job['out']}/models/hybrid")
 
