@@ -17,8 +17,11 @@ reward: {kind: bertclick}
 
 # Each label is trained and compared with the base model, tf.
 methods:
+  # Learns from the agents' replies and from the candidates that would be clicks.
   tf_top: {}
-  dt: {}
+  # Learns one stock reply from the logs for each turn. It wins where agents often say the same thing in other words,
+  # and can lose where most replies carry facts.
+  stock: {kind: tf_top, gold: false, candidates: {search: logs, count: 1}, epochs: 1, lr: 2.0e-4, warmup: 0.05, schedule: linear}
 
 # Use `split: dev` while you try settings, and test once at the end.
 evaluate: {split: test, top_k: 3}
