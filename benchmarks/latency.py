@@ -24,7 +24,7 @@ from tests.support.server import metric, served
 
 if __name__ == "__main__":
     model, data, count = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]) if sys.argv[3:] else 16
-    tune_process(threads := torch.get_num_threads())
+    tune_process(threads := torch.get_num_threads(), kernels=1024)  # transformers keeps oneDNN's own default
     stock, renderer = load(model, "fp32"), Renderer(AutoTokenizer.from_pretrained(model), Card.read(model).markup, 1024)
     times, same = defaultdict(list), []
 

@@ -30,7 +30,7 @@ def main() -> None:
     if unknown := set(given.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `make bench-gpu` is for GPUs
-    tune_process(torch.get_num_threads())
+    tune_process(torch.get_num_threads(), kernels=1024)  # oneDNN's own default, since the peers inherit it
     if not given.run:
         offrl.run(Path(__file__).with_name("inputs.yaml"), [f"data.path={given.data}"] if given.data else [])
     inputs = Inputs.of_run(given.run or Path("runs/bench"))

@@ -43,8 +43,6 @@ _COLLECTIVE_SECONDS = 24 * 3600
 def _enter(role: Role, mailbox: Any) -> None:
     if not role.gpus:
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
-    # oneDNN keeps a kernel for each of 1,024 batch shapes, which seldom recur here. They would fill hundreds of MB.
-    os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="32", LRU_CACHE_CAPACITY="32")
     from offrl.models.hardware import tune_process
 
     forward_logs(mailbox)

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 from dataclasses import dataclass
 from typing import Any
@@ -43,8 +44,10 @@ class Hardware:
 CPU = Hardware(torch.device("cpu"), torch.float32)
 
 
-def tune_process(threads: int) -> None:
-    """For worker processes, which we own."""
+def tune_process(threads: int, kernels: int = 32) -> None:
+    """For processes that we own, before they load a model."""
+    # oneDNN would keep a kernel for each of 1,024 batch shapes, and grow by hundreds of MB as rare ones turn up.
+    os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY=str(kernels), LRU_CACHE_CAPACITY=str(kernels))
     # Sharp attention leaves denormal numbers, which are very slow. Threads that start later inherit the setting.
     torch.set_flush_denormal(True)
     torch.set_num_threads(threads)

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 TOKEN = "OFFRL_TOKEN"
 _SHORTEST_TOKEN = 16
 _SPARE_CONNECTIONS = 512
+_KERNELS = 128
+"""Enough for the sizes of pass that a lone request makes."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,6 @@ def serve(models: Sequence[str], service: Service, options: dict[str, Any]) -> N
         raise UserError(f"{TOKEN} must have at least {_SHORTEST_TOKEN} characters.")
     if service.pilot and not service.log:
         raise UserError("--pilot needs --log, from which the two groups are compared.")
-    loaded = {name: Suggester(model, **options) for name, model in zip(_names(models), models, strict=True)}
     import torch
     import uvicorn
 
@@ -52,7 +53,8 @@ def serve(models: Sequence[str], service: Service, options: dict[str, Any]) -> N
     from offrl.serving.batcher import Batcher
     from offrl.suggestion.suggester import Ask
 
-    tune_process(torch.get_num_threads())
+    tune_process(torch.get_num_threads(), _KERNELS)
+    loaded = {name: Suggester(model, **options) for name, model in zip(_names(models), models, strict=True)}
     with ExitStack() as stack:
         feedback = stack.enter_context(closing(FeedbackLog(service.log))) if service.log else None
         batcher = stack.enter_context(closing(Batcher(loaded, service.capacity)))
