@@ -60,7 +60,7 @@ def tune_process(threads: int, kernels: int = 32) -> None:
 
 
 def release_memory() -> None:
-    """Between shards. A heap that keeps its freed blocks fragments, and would grow for as long as the job runs."""
+    """To call now and then. A heap that keeps its freed blocks fragments, and would grow for as long as it is used."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -5,10 +5,12 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
+from offrl.models.hardware import release_memory
 from offrl.suggestion.pool import AT_ONCE
 from offrl.suggestion.suggester import Ask, Suggester
 
 Suggestions = list[dict[str, Any]]
+_PASSES_A_RELEASE = 100
 
 
 class Overloaded(Exception):
@@ -52,3 +54,5 @@ class Batcher:
             for engine in filter(len, engines):
                 self.passes, self.batched = self.passes + 1, self.batched + len(engine)
                 engine.step()
+                if self.passes % _PASSES_A_RELEASE == 0:
+                    release_memory()
