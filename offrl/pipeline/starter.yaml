@@ -19,8 +19,8 @@ reward: {kind: bertclick}
 methods:
   # Learns from the agents' replies and from the candidates that would be clicks.
   tf_top: {}
-  # Learns one stock reply from the logs for each turn. It wins where agents often say the same thing in other words,
-  # and can lose where most replies carry facts.
+  # Learns one stock reply from the logs for each turn. It gets more clicks where agents often say one thing in
+  # other words, but its replies vary far less, and it can lose where they carry facts.
   stock: {kind: tf_top, gold: false, candidates: {search: logs, count: 1}, epochs: 1, lr: 2.0e-4, warmup: 0.05, schedule: linear}
 
 # Use `split: dev` while you try settings, and test once at the end.
