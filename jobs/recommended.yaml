@@ -1,4 +1,5 @@
-# Our best result on ABCD: the whole model learns one stock reply for each turn that has one. See docs/results.md.
+# Our most clicks on ABCD: the whole model learns one stock reply for each turn that has one.
+# Its replies vary little, and it did not help on MultiWOZ. See docs/results.md.
 out: runs/recommended
 data: {name: abcd, limit: {train: 1604, dev: 150, test: 250}}
 model: distilbert/distilgpt2
