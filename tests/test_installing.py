@@ -41,7 +41,8 @@ def test_the_wheel_and_a_git_url_install_and_run_the_main_job(toy_job, toy_run, 
     assert toy.GOOD in run(offrl, "suggest", toy_run / "models/dt", "chat.jsonl", cwd=tmp_path)
     assert "pip install 'offrl[train]'" in run(offrl, "run", "job.yaml", cwd=tmp_path, status=2)
 
-    for number, source in enumerate([f"{wheel}[train]", f"offrl[train] @ git+{ROOT.as_uri()}"]):
+    # The pip that comes with Python 3.11 refuses a named requirement whose URL has no host.
+    for number, source in enumerate([f"{wheel}[train]", f"offrl[train] @ git+file://localhost{ROOT}"]):
         run(install[0], "uninstall", "--yes", "offrl", cwd=tmp_path)
         run(*install, source, cwd=tmp_path)
         assert "Difference from tf" in run(offrl, "run", "job.yaml", f"out=run{number}", cwd=tmp_path)
