@@ -8,10 +8,12 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
+
+import psutil
 
 from offrl.errors import UserError
 
@@ -63,6 +65,14 @@ def keeping_handler(number: signal.Signals) -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def _descendants(parents: set[psutil.Process]) -> list[psutil.Process]:
+    found = []
+    for parent in parents:
+        with suppress(psutil.NoSuchProcess):
+            found += parent.children(recursive=True)
+    return found
+
+
 @contextmanager
 def embedded(cores: int, gpus: int) -> Iterator[None]:
     if is_connected():
@@ -93,6 +103,7 @@ def embedded(cores: int, gpus: int) -> Iterator[None]:
         # Unless its home holds this file, Ray's head asks the cloud metadata addresses which cloud it is on.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         for_workers = {"env_vars": {"HOME": str(Path.home())}}
+        earlier, daemons = set(psutil.Process().children()), set[psutil.Process]()
         try:
             with patch.dict(os.environ, HOME=home), keeping_handler(signal.SIGTERM):
                 ray.init(
@@ -106,6 +117,12 @@ def embedded(cores: int, gpus: int) -> Iterator[None]:
                     logging_level=logging.ERROR,
                     runtime_env=for_workers,
                 )
+            daemons = set(psutil.Process().children()) - earlier
             yield
         finally:
+            workers = _descendants(daemons)
             ray.shutdown()
+            # Ray forgets a worker that has begun to exit, and Train's controller sometimes hangs there.
+            for worker in workers:
+                with suppress(psutil.NoSuchProcess):
+                    worker.kill()
