@@ -1,4 +1,6 @@
+SHELL := bash
 PYTHON ?= python3
+GPU_FIGURES ?= runs/gpu
 OFFRL_TEST_DATA ?= ../shared/data
 TORCH := torch==2.13.0
 BIN := .venv/bin
@@ -9,12 +11,12 @@ PEERS := .venv-peers
 # Imports take several times longer without cached bytecode, and every worker repeats them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo models test test-long test-vllm test-cluster test-install test-gpu schema lock lint bench bench-gpu
+.PHONY: install demo models test test-long test-vllm test-rehearsals test-real-job test-cluster test-install test-gpu schema lock lint bench bench-gpu
 
 install: $(READY)
 
 # torch goes first and alone, so that a machine that offers a CPU build gets it.
-$(READY): pyproject.toml
+$(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
@@ -32,7 +34,7 @@ test: models
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 test-cluster: install $(S3)/bin/weed
-	bash tests/support/isolated.sh $(BIN)/pytest -q -m 'cluster and not long'
+	bash tests/support/isolated.sh $(BIN)/pytest -q -m 'cluster and not long and not real_job'
 
 test-long: models $(S3)/bin/weed
 	bash tests/support/isolated.sh $(BIN)/pytest -q -m long
@@ -48,21 +50,29 @@ $(S3)/bin/weed:
 
 lock: install
 	$(BIN)/uv pip compile --quiet pyproject.toml cluster/requirements.in --extra train --python-version 3.11 \
-		--python-platform x86_64-manylinux_2_36 --no-header --no-annotate --output-file cluster/requirements.txt
+		--constraints constraints.txt --python-platform x86_64-manylinux_2_36 \
+		--no-header --no-annotate --output-file cluster/requirements.txt
 
 test-vllm: $(VLLM)/.installed
-	$(VLLM)/bin/pytest -q -m vllm tests/test_vllm.py
+	OMP_NUM_THREADS=1 $(VLLM)/bin/pytest -q -m vllm tests/test_vllm.py tests/test_rehearsal.py
 
-$(VLLM)/.installed: .ci/install-vllm
+test-rehearsals: models $(VLLM)/.installed
+	$(VLLM)/bin/pytest -q -m rehearsal tests/test_rehearsal.py
+
+test-real-job: models $(VLLM)/.installed $(S3)/bin/weed
+	bash tests/support/isolated.sh $(VLLM)/bin/pytest -q -m real_job tests/test_gpu_cluster.py
+
+$(VLLM)/.installed: .ci/install-vllm pyproject.toml constraints.txt
 	PYTHON=$(PYTHON) bash .ci/install-vllm $(VLLM) $(TORCH)
 	touch $@
 
-# These two install nothing: any Python with torch and transformers will do.
+# These two install and download nothing: any Python with torch and transformers will do.
 test-gpu:
-	$(PYTHON) -m pytest -q tests/test_gpu.py
+	mkdir -p $(GPU_FIGURES)
+	set -o pipefail; $(PYTHON) -u -m pytest -v --durations=0 $(ARGS) tests/test_gpu.py | tee $(GPU_FIGURES)/tests.txt
 
 bench-gpu:
-	$(PYTHON) -m benchmarks.gpu $(ARGS)
+	$(PYTHON) -m benchmarks.gpu --out $(GPU_FIGURES)/bench.json $(ARGS)
 
 bench: models $(VLLM)/.installed $(PEERS)/.installed
 	@$(BIN)/python -m benchmarks.speed $(if $(wildcard $(OFFRL_TEST_DATA)/abcd),--data $(OFFRL_TEST_DATA)/abcd) $(ARGS)

@@ -7,7 +7,9 @@ import argparse
 import json
 import random
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -40,15 +42,16 @@ _LLAMA = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 1
 _ROBERTA = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 17, "num_attention_heads": 16}
 _SHAPES = {
     "distilGPT2": hf.GPT2Config(n_layer=6),
+    "roberta-large": hf.RobertaConfig(**_ROBERTA, max_position_embeddings=514),
     "GPT-2 medium": hf.GPT2Config(n_layer=24, n_embd=1024, n_head=16),
     "Llama 1B": hf.LlamaConfig(**_LLAMA, num_key_value_heads=8, vocab_size=128256, tie_word_embeddings=True),
-    "roberta-large": hf.RobertaConfig(**_ROBERTA, max_position_embeddings=514),
 }
 _TINY = {
     "tiny Llama": hf.LlamaConfig(**_SMALL, intermediate_size=32, num_key_value_heads=1),
     "tiny RoBERTa": hf.RobertaConfig(**_SMALL, intermediate_size=32),
 }
 _FLAT_ROWS = 32
+_DIALOGUES = 32
 
 
 def _save(config: Any, loader: Any, path: Path) -> None:
@@ -149,38 +152,49 @@ def _scoring(path: Path, hardware: Hardware, dialogues: list[list[Turn]], layer:
     return _rates(hardware, {"offrl": (len(pairs), lambda: ours(pairs)), "stock fp32": (len(pairs), embed)})
 
 
-def measure(tiny: bool) -> dict[str, dict[str, list[float]]]:
-    hardware, found = Hardware.detect(), {}
+def measure(tiny: bool) -> Iterator[tuple[str, Callable[[], dict[str, list[float]]]]]:
+    """Each contest's name and a function that runs it, smallest first."""
+    hardware = Hardware.detect()
     peak = product_rate(hardware, 128 if tiny else None)
     for name, config in (_TINY if tiny else _SHAPES).items():
-        dialogues = _dialogues(1 if tiny else 64, config.vocab_size)
+        dialogues = _dialogues(1 if tiny else _DIALOGUES, config.vocab_size)
         with tempfile.TemporaryDirectory() as scratch:
             raw, path = Path(scratch, "raw"), Path(scratch, "model")
             if config.model_type == "roberta":
                 _save(config, hf.AutoModel, raw)
-                found[f"{name}, BERTScore pairs"] = _scoring(raw, hardware, dialogues, config.num_hidden_layers)
+                yield f"{name}, BERTScore pairs", partial(_scoring, raw, hardware, dialogues, config.num_hidden_layers)
                 continue
             _save(config, hf.AutoModelForCausalLM, raw)
             LanguageModel.load(raw, _MARKUP, Hardware(torch.device("cpu"), torch.float32)).save(path)
             Card("tf", _MARKUP).write(path)
-            found[f"{name}, training rows"] = _training(path, hardware, dialogues, peak)
+            yield f"{name}, training rows", partial(_training, path, hardware, dialogues, peak)
             for search in ("beam", "sample"):
-                found[f"{name}, turns of 5 {search}s"] = _decoding(path, hardware, dialogues, search)
-    return found
+                yield f"{name}, turns of 5 {search}s", partial(_decoding, path, hardware, dialogues, search)
+
+
+def _show(work: str, rates: dict[str, list[float]]) -> None:
+    print(f"{work}: {median(rates['offrl']):,.0f} a second", flush=True)
+    for rival in list(rates)[1:]:
+        low, middle, high = sorted(a / b for a, b in zip(rates["offrl"], rates[rival], strict=True))
+        print(f"  {middle:.3g} × {rival} ({low:.3g} to {high:.3g})", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu/bench.json"), help="written after each contest")
+    parser.add_argument("--minutes", type=float, default=5, help="no contest starts after this")
     given = parser.parse_args()
     if not (given.tiny or torch.cuda.is_available()):
         parser.error("there is no GPU. --tiny runs on a CPU.")
-    measured, device = measure(given.tiny), torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    if given.json:
-        print(json.dumps({"device": device, "rates": measured}, indent=1))
-    for work, rates in {} if given.json else measured.items():
-        print(f"{work} on {device}: {median(rates['offrl']):,.0f} a second")
-        for rival in list(rates)[1:]:
-            low, middle, high = sorted(a / b for a, b in zip(rates["offrl"], rates[rival], strict=True))
-            print(f"  {middle:.3g} × {rival} ({low:.3g} to {high:.3g})")
+    deadline = time.monotonic() + 60 * given.minutes
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    figures = {"device": device, "torch": torch.__version__, "rates": {}}
+    given.out.parent.mkdir(parents=True, exist_ok=True)
+    for work, contest in measure(given.tiny):
+        if time.monotonic() > deadline:
+            print(f"Out of time before {work}")
+            break
+        figures["rates"][work] = contest()
+        given.out.write_text(json.dumps(figures, indent=1))
+        _show(work, figures["rates"][work])

@@ -8,7 +8,9 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ openssh-client procps rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+# Ray's VM launcher passes only --runtime=nvidia, which shows a container no GPU unless the image asks.
+ENV NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     RAY_AUTH_MODE=token \
     RAY_USAGE_STATS_ENABLED=0 \
     VLLM_NO_USAGE_STATS=1

@@ -18,6 +18,7 @@ spec:
         containers:
           - name: head
             image: &image offrl:0.1.0
+            env: [{name: NVIDIA_VISIBLE_DEVICES, value: void}]  # or the image would show it its node's GPUs
             envFrom: &secrets [{secretRef: {name: offrl-store}}]
             resources:
               requests: &head {cpu: "4", memory: 16Gi}
@@ -31,11 +32,13 @@ spec:
       template:
         spec:
           restartPolicy: Never
+          volumes: [{name: shm, emptyDir: {medium: Memory}}]  # NCCL needs more than the default 64 MB
           tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
           containers:
             - name: worker
               image: *image
               envFrom: *secrets
+              volumeMounts: [{name: shm, mountPath: /dev/shm}]
               resources:
                 requests: &worker {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8"}
                 limits: *worker

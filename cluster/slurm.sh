@@ -16,12 +16,15 @@ export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 export RAY_ADDRESS="$SLURMD_NODENAME:6379"
 node=(--block --num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="$SLURM_GPUS_ON_NODE")
 
+# Since Slurm 22.05, srun does not inherit --cpus-per-task, and would give each node one core.
+step=(srun --overlap --cpus-per-task="$SLURM_CPUS_PER_TASK")
+
 # This script runs on the first node, so the dashboard stays on its loopback address.
-srun --overlap --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" ray start --head --port=6379 "${node[@]}" &
+"${step[@]}" --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" ray start --head --port=6379 "${node[@]}" &
 if ((SLURM_JOB_NUM_NODES > 1)); then
     timeout 300 bash -c 'until ray health-check 2>/dev/null; do sleep 2; done'
     others=$((SLURM_JOB_NUM_NODES - 1))
-    srun --overlap --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" \
+    "${step[@]}" --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" \
         ray start --address="$RAY_ADDRESS" "${node[@]}" &
 fi
 

@@ -7,8 +7,8 @@ base: {epochs: 1, batch: 16}
 candidates: {count: 2}
 reward: {encoder: FacebookAI/roberta-base}
 methods:
-  dt: {epochs: 1, batch: 16}
-  grpo: {rounds: 2, batch: 16, samples: 2}
+  dt: {epochs: 1, batch: 16, lr: 3.0e-4}
+  grpo: {rounds: 2, batch: 16, samples: 2, lr: 1.0e-4, continuous: true}
 evaluate: {top_k: 1}
 compute: {gpus: 1, engine: vllm}
 suggest: {models: []}

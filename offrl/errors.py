@@ -19,5 +19,9 @@ class Unavailable(UserError):
         return str(self.args[0])
 
 
+class WorkerError(Exception):
+    """A worker crashed. Its message names the node and holds the worker's traceback. The exit status is 1."""
+
+
 def storage_fault(error: OSError) -> UserError:
     return UserError(f"{str(error).rstrip('. ')}. Finished work is kept, and the same command resumes it.")

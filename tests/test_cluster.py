@@ -27,6 +27,13 @@ def liked(context, candidate, gold):
         raise RuntimeError(os.environ["PHRASE"] + os.environ["AWS_SECRET_ACCESS_KEY"])
     return SCORES.get(candidate, 0.0)
 """
+WITHOUT_TOKENS = """
+from tests.support.cluster import Cluster
+Cluster.fixed_workers, Cluster.alive = 0, lambda self: int(self.ask("status", RAY_AUTH_MODE="disabled")[0] == 0)
+cluster = Cluster(RAY_AUTH_MODE="disabled")
+print(cluster.ask("status")[2] + str(cluster.ask("status", RAY_AUTH_MODE="disabled")[0]))
+cluster.stop()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +78,23 @@ def test_a_submitted_job_trains_on_two_nodes_and_its_results_come_from_s3(cluste
     everything = log.encode() + b"".join(map(stored.read, stored.sizes()))
     assert not [key for key in (cluster.token, S3_SETTINGS["AWS_SECRET_ACCESS_KEY"]) if key.encode() in everything]
     until(lambda: not cluster.job_processes(), 30)
+
+
+def test_what_was_given_arrives(cluster, project):
+    (project / "extra").mkdir()
+    for name, text in {"extra/.gitignore": "*.txt", "extra/word.txt": "shipped"}.items():
+        (project / name).write_text(text)
+    reward = "import os\ndef liked(*_):\n    raise KeyError(WORD + os.environ['PHRASE'][::-1])\n"
+    (project / "mine.py").write_text("WORD = open('extra/word.txt').read()\n" + reward)
+    words = ["out=s3://bucket/given", "methods={}", "base=none", "--with", "extra", "--env", "PHRASE"]
+    status, out, error = cluster.ask("submit", "job.yaml", *words, cwd=project, PHRASE="a$HOME${B}")
+    assert (status, "shipped}B{$EMOH$a" in error) == (2, True), out + error
+
+
+def test_a_token_for_a_cluster_without_tokens_gets_advice_that_works(s3):
+    command = [sys.executable, "-c", WITHOUT_TOKENS]
+    found = subprocess.check_output(["bash", ROOT / "tests/support/isolated.sh", *command], cwd=ROOT, text=True)
+    assert found.splitlines()[-2:] == [f"offrl: {ADDRESS} does not use tokens. Set RAY_AUTH_MODE=disabled.", "0"]
 
 
 def test_a_failing_job_gives_its_status_and_no_secret(cluster, project):

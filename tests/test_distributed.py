@@ -1,15 +1,18 @@
 """Real Ray and DeepSpeed against plain torch in one process."""
 
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import pytest
 import torch
 
 import offrl
+from offrl.config.parts import Compute
 from offrl.distributed.resources import Role
 from offrl.distributed.startup import embedded
-from offrl.errors import UserError
+from offrl.errors import UserError, WorkerError
 from offrl.generation.ranking import Ranker
+from offrl.models.devices import DeviceSpec
 from offrl.models.hardware import CPU
 from offrl.models.language_model import LanguageModel
 from offrl.storage.folder import Folder
@@ -23,15 +26,24 @@ OFFLINE, ONLINE = {"lr": 1e-3, "epochs": 1, "batch": 33}, {"lr": 2e-4, "rounds":
 
 @pytest.fixture(scope="module")
 def cluster():
-    with embedded(2, 0):
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
+        patch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "20")
+        stack.enter_context(embedded(2, 0))
         yield
+
+
+@contextmanager
+def on_ray(folder, **compute):
+    from offrl.distributed.on_ray import OnRay
+    from offrl.distributed.relay import relay
+
+    with relay() as mailbox:
+        yield OnRay(mailbox, Folder.at(folder / "ray"), DeviceSpec(), Compute(**compute))
 
 
 @pytest.fixture(scope="module")
 def two_workers(cluster, tiny_model, tmp_path_factory):
     """Starting a process group is slow, so one runs everything and the tests read what it left."""
-    from offrl.distributed.on_ray import OnRay
-    from offrl.distributed.relay import relay
     from tests.support import workers
 
     out = tmp_path_factory.mktemp("workers")
@@ -39,12 +51,19 @@ def two_workers(cluster, tiny_model, tmp_path_factory):
     shard = scored_shard(out, LanguageModel.load(sources["gpt2"], MARKUP, CPU).renderer)
     jobs = [
         partial(job, sources["gpt2"], shard, out)
-        for job in (workers.in_bf16, workers.lone_row, workers.ilql_export, workers.resumed)
+        for job in (
+            workers.in_bf16,
+            workers.lone_row,
+            workers.ilql_export,
+            workers.resumed,
+            workers.references,
+            workers.masters,
+        )
     ]
     jobs.append(partial(workers.large, sources, shard, out))
     steps = partial(workers.steps, [(sources[family], *rest) for family, *rest in STEPS], shard, out)
-    with relay() as mailbox:
-        OnRay(mailbox, Folder.at(out / "ray")).train(Role(2, 1), partial(workers.all_of, steps, *jobs))
+    with on_ray(out) as runner:
+        runner.train(Role(2, 1), partial(workers.all_of, [steps, *jobs]))
     return out, shard
 
 
@@ -133,3 +152,37 @@ def test_a_users_error_in_an_actor_reaches_the_caller(cluster, toy_job, toy_run,
     job = toy_job(tmp_path, reuse=[str(toy_run)], compute={"runner": "ray", "actors": 1})
     with pytest.raises(UserError, match="returned nan"):
         offrl.run(job, ["reward.kind=tests.support.toy:undefined"])
+
+
+def test_a_partitioned_reference_runs_on_filler_packs_and_messages_use_gloo(two_workers):
+    out, shard = two_workers
+    learner, dataset = build(out / "gpt2", "dpo", shard, lora={})
+    assert saved(out / "references.pt") == (pytest.approx(learner.mean_loss(dataset), abs=1e-4), "gloo")
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_in_bf16_the_master_weights_start_exact_and_keep_a_tiny_update(two_workers, stage):
+    out, shard = two_workers
+    before, after = saved(out / "masters.pt")[stage]
+    torch.testing.assert_close(before, build(out / "gpt2", "ppo", shard)[0].weights(), atol=0, rtol=0)
+    name = "lm.transformer.h.0.mlp.c_fc.weight"
+    assert (after[name] - before[name]).abs().median() == pytest.approx(1e-6, rel=0.05)
+
+
+def test_a_crash_is_reported_once_with_its_node_and_traceback(cluster, tmp_path):
+    from tests.support import workers
+
+    expected = r"(?s)Training worker 1 on node 127.0.0.1 failed.*in crash.*NCCL error: invalid usage"
+    with on_ray(tmp_path) as runner, pytest.raises(WorkerError, match=expected):
+        runner.train(Role(2, 1), workers.crash)
+
+
+def test_every_wait_for_room_ends_and_says_what_it_was_for(cluster, tmp_path):
+    huge = Role(1, 1, gpus=1)
+    with on_ray(tmp_path, wait_minutes=0.05) as runner:
+        with pytest.raises(UserError, match="waiting for room for the actors of a data stage"):
+            list(runner.pipe([(huge, lambda: str)], [1]))
+        with pytest.raises(UserError, match="waiting for room for the actor loop's"), runner.actors(huge, dict):
+            pass
+        with pytest.raises(UserError, match="waiting for room for the training workers"):
+            runner.train(huge, print)

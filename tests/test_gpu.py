@@ -108,7 +108,7 @@ def test_a_step_that_runs_out_of_memory_is_split_and_has_the_same_gradient(folde
 
 def test_workers_that_cannot_drop_a_step_ask_for_a_restart_with_smaller_packs(folder, hardware):
     learner = learner_on(folder, hardware)
-    learner.backend._group.size = 2
+    learner.backend.discard = lambda: False  # as DeepSpeed answers
     refused = run_out_above(learner.network.lm, 150)
     with pytest.raises(PackTooBig) as caught:
         learner.step(DIALOGUES, 0, 0)
@@ -191,12 +191,29 @@ def test_the_token_budget_follows_free_memory_and_covers_what_a_pass_keeps(folde
     assert tokens_that_fit(network.lm.config, (4 << 30) + 4096 * each, 4, True) <= 4096
 
 
+@pytest.mark.parametrize(
+    "rehearsal", [pytest.param(False, marks=pytest.mark.gpu), pytest.param(True, marks=pytest.mark.long)]
+)
+def test_grpo_learns_on_ray_with_three_roles_on_one_gpu(toy_job, tmp_path, rehearsal):
+    """With DeepSpeed and NCCL, and with vLLM where it is installed."""
+    for package in ("ray", "deepspeed", "pydantic"):
+        pytest.importorskip(package)
+    import offrl
+
+    compute = {"runner": "ray", "gpus": 1, "precision": "bf16", "rehearsal": rehearsal}
+    job = toy_job(tmp_path, methods={"grpo": {"rounds": 3, "lr": 1e-3, "batch": 16}}, compute=compute)
+    rounds = offrl.run(job, ["evaluate.top_k=2"])["training"]["grpo"]
+    assert rounds[-1]["reward"] > rounds[0]["reward"]
+    assert max(each["sync_gap"] for each in rounds) < 0.1
+
+
 @pytest.mark.long
-def test_the_gpu_benchmark_needs_only_torch_and_transformers():
+def test_the_gpu_benchmark_needs_only_torch_and_transformers(tmp_path):
     absent = ["pyarrow", "pydantic", "ray", "deepspeed", "psutil", "scipy", "sklearn", "pandas", "accelerate", "peft"]
     code = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); import tests.conftest, tests.test_gpu\n"
     code += "runpy.run_module('benchmarks.gpu', run_name='__main__')"
-    command = [sys.executable, "-c", code, "--tiny", "--json"]
-    rates = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))["rates"]
+    command = [sys.executable, "-c", code, "--tiny", f"--out={tmp_path / 'bench.json'}"]
+    subprocess.check_call(command, cwd=Path(__file__).parents[1])
+    rates = json.loads((tmp_path / "bench.json").read_text())["rates"]
     assert len(rates) == 4
     assert all(min(repeats) > 0 for work in rates.values() for repeats in work.values())

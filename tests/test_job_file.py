@@ -9,7 +9,7 @@ from offrl.config.loading import dump_job, load_job
 from offrl.config.parts import Compute
 from offrl.config.section import Section
 from offrl.config.showing import Showing
-from offrl.distributed.resources import NodeGroup, Role, Supply, plan_resources, supply_of
+from offrl.distributed.resources import Role, Supply, plan_resources
 from offrl.errors import UserError
 from offrl.methods.registry import METHODS
 from offrl.pipeline.run import describe_job
@@ -97,20 +97,6 @@ def test_every_shipped_job_plans(path, real_data, toy_run, tmp_path):
     trained = "attention_pool" if "attention" in path.name else "t"
     assert ("run   generate and score" if generates else f"run   train {trained}") in describe_job(path, changes)
     assert not (tmp_path / "run").exists()
-
-
-def test_an_autoscalers_nodes_count_before_they_exist():
-    groups, head = [NodeGroup(64, 8, 4), NodeGroup(16, 0, 10)], [NodeGroup(4, 0, 1)]
-
-    def planned(alive, **compute):
-        return plan_resources(Compute(**compute), supply_of(Compute(**compute), alive, groups))
-
-    assert (planned(head).learner.workers, planned(head).learner.gpus) == (8, 1)
-    assert planned([NodeGroup(64, 8, 1)] * 2).learner.workers == 16
-    assert planned([], gpus=20).learner == Role(20, 7, 1)
-    assert planned(head, gpus=0, workers=40).learner.workers == 40
-    with pytest.raises(UserError, match=r"asks for 33 GPU.*autoscaler's limit is 32"):
-        planned(head, gpus=33)
 
 
 def test_a_worker_fits_on_one_node_and_overlapped_pools_fit_together():

@@ -56,7 +56,7 @@ def test_the_manual_leads_from_a_csv_to_a_served_model_and_its_ratings(toy_job, 
     small = {key: toy_job("")[key] for key in ("model", "context", "reward", "evaluate", "compute")}
     small |= {"base": {"epochs": 3, "lr": 5e-3}, "suggest": {"models": ["tf_top"]}}
     shown = commands(PAGES[0]) + commands(ROOT / "docs/evaluation.md")
-    ran = [words for words in shown if words[0] not in ("demo", "submit", "ratings", "compare")]
+    ran = [words for words in shown if words[0] not in ("demo", "submit", "rehearse", "ratings", "compare")]
     assert {"init", "run", "serve", "sheets"} <= {words[0] for words in ran}
     for name, *words in (words for words in ran if not words[1].startswith("jobs/")):
         if name == "serve":

@@ -11,6 +11,7 @@ from offrl.distributed.runner import InProcess
 from offrl.errors import UserError
 from offrl.generation.decoding import Decoding, Engine
 from offrl.generation.tree_decoder import TreeDecoder
+from offrl.models.devices import DeviceSpec
 from offrl.models.hardware import CPU
 from offrl.online.actors import GeneratorActor
 from offrl.online.crew import Crew
@@ -23,7 +24,7 @@ PROBE = [Row((5, 6), (7, 8, 9))]
 
 @pytest.fixture
 def crew():
-    with InProcess().actors(None, lambda: GeneratorActor("fp32", False, Engine())) as generators:
+    with InProcess().actors(None, lambda: GeneratorActor(DeviceSpec("fp32"), Engine())) as generators:
         yield Crew(generators, [])
 
 

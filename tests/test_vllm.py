@@ -5,7 +5,9 @@ import shutil
 import pytest
 import torch
 
-from offrl.generation.decoding import Decoding, Prompt
+import offrl
+from offrl.errors import UserError
+from offrl.generation.decoding import Decoding, Engine, Prompt
 from offrl.generation.tree_decoder import TreeDecoder
 from offrl.generation.vllm_engine import VllmEngine
 from offrl.models.hardware import Hardware
@@ -24,9 +26,10 @@ FP32 = Hardware.detect("fp32")
 
 @pytest.fixture(scope="module", params=[("gpt2", None), ("llama", None), ("qwen3", "rewriting")], ids=str)
 def engines(request, tiny_model, tmp_path_factory):
-    source = tiny_model(request.param[0], spread=0.15, template=request.param[1])
+    spare = 1500 if request.param[0] == "llama" else 0  # more banned tokens than a request may bias
+    source = tiny_model(request.param[0], spread=0.15, template=request.param[1], spare_rows=spare)
     path = tiny.exported(source, tmp_path_factory.mktemp("vllm"), MARKUP, end_bias=6)
-    return VllmEngine(path, FP32, shares_device=True), TreeDecoder(path, FP32), path
+    return VllmEngine(path, FP32, Engine("vllm", True, beams=3)), TreeDecoder(path, FP32), path
 
 
 def assert_same_logprobs(one, other, rows):
@@ -66,6 +69,29 @@ def test_a_synced_engine_equals_a_fresh_one(engines, tmp_path):
         optimiser.step()
     model.save(tmp_path)
     shutil.copy(path / "offrl.json", tmp_path)
+    before = vllm.checksum()
+    vllm.load_weights(path)
+    assert vllm.checksum() == before
     vllm.load_weights(tmp_path)
+    assert vllm.checksum() != before
     assert vllm.generate([prompt], [Decoding()]) == [[row.reply]]
     assert_same_logprobs(vllm, TreeDecoder(tmp_path, FP32), [row, Row(prompt.tokens, (5, 6, 7))])
+
+
+def test_in_bf16_the_output_layer_is_computed_in_fp32(tiny_model, tmp_path):
+    path = tiny.exported(tiny_model(spread=0.15), tmp_path, MARKUP)
+    engine = VllmEngine(path, Hardware.detect("bf16"), Engine("vllm", True, beams=100))
+    (output,) = engine.ask([(5, 6, 7)], max_tokens=1, temperature=0, logprobs=200)
+    found = [entry.logprob for entry in output.outputs[0].logprobs[0].values()]
+    assert len(set(found)) == len(found)  # in bf16, dozens would tie
+
+
+def test_in_process_training_follows_vllm_and_a_sync_that_loads_nothing_is_caught(toy_job, tmp_path, monkeypatch):
+    """vLLM makes a process group, which must not be taken for DeepSpeed's."""
+    methods = {"grpo": {"rounds": 1, "lr": 1e-6, "lora": {}}}
+    job = toy_job(tmp_path, methods=methods, compute={"engine": "vllm"})
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="still holds the old ones"):
+        patch.setattr(VllmEngine, "load_weights", lambda self, path: None)
+        offrl.run(job)
+    assert torch.distributed.is_initialized()
+    assert offrl.run(job, ["evaluate.top_k=1"])["training"]["grpo"][0]["sync_gap"] < 1e-3

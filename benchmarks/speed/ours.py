@@ -19,6 +19,7 @@ from offrl.generation.decoding import Decoding, Engine
 from offrl.generation.tree_decoder import TreeDecoder
 from offrl.methods.course import OfflineCourse
 from offrl.models.card import Card
+from offrl.models.devices import DeviceSpec
 from offrl.models.hardware import Hardware
 from offrl.online.actors import GeneratorActor, ScorerActor
 from offrl.online.courses import OnPolicyCourse
@@ -57,7 +58,7 @@ def learner_for(
     given = {"base": changes} if kind == "tf" else {"methods": {kind: changes}}
     job = Job(out="unused", data={"path": "unused"}, reward={"kind": reward}, compute={"precision": precision}, **given)
     work = TrainWork(Stage(kind, Folder("unused")), kind, job.methods.get(kind, job.base), 0, [], [])
-    return Fitting(job, 0).learner(work, source)
+    return Fitting(job, 0, DeviceSpec(precision)).learner(work, source)
 
 
 def _training(model: Path, precision: str, kind: str, **changes: Any) -> Run:
@@ -134,8 +135,8 @@ def grpo(model: Path, precision: str) -> Run:
     """A whole round: sampling, rewards, both sets of log-probabilities, one step, and the weight sync."""
     learner, method = learner_for(str(model), precision, "grpo", _OVERLAP)
     actors = (
-        lambda: GeneratorActor(precision, True, Engine()),
-        lambda: ScorerActor(precision, True, method.rule, Encoder.named(_ENCODER), [RewardFunction(_OVERLAP)]),
+        lambda: GeneratorActor(DeviceSpec(precision), Engine()),
+        lambda: ScorerActor(DeviceSpec(precision), method.rule, Encoder.named(_ENCODER), [RewardFunction(_OVERLAP)]),
     )
     crew = Crew(*(InProcess().actors(Role(1, 1), build).__enter__() for build in actors))
 

@@ -44,10 +44,15 @@ def _stage(kind: str, job: dict[str, Any], model: str) -> dict[str, float]:
         began, resources = time.time(), ready.session.resources
         runner = stack.enter_context(ready.session.runner(out))
         if kind == "train":
-            runner.train(resources.learner, partial(Fitting(ready.plan.job, resources.zero).run, [work]))
+            runner.train(
+                resources.learner, partial(Fitting(ready.plan.job, resources.zero, resources.device).run, [work])
+            )
             seconds = work.stage.manifest()["seconds"]
         else:
-            step, worker = Generate(Folder(model), (Decoding("beam", 5),)), partial(_Stamped, "auto", False, Engine())
+            step, worker = (
+                Generate(Folder(model), (Decoding("beam", 5),)),
+                partial(_Stamped, resources.device, Engine()),
+            )
             first = min(runner.pipe([(resources.pool, worker)], [[(step, s, out / "made")] for s in work.train]))
             seconds = time.time() - first
         return {"seconds": seconds, "start-up": time.time() - began - seconds}

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from benchmarks.speed.contender import Batch, Clock, Run, turns_of
-from offrl.generation.decoding import Decoding, Prompt
+from offrl.generation.decoding import Decoding, Engine, Prompt
 from offrl.generation.vllm_engine import VllmEngine
 from offrl.models.hardware import Hardware
 
 
 def beam(model: Path, precision: str) -> Run:
-    engine = VllmEngine(model, Hardware.detect(precision))
+    engine = VllmEngine(model, Hardware.detect(precision), Engine("vllm", beams=5))
 
     def run(batch: Batch, mode: None, clock: Clock) -> None:
         prompts = [Prompt("", tuple(turn["prompt"])) for turn in turns_of(batch)]
@@ -20,7 +20,7 @@ def beam(model: Path, precision: str) -> Run:
 
 
 def sample(model: Path, precision: str) -> Run:
-    engine = VllmEngine(model, Hardware.detect(precision))
+    engine = VllmEngine(model, Hardware.detect(precision), Engine("vllm", beams=5))
 
     def run(batch: Batch, mode: None, clock: Clock) -> None:
         prompts = [turn["prompt"] for turn in turns_of(batch)]

@@ -19,7 +19,7 @@ from offrl.cli.arguments import (
     emit,
 )
 from offrl.cli.output import log_to_terminal, print_results
-from offrl.errors import UserError
+from offrl.errors import UserError, WorkerError
 from offrl.redaction import redacted
 
 app = typer.Typer(
@@ -120,3 +120,6 @@ def main() -> None:
     except (UserError, OSError) as error:
         print(redacted(f"offrl: {error}"), file=sys.stderr)
         sys.exit(2)
+    except WorkerError as error:
+        print(redacted(f"offrl: {error}\nSet compute.verbose=true to see the workers' logs."), file=sys.stderr)
+        sys.exit(1)

@@ -5,14 +5,18 @@ import shlex
 import sys
 import uuid
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from offrl.cli.arguments import JobFile, Overrides
 from offrl.errors import UserError
 from offrl.redaction import redacted
+
+if TYPE_CHECKING:
+    from offrl.distributed.jobs_api import Submitted
 
 log = logging.getLogger(__name__)
 _ADDRESS = typer.Option(metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="The dashboard, such as http://head:8265.")
@@ -45,7 +49,7 @@ def _send(
     with parcel(job, source, shipped[0] or (), shipped[1] or ()) as ready:
         api, command = _api(address), shlex.join(["python", "-m", "offrl", words[0], JOB_FILE, *words[1:]])
         timed_gpus = int(words[0] == "estimate" and bool(job.compute.gpus))
-        api.submit(name, command, ready.folder, ready.variables, ready.out, timed_gpus)
+        api.submit(name, command, ready.archive, ready.variables, ready.out, timed_gpus)
         log.info("Submitted %s", name)
         try:
             ended = api.follow(name, lambda line: not (line == ACCEPTED and detach) and _show(line, detach))
@@ -54,8 +58,15 @@ def _send(
             raise
     if detach and not (ended.ended and ended.exit_status):
         print(name)
-    elif ended.exit_status:
-        raise typer.Exit(ended.exit_status)
+    else:
+        _exit_as(ended)
+
+
+def _exit_as(job: "Submitted") -> None:
+    if job.cause:
+        _show(f"offrl: {job.id} failed: {job.cause}")
+    if job.exit_status:
+        raise typer.Exit(job.exit_status)
 
 
 def _show(line: str, aside: bool = False) -> bool:
@@ -95,6 +106,18 @@ def estimate(
     print(predict(job, overrides or (), sample).describe(price))
 
 
+def rehearse(
+    job: JobFile,
+    overrides: Overrides = None,
+    gpu_memory: Annotated[float, typer.Option(min=1, metavar="GB", help="The memory of one GPU.")] = 80,
+    gpus_per_node: Annotated[int, typer.Option(min=1, help="For the host memory and disk of a node.")] = 8,
+) -> None:
+    """Before renting GPUs: work out a job's memory, and run its whole plan here on tiny models."""
+    from offrl.rehearsal.run import rehearse as run_small
+
+    run_small(job, overrides or (), gpu_memory, gpus_per_node, partial(print, flush=True))
+
+
 def status(address: Address, name: Annotated[str | None, typer.Argument(metavar="[ID]")] = None) -> None:
     """Print the state of one submitted job, or of all."""
     api = _api(address)
@@ -107,8 +130,9 @@ def logs(
 ) -> None:
     """Print a submitted job's log. With --follow, exit with its status."""
     if follow:
-        raise typer.Exit(_api(address).follow(name, _show).exit_status)
-    print(redacted(_api(address).logs(name)), end="")
+        _exit_as(_api(address).follow(name, _show))
+    else:
+        print(redacted(_api(address).logs(name)), end="")
 
 
 def stop(name: Name, address: Address) -> None:
@@ -133,4 +157,4 @@ def fetch(
     log.info("Copied the report and %d model(s) to %s", len(labels), to)
 
 
-COMMANDS: list[Any] = [submit, status, logs, stop, fetch, estimate]
+COMMANDS: list[Any] = [submit, status, logs, stop, fetch, estimate, rehearse]

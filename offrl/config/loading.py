@@ -19,7 +19,7 @@ _LITERAL = ("out", "model", "data.path", "data.key", "data.sheet", "data.agent",
 _CHAT_FILES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet", ".gz")
 _TASKS: dict[str, Any] = {"train": Job, "select": Selection, "generate": Regeneration}
 S = TypeVar("S", bound=Section)
-J = TypeVar("J", bound=Job | Selection)
+J = TypeVar("J", bound=Job | Selection | Regeneration)
 
 
 class _Loader(yaml.SafeLoader):
@@ -106,9 +106,17 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequ
     return job
 
 
+def as_given(job: AnyJob) -> dict[str, Any]:
+    """The job as plain values that load to an equal job."""
+    given = job.model_dump(mode="json")
+    if isinstance(job, Regeneration):  # what is left out comes from the model's card
+        given["reward"] = job.reward.model_dump(mode="json", exclude_unset=True)
+    return given
+
+
 def varied(job: J, changes: Mapping[str, Any], origin: str) -> J:
     """The job with a new value at each dotted key."""
-    given = job.model_dump(mode="json")
+    given = as_given(job)
     for path, value in changes.items():
         _assign(given, path, value)
     return checked(type(job), given, origin)

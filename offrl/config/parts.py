@@ -9,6 +9,14 @@ from offrl.config.methods import Drawing, Drawn, Optimising, Search
 from offrl.config.section import Count, NotNegative, Place, Positive, Section, Share
 
 _REWARDS = ("bertclick", "strict_click", "bertscore", "bleurt", "learned")
+_OUR_VLLM_OPTIONS = {
+    "model": "The job's stages choose the model.",
+    "dtype": "Set compute.precision.",
+    "gpu_memory_utilization": "Set compute.vllm_memory.",
+    "tensor_parallel_size": "Set compute.tensor_parallel.",
+    "worker_extension_cls": "The weight sync needs offrl's own.",
+    "quantization": "The engine must hold the learner's weights.",
+}
 
 
 class Context(Section):
@@ -103,3 +111,16 @@ class Compute(Section):
     recompute: bool = False
     offload: bool = False
     tensor_parallel: Count = 1
+    rehearsal: bool = False
+    verbose: bool = False
+    wait_minutes: Positive = 30.0
+    vllm: dict[str, Any] = Field(default={})
+    vllm_memory: Annotated[float, Field(gt=0, lt=1)] | None = None
+
+    @field_validator("vllm")
+    @classmethod
+    def _leaves_ours_alone(cls, options: dict[str, Any]) -> dict[str, Any]:
+        for name in options:
+            if name in _OUR_VLLM_OPTIONS:
+                raise ValueError(f"`{name}` cannot be set here. {_OUR_VLLM_OPTIONS[name]}")
+        return options

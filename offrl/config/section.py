@@ -15,7 +15,8 @@ Share = Annotated[float, Field(gt=0, le=1)]
 
 
 def _without_credentials(place: str) -> str:
-    if re.match(r"\w+://[^/]*(@|:[^/\d][^@]*@)", place):
+    names_a_container = re.match(r"abfss?://[\w-]+@[\w.-]+(/|$)", place)  # Azure's CONTAINER@ACCOUNT
+    if not names_a_container and re.match(r"\w+://[^/]*(@|:[^/\d][^@]*@)", place):
         raise ValueError("a password in a URI would be stored with the run. Put it in the environment.")
     if re.match(r"(?!https?:)\w+://[^?]*\?\w+=", place):
         raise ValueError("give a store's options in the environment, such as AWS_ENDPOINT_URL and AWS_REGION.")

@@ -1,4 +1,4 @@
-"""The cluster as a submitted job's driver sees it: what it can supply, and whether its nodes can do the job."""
+"""The cluster as a submitted job's driver sees it: joining it, and checking that its nodes can do the job."""
 
 import json
 import logging
@@ -8,68 +8,45 @@ import signal
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from offrl.config.parts import Compute
-from offrl.distributed.resources import NodeGroup, Supply, supply_of
-from offrl.distributed.startup import JOB_SETTINGS, SUBMISSION, keeping_handler
+from offrl.distributed.autoscaling import worker_nodes
+from offrl.distributed.environment import ENCODED, environment, restore_encoded
+from offrl.distributed.startup import SUBMISSION, job_settings, keeping_handler, logging_options
+from offrl.distributed.waiting import Wait
 from offrl.errors import UserError
+from offrl.models.devices import DeviceSpec
 from offrl.storage.folder import Folder
 
 log = logging.getLogger(__name__)
 _PINNED = ("offrl", "torch", "transformers", "deepspeed")
-_UNLIMITED = 100_000
+_SLIVER_OF_A_GPU = 0.001
+"""Enough for Ray to show a task one."""
+Files = dict[str, tuple[Folder, str]]
+"""A folder and the name of a file in it, by the job key that names the folder."""
 
 
 @contextmanager
-def joined() -> Iterator[None]:
-    with patch.dict(os.environ, JOB_SETTINGS | os.environ), ExitStack() as stack:
+def joined(verbose: bool) -> Iterator[None]:
+    restore_encoded()
+    with environment(job_settings(verbose)), ExitStack() as stack:
         if SUBMISSION in os.environ:  # nodes on one host each delete and unpack the shipped folder anew
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="offrl-"))
             os.chdir(shutil.copytree(Path.cwd(), Path(scratch, "job")))
+        runtime_env = {}
+        if ENCODED in os.environ:
+            runtime_env["worker_process_setup_hook"] = f"{restore_encoded.__module__}.{restore_encoded.__name__}"
         stack.callback(ray.shutdown)
         with keeping_handler(signal.SIGTERM):
-            ray.init(log_to_driver=False, logging_level=logging.ERROR)
+            ray.init(runtime_env=runtime_env or None, **logging_options(verbose))
         yield
-
-
-def _workers() -> list[dict[str, Any]]:
-    """A head with no CPUs runs only the driver."""
-    return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-
-
-def _group(resources: dict[str, float], count: int) -> NodeGroup:
-    # An embedded Ray offers more CPUs than it has cores.
-    return NodeGroup(int(resources.get("cores", resources["CPU"])), int(resources.get("GPU", 0)), count)
-
-
-def cluster_supply(compute: Compute) -> Supply:
-    alive = [_group(node["Resources"], 1) for node in _workers()]
-    scaling = ray._private.state.state.get_cluster_config()  # only the autoscaler's own record has its limits
-    groups = [
-        _group(dict(group.resources), group.max_count if group.max_count >= 0 else _UNLIMITED)
-        for group in (scaling.node_group_configs if scaling else ())
-        if group.resources.get("CPU") and group.max_count
-    ]
-    return supply_of(compute, alive, groups)
-
-
-def _look(files: dict[str, tuple[Folder, str]]) -> tuple[str, dict[str, str], dict[str, str]]:
-    """This node's address and versions, and why it cannot read some of the files."""
-    faults = {}
-    for key, (folder, name) in files.items():
-        try:
-            folder.read(name)
-        except (OSError, UserError) as error:
-            faults[key] = "" if isinstance(error, FileNotFoundError) else f" ({error})"
-    return ray.util.get_node_ip_address(), {name: version(name) for name in _PINNED}, faults
 
 
 def check_client() -> None:
@@ -84,26 +61,79 @@ def check_client() -> None:
         )
 
 
-def check_nodes(out: Folder, models: dict[str, tuple[Folder, str]]) -> None:
-    """Every node must have the driver's versions, and see `out` and the files in `models`, which go by job key."""
-    probe, is_new = f".probe-{uuid.uuid4().hex}", not out.has("")
-    out.write(probe, "")
+@dataclass(frozen=True)
+class _NodeReport:
+    """What a node has installed, and the first reason why it could not work."""
+
+    address: str
+    versions: dict[str, str]
+    fault: str | None
+
+
+def _version(package: str) -> str:
+    with suppress(PackageNotFoundError):
+        return version(package)
+    return "not installed"
+
+
+def _inspect_node(files: Files, device: DeviceSpec, packages: tuple[str, ...]) -> _NodeReport:
+    address = ray.util.get_node_ip_address()
+    fault = None
     try:
-        files, look = {"out": (out, probe), **models}, ray.remote(_look)
-        places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in _workers()]
-        if not places:
-            log.info("Waiting for the autoscaler to start a node")
-        asked = [look.options(num_cpus=0, scheduling_strategy=place).remote(files) for place in places]
-        head, ours, faults = _look(files)
-        for address, theirs, unseen in [(head, ours, faults), *ray.get(asked or [look.remote(files)])]:
-            for name in (name for name in _PINNED if ours[name] != theirs[name]):
-                raise UserError(f"Node {address} has {name} {theirs[name]}, and the head has {ours[name]}.")
-            for key, reason in unseen.items():
-                raise UserError(
-                    f"{key}: node {address} cannot see {files[key][0]}{reason}. Give a URI such as s3://bucket/folder, "
-                    "or a path on a file system that every node shares."
-                )
+        for key, (folder, name) in files.items():
+            _check_readable(key, folder, name, address)
+        device.check(f"Node {address}")
+    except UserError as error:
+        fault = str(error)
+    return _NodeReport(address, {package: _version(package) for package in packages}, fault)
+
+
+def _check_readable(key: str, folder: Folder, name: str, address: str) -> None:
+    try:
+        folder.read(name)
+    except (OSError, UserError) as error:
+        reason = "" if isinstance(error, FileNotFoundError) else f" ({error})"
+        raise UserError(
+            f"{key}: node {address} cannot see {folder}{reason}. Give a URI such as s3://bucket/folder, "
+            "or a path on a file system that every node shares."
+        ) from error
+
+
+def _ask_nodes(files: Files, device: DeviceSpec, packages: tuple[str, ...], minutes: float) -> list[_NodeReport]:
+    asked = []
+    for node in worker_nodes():
+        opens_gpu = device.uses_cuda and bool(node["Resources"].get("GPU"))
+        # One call ends the process, or it would keep its CUDA context.
+        task = ray.remote(max_calls=1)(_inspect_node).options(
+            num_cpus=0,
+            num_gpus=_SLIVER_OF_A_GPU if opens_gpu else 0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=True),
+        )
+        asked.append(task.remote(files, device if opens_gpu else DeviceSpec(), packages))
+    try:
+        return Wait("each node to check its files and a GPU that no other job holds", minutes).get(asked)
     except ray.exceptions.RayTaskError as error:
         raise UserError(f"A node cannot run offrl: {str(error).strip().splitlines()[-1]}") from error
+
+
+def check_nodes(out: Folder, models: Files, device: DeviceSpec, compute: Compute) -> None:
+    """Every node must have the driver's versions, see `out` and the files in `models`, and open its GPU."""
+    packages = _PINNED if compute.engine == "tree" or not device.holds_gpu else (*_PINNED, "vllm")
+    probe = f".probe-{uuid.uuid4().hex}"
+    is_new = not out.has("")
+    out.write(probe, "")
+    try:
+        files = {"out": (out, probe), **models}
+        head = _inspect_node(files, DeviceSpec(), packages)
+        reports = [head] if head.fault else _ask_nodes(files, device, packages, compute.wait_minutes)
     finally:
         out.remove("" if is_new and out.children() == [probe] else probe)
+    for node in reports:
+        for package, theirs in node.versions.items():
+            # A head without GPUs may have the CPU build of the same release.
+            if theirs.split("+")[0] != head.versions[package].split("+")[0]:
+                raise UserError(
+                    f"Node {node.address} has {package} {theirs}, and the head has {head.versions[package]}."
+                )
+        if node.fault:
+            raise UserError(node.fault)

@@ -10,17 +10,19 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import aiohttp
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
 
+from offrl.distributed.environment import environment, for_runtime_env
+from offrl.distributed.waiting import Wait
 from offrl.errors import UserError
 
 log = logging.getLogger(__name__)
 _RECONNECTS = 12
 _PAUSE_SECONDS = 5
+_STOP_MINUTES = 5
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Submitted:
     out: str
     ended: bool
     exit_status: int
+    cause: str | None
+    """Ray's reason for a failure that the job's own log cannot hold, such as one before the driver started."""
 
     @classmethod
     def of(cls, details: Any) -> "Submitted":
@@ -39,7 +43,10 @@ class Submitted:
         exit_status = {"succeeded": 0, "stopped": 130}.get(status, code if code > 0 else 128 - code)
         started = f"{datetime.fromtimestamp((details.start_time or 0) / 1000):%Y-%m-%d %H:%M}"
         out = (details.metadata or {}).get("out", "")
-        return cls(details.submission_id, status, started, out, details.status.is_terminal(), exit_status)
+        cause = None
+        if status == "failed" and details.driver_exit_code not in (1, 2):  # those two come with offrl's own message
+            cause = (details.message or "Ray gives no reason").split("last available logs")[0].strip(" ,\n")
+        return cls(details.submission_id, status, started, out, details.status.is_terminal(), exit_status, cause)
 
 
 def _token() -> str:
@@ -55,13 +62,10 @@ class JobsApi:
         if not address.startswith(("http://", "https://")):
             raise UserError(f"--address must be the cluster's dashboard, such as http://head:8265, not {address}.")
         self._address, token = address, _token()
-        logging.getLogger("ray").setLevel(logging.ERROR)
-        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
+        for name in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
+            logging.getLogger(name).setLevel(logging.ERROR)
         # Ray would let these variables win over the address that was asked for.
-        kept = {
-            name: value for name, value in os.environ.items() if name not in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
-        }
-        with self._explained(), patch.dict(os.environ, kept, clear=True):
+        with self._explained(), environment({"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None}):
             self._client = JobSubmissionClient(address, headers={"Authorization": f"Bearer {token}"} if token else None)
 
     @contextmanager
@@ -69,6 +73,8 @@ class JobsApi:
         try:
             yield
         except AuthenticationError as error:
+            if _token() and "Forbidden" not in str(error):  # a wrong token gets 403, and an unwanted one 401
+                raise UserError(f"{self._address} does not use tokens. Set RAY_AUTH_MODE=disabled.") from error
             fault = "refused the token" if _token() else "needs a token"
             raise UserError(f"{self._address} {fault}. Set RAY_AUTH_TOKEN to the cluster's.") from error
         except (OSError, KeyError) as error:
@@ -76,12 +82,12 @@ class JobsApi:
         except RuntimeError as error:
             raise UserError(f"{self._address}: {str(error).strip().splitlines()[-1]}") from error
 
-    def submit(self, name: str, command: str, folder: Path, variables: dict[str, str], out: str, gpus: int = 0) -> None:
+    def submit(self, name: str, command: str, files: Path, variables: dict[str, str], out: str, gpus: int = 0) -> None:
         with self._explained():
             self._client.submit_job(
                 submission_id=name,
                 entrypoint=command,
-                runtime_env={"working_dir": str(folder), "env_vars": variables},
+                runtime_env={"working_dir": str(files), "env_vars": for_runtime_env(variables)},
                 metadata={"out": out},
                 entrypoint_num_gpus=gpus or None,
             )
@@ -102,7 +108,9 @@ class JobsApi:
     def stop(self, name: str) -> Submitted:
         with self._explained():
             self._client.stop_job(name)
+        wait = Wait(f"{name} to stop", _STOP_MINUTES, "See the cluster's dashboard.")
         while not (job := self.job(name)).ended:
+            wait.check()
             time.sleep(0.5)
         return job
 
@@ -127,7 +135,8 @@ class JobsApi:
                     return False
             return True
 
-        self.job(name)
+        if self.job(name).status == "pending":
+            log.info("Waiting for Ray to start the job's driver; it gives up after 15 minutes by default")
         failures = 0
         while True:
             before = shown

@@ -4,15 +4,25 @@ import os
 import socket
 import tempfile
 import uuid
+from collections import Counter
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import chain
 from typing import Any
 
+import psutil
 import ray
 import torch
 import torch.distributed as dist
 from ray.train.torch import TorchConfig
 
+from offrl.errors import UserError
+from offrl.models.devices import DeviceSpec
+from offrl.training.group import Group
+
+_CONTROL_TIMEOUT = timedelta(hours=24)
+"""The other workers wait for a message while the first collects a whole round."""
+_CHECK_TIMEOUT = timedelta(minutes=5)
 _listening: list[socket.socket] = []
 
 
@@ -22,12 +32,37 @@ def _listen() -> tuple[str, int]:
     return host, _listening[-1].getsockname()[1]
 
 
+def _interface_of(address: str) -> str | None:
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == address for each in addresses):
+            return name
+    return None
+
+
+def _own_gpu() -> int | None:
+    """Its index among those that this worker sees. Train shows it all of the group's on its node, sorted as text."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    held = [str(gpu) for gpu in ray.get_gpu_ids()]
+    return visible.index(held[0]) if held else None
+
+
 def _join(host: str, port: int, file: str | None, backend: str, timeout: timedelta) -> None:
     context = ray.train.get_context()
-    rank, size = context.get_world_rank(), context.get_world_size()
-    place = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": context.get_local_rank()}
-    place |= {"LOCAL_WORLD_SIZE": context.get_local_world_size(), "MASTER_ADDR": host, "MASTER_PORT": port}
-    os.environ.update({name: str(value) for name, value in place.items()})  # DeepSpeed reads these
+    rank = context.get_world_rank()
+    size = context.get_world_size()
+    gpu = _own_gpu()
+    for_deepspeed = {
+        "RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": context.get_local_rank() if gpu is None else gpu,  # it takes this for the GPU's index
+        "LOCAL_WORLD_SIZE": context.get_local_world_size(),
+        "MASTER_ADDR": host,
+        "MASTER_PORT": port,
+    }
+    os.environ.update({name: str(value) for name, value in for_deepspeed.items()})
+    # Gloo would use the address of the host's name, which in a container is often a loopback one.
+    if interface := _interface_of(ray.util.get_node_ip_address()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     store: dist.Store
     if file:
         store = dist.FileStore(file, size)
@@ -37,14 +72,24 @@ def _join(host: str, port: int, file: str | None, backend: str, timeout: timedel
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
-def check_collective(on_gpu: bool) -> None:
-    """The job's own group waits a day, so a network that drops traffic is looked for with a short timeout."""
-    if dist.get_world_size() > 1:
-        group = dist.new_group(timeout=timedelta(minutes=5))
-        ones = torch.ones(1 << 18, device="cuda" if on_gpu else "cpu")
-        dist.all_reduce(ones, group=group)
-        assert ones[-1] == dist.get_world_size()
-        dist.destroy_process_group(group)
+def checked_group(device: DeviceSpec) -> Group:
+    """The workers' group, once each has a GPU to itself and the collective has carried a megabyte."""
+    group = Group(dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT))
+    node = ray.get_runtime_context().get_node_id()
+    held = group.gather([(node, ray.util.get_node_ip_address(), gpu) for gpu in ray.get_gpu_ids()])
+    for (_, address, gpu), count in Counter(chain.from_iterable(held)).items():
+        if count > 1:
+            raise UserError(
+                f"Ray put {count} training workers on GPU {gpu} of node {address}, which NCCL refuses. "
+                "Another job may hold part of a GPU. Wait for it, or set compute.layout=separate."
+            )
+    if group.size > 1:
+        short = dist.new_group(timeout=_CHECK_TIMEOUT)  # a network that drops traffic should show soon
+        ones = torch.ones(1 << 18, device=device.open().device)
+        dist.all_reduce(ones, group=short)
+        assert ones[-1] == group.size
+        dist.destroy_process_group(short)
+    return group
 
 
 class _Backend(TorchConfig().backend_cls):  # type: ignore[misc]

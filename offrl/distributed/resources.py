@@ -1,11 +1,16 @@
 """One plan for who gets which cores and GPUs, checked before anything starts."""
 
+import subprocess
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib.util import find_spec
 
 from offrl.config.parts import Compute
 from offrl.errors import UserError
-from offrl.generation.decoding import Engine
+from offrl.generation.decoding import Decoding, Engine
+from offrl.models.devices import DeviceSpec
 
 
 @dataclass(frozen=True)
@@ -39,9 +44,21 @@ class Resources:
     zero: int
     overlapped: tuple[Role, Role]
     """Generators and scorers that work at the same time, in `offrl generate`."""
+    compute: Compute
 
-    def engine_of(self, role: Role) -> Engine:
-        return Engine(self.engine, 0 < role.gpus < 1, max(1, int(role.gpus)))
+    @property
+    def device(self) -> DeviceSpec:
+        return DeviceSpec(self.compute.precision, bool(self.pool.gpus), self.compute.rehearsal)
+
+    def engine_of(self, role: Role, decodings: Sequence[Decoding] = ()) -> Engine:
+        """For a role that will be asked for these decodings."""
+        compute = self.compute
+        beams = max((decoding.count for decoding in decodings if decoding.search == "beam"), default=0)
+        # vLLM takes a request for each beam and token. The tree decoder is faster, but cannot split a model.
+        if beams and compute.engine == "auto" and compute.tensor_parallel == 1:
+            return Engine("tree")
+        shares_device = 0 < role.gpus < 1 or compute.runner == "in-process"
+        return Engine(self.engine, shares_device, max(1, int(role.gpus)), beams, compute.vllm_memory, compute.vllm)
 
 
 @dataclass(frozen=True)
@@ -49,8 +66,6 @@ class Supply:
     cores: tuple[int, ...]
     """Of each node."""
     gpus: int
-    most: int | None = None
-    """The GPUs that an autoscaler could reach."""
     supposed: bool = False
     """It stands for a cluster that is elsewhere, and so may have what this machine lacks."""
 
@@ -59,36 +74,28 @@ class Supply:
         return max(t for t in range(1, max(self.cores) + 1) if t == 1 or sum(c // t for c in self.cores) >= workers)
 
 
-@dataclass(frozen=True)
-class NodeGroup:
-    cores: int
-    gpus: int
-    count: int
-
-
-def supply_of(compute: Compute, alive: list[NodeGroup], scalable: list[NodeGroup]) -> Supply:
-    """The nodes that are up; or, if the job asks for more or there are none, as many as an autoscaler would start."""
-    on_gpus = compute.gpus != 0 and any(group.gpus for group in alive + scalable)
-
-    def units(group: NodeGroup) -> int:
-        return group.gpus if on_gpus else group.cores
-
-    nodes, most = [node for node in alive if units(node)], sum(group.gpus * group.count for group in scalable)
-    wanted = (on_gpus and compute.gpus) or max(compute.workers or 1, (compute.actors or 1) + (compute.scorers or 0))
-    if sum(map(units, nodes)) < wanted and any(map(units, scalable)):
-        nodes = []
-        for group in sorted(filter(units, scalable), key=units, reverse=True):
-            nodes += [group] * min(group.count, -(-(wanted - sum(map(units, nodes))) // units(group)))
-    if not nodes:
-        raise UserError("The cluster has no node with CPUs, and no autoscaler that could start one.")
-    return Supply(tuple(node.cores for node in nodes), sum(node.gpus for node in nodes), most if scalable else None)
+@cache
+def vllm_runs_on_cpu() -> bool:
+    """The official build runs only on a GPU. Importing vLLM is slow and changes torch, so another process asks."""
+    if find_spec("vllm") is None:
+        return False
+    code = "from vllm.platforms import current_platform; raise SystemExit(not current_platform.is_cpu())"
+    return subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 
 def _engine(compute: Compute, gpus: int, supply: Supply) -> str:
+    if compute.engine == "tree":
+        return "tree"
     installed = supply.supposed or find_spec("vllm") is not None
-    if compute.engine == "vllm" and not installed:
+    starts = installed and (supply.supposed or not compute.rehearsal or vllm_runs_on_cpu())
+    if compute.engine == "auto":
+        # vLLM gives its memory back only when its process ends, so it cannot take turns in one process.
+        return "vllm" if gpus and starts and compute.runner == "ray" else "tree"
+    if not installed:
         raise UserError("compute.engine is vllm, which is not installed. Run: pip install 'offrl[gpu]'")
-    return ("vllm" if gpus and installed else "tree") if compute.engine == "auto" else compute.engine
+    if not starts:
+        raise UserError("A rehearsal computes on the CPU, where this build of vLLM cannot. Set compute.engine=tree.")
+    return "vllm"
 
 
 def _loop_on_gpus(compute: Compute, workers: int, gpus: int, threads: int) -> tuple[Role, Role, Role]:
@@ -122,14 +129,16 @@ def plan_resources(compute: Compute, supply: Supply, regenerates: bool = False) 
     cores, present = sum(supply.cores), supply.gpus
     gpus = present if compute.gpus is None else compute.gpus
     if gpus > present:
-        have = f"there are {present}" if supply.most is None else f"the autoscaler's limit is {supply.most}"
-        raise UserError(f"compute.gpus asks for {gpus} GPU(s), but {have}. Leave it out to use what exists.")
+        raise UserError(
+            f"compute.gpus asks for {gpus} GPU(s), but there are {present}. Leave it out to use what exists."
+        )
     if compute.runner == "in-process":
         if (compute.workers or 1) > 1 or compute.zero or compute.offload or compute.tensor_parallel > 1:
             keys = "compute.workers, zero, offload and tensor_parallel"
             raise UserError(f"compute.runner=in-process is one worker without DeepSpeed: drop {keys}.")
         alone = Role(1, cores, min(gpus, 1))
-        return Resources(alone, alone, alone, alone, alone, alone, _engine(compute, gpus, supply), 0, (alone, alone))
+        engine = _engine(compute, gpus, supply)
+        return Resources(alone, alone, alone, alone, alone, alone, engine, 0, (alone, alone), compute)
     workers = compute.workers or gpus or 1
     actors = compute.actors or gpus or sum(min(each, 4) for each in supply.cores)
     for key, count in (("workers", workers), ("actors", actors)):
@@ -151,7 +160,7 @@ def plan_resources(compute: Compute, supply: Supply, regenerates: bool = False) 
         raise UserError("compute.offload needs a ZeRO stage of 1 or more. Leave compute.zero out, for 3.")
     overlapped = _overlapped(compute, supply, gpus, role(1).threads, regenerates)
     planned = Resources(
-        role(workers), role(actors), role(actors), *loop, _engine(compute, gpus, supply), zero, overlapped
+        role(workers), role(actors), role(actors), *loop, _engine(compute, gpus, supply), zero, overlapped, compute
     )
     return _in_teams(planned, compute, regenerates) if compute.tensor_parallel > 1 else planned
 
@@ -177,8 +186,11 @@ def _in_teams(planned: Resources, compute: Compute, regenerates: bool) -> Resour
     return replace(planned, generating=team(planned.generating), generator=generator)
 
 
-def local_supply() -> Supply:
-    """This machine's usable cores and GPUs."""
+def local_supply(compute: Compute) -> Supply:
+    """This machine's usable cores and GPUs. A rehearsal has as many logical GPUs as it asks for."""
     import torch
 
-    return Supply((torch.get_num_threads(),), torch.cuda.device_count())
+    gpus = torch.cuda.device_count()
+    if compute.rehearsal:
+        gpus = (compute.workers or 1) if compute.gpus is None else compute.gpus
+    return Supply((torch.get_num_threads(),), gpus)

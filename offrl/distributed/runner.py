@@ -11,6 +11,7 @@ from offrl.errors import UserError
 
 if TYPE_CHECKING:
     from offrl.online.crew import Remote
+    from offrl.training.group import Group
 
 log = logging.getLogger(__name__)
 _RETRIES = 3
@@ -19,36 +20,40 @@ Pool = tuple[Role, Callable[[], Callable[[Any], Any]]]
 
 
 class Lost(Exception):
-    """A process or node died. The arguments say who, which settings would save memory, and what Ray saw."""
+    """A process or node died."""
 
-
-class NotPlaced(Exception):
-    """The cluster has had no room for the workers for a while."""
+    def __init__(self, who: str, cause: str, memory_settings: str | None = None) -> None:
+        """`memory_settings` are those to lower, if it may have died for lack of memory."""
+        super().__init__(who, cause, memory_settings)
+        self.who = who
+        self.cause = cause
+        self.memory_settings = memory_settings
 
 
 def despite_losses(attempt: Callable[[], None], progress: Callable[[], Any]) -> None:
     """A pre-emptible cluster loses any number of nodes, so only losses with no progress between them count."""
-    losses, before = 0, progress()
+    failures = 0
+    last_progress = progress()
     while True:
         try:
             return attempt()
-        except NotPlaced:
-            log.warning("Still waiting for the cluster to have room for the training workers")
-        except Lost as error:
-            (who, settings, cause), now = error.args, progress()
-            losses, before = 1 + losses * (now == before), now
-            if losses > _RETRIES:
-                raise UserError(
-                    f"{who} keeps dying ({cause}). If it lacks memory, lower {settings}. Finished work is kept."
-                ) from error
-            log.warning("%s died (%s); the stage resumes from what it has stored", who, cause)
+        except Lost as loss:
+            current = progress()
+            failures = failures + 1 if current == last_progress else 1
+            last_progress = current
+            if failures > _RETRIES:
+                advice = "Set compute.verbose=true to see the workers' logs."
+                if loss.memory_settings:
+                    advice = f"If it lacks memory, lower {loss.memory_settings}."
+                raise UserError(f"{loss.who} keeps dying ({loss.cause}). {advice} Finished work is kept.") from loss
+            log.warning("%s died (%s); the stage resumes from what it has stored", loss.who, loss.cause)
 
 
 class Runner(Protocol):
     def pipe(self, pools: Sequence[Pool], items: Sequence[Any]) -> Iterator[Any]:
         """Each item's result after passing through every pool, in any order. The pools work at the same time."""
 
-    def train(self, role: Role, work: Callable[[], None]) -> None:
+    def train(self, role: Role, work: Callable[["Group"], None]) -> None:
         """Run `work` on every worker of one process group. It must be safe to run again after a crash."""
 
     def actors(self, role: Role, build: Callable[[], Any]) -> AbstractContextManager[list["Remote"]]: ...
@@ -75,8 +80,10 @@ class InProcess:
             results = map(build(), results)
         return results
 
-    def train(self, role: Role, work: Callable[[], None]) -> None:
-        work()
+    def train(self, role: Role, work: Callable[["Group"], None]) -> None:
+        from offrl.training.group import Group
+
+        work(Group())
 
     def actors(self, role: Role, build: Callable[[], Any]) -> AbstractContextManager[list["Remote"]]:
         return nullcontext([_Here(build())])

@@ -11,10 +11,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from unittest.mock import patch
+from typing import Any
 
 import psutil
 
+from offrl.distributed.environment import environment
 from offrl.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -24,14 +25,27 @@ _STORE_BYTES = 1 << 30
 SUBMISSION = "OFFRL_SUBMISSION"
 """The variable in which `offrl submit` tells the driver about its client."""
 ACCEPTED = "The cluster can run this job"
-JOB_SETTINGS = {
+_JOB_SETTINGS = {
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
-    "RAY_BACKEND_LOG_LEVEL": "fatal",  # Ray Data trips a harmless error
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "60",
+    # Ray Data would have the autoscaler double a busy cluster, beyond compute.gpus, for pools that cannot grow.
+    "RAY_DATA_DEFAULT_CLUSTER_SCALING_UP_CPU_UTIL_THRESHOLD": "100",
+    "RAY_DATA_DEFAULT_CLUSTER_SCALING_UP_GPU_UTIL_THRESHOLD": "100",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
 }
+
+
+def job_settings(verbose: bool) -> dict[str, str]:
+    """Variables for a driver to set, less those that the user has."""
+    quiet = {} if verbose else {"RAY_BACKEND_LOG_LEVEL": "fatal"}  # Ray Data trips a harmless error
+    return {name: value for name, value in (_JOB_SETTINGS | quiet).items() if name not in os.environ}
+
+
+def logging_options(verbose: bool) -> dict[str, Any]:
+    """For `ray.init`."""
+    return {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.ERROR}
 
 
 def require_training_extra(names: Sequence[str] = ("ray", "deepspeed", "tensorboard")) -> None:
@@ -74,7 +88,7 @@ def _descendants(parents: set[psutil.Process]) -> list[psutil.Process]:
 
 
 @contextmanager
-def embedded(cores: int, gpus: int) -> Iterator[None]:
+def embedded(cores: int, gpus: int, verbose: bool = False) -> Iterator[None]:
     if is_connected():
         yield
         return
@@ -95,7 +109,7 @@ def embedded(cores: int, gpus: int) -> Iterator[None]:
     }
     log.info("Starting Ray")
     with (
-        patch.dict(os.environ, JOB_SETTINGS | os.environ | settings),
+        environment(job_settings(verbose) | settings),
         tempfile.TemporaryDirectory(prefix="offrl-") as home,
     ):
         import ray
@@ -105,17 +119,16 @@ def embedded(cores: int, gpus: int) -> Iterator[None]:
         for_workers = {"env_vars": {"HOME": str(Path.home())}}
         earlier, daemons = set(psutil.Process().children()), set[psutil.Process]()
         try:
-            with patch.dict(os.environ, HOME=home), keeping_handler(signal.SIGTERM):
+            with environment({"HOME": home}), keeping_handler(signal.SIGTERM):
                 ray.init(
                     address="local",
-                    num_cpus=cores + 2,  # Ray's own tasks wait for ever if the workers hold every CPU
+                    num_cpus=max(cores, gpus) + 2,  # Ray's own tasks wait for ever if the workers hold every CPU
                     num_gpus=gpus,
                     resources={"cores": cores},
                     object_store_memory=None if gpus else _STORE_BYTES,
                     include_dashboard=False,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
                     runtime_env=for_workers,
+                    **logging_options(verbose),
                 )
             daemons = set(psutil.Process().children()) - earlier
             yield

@@ -1,9 +1,9 @@
 """What to ask of an engine, and what it answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from offrl.tokens.markup import Renderer
 from offrl.tokens.tree import Ids, Row
@@ -25,6 +25,12 @@ class Engine:
     shares_device: bool = False
     devices: int = 1
     """The GPUs that vLLM splits each layer over."""
+    beams: int = 0
+    """The widest beam search that it will be asked for."""
+    memory: float | None = None
+    """The share of a GPU for vLLM. None sizes it from the weights."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Further arguments for `vllm.LLM`."""
 
 
 def top_k(count: int) -> tuple[Decoding, ...]:
@@ -50,3 +56,6 @@ class Policy(Protocol):
 
     def load_weights(self, path: Path) -> None:
         """From a model folder of the same shape, without a restart."""
+
+    def checksum(self) -> int:
+        """Of the weights that it holds now. It changes whenever any of them does."""

@@ -17,5 +17,5 @@ def open_policy(path: Path, engine: Engine, hardware: Hardware) -> Policy:
     if engine.name == "vllm" and guide and guide.eta:
         log.info("vLLM cannot run a critic, so this ILQL model uses the tree decoder")
     elif engine.name == "vllm":
-        return VllmEngine(path, hardware, engine.shares_device, engine.devices)
+        return VllmEngine(path, hardware, engine)
     return TreeDecoder(path, hardware)

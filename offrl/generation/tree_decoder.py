@@ -11,7 +11,8 @@ from offrl.generation.cursors import Cursor, FlatCursor, Prefill, TreeCursor
 from offrl.generation.decoding import Decoding, Prompt
 from offrl.generation.decoding_model import DecodingModel
 from offrl.generation.search import Limits, beam_search, draw, unroll
-from offrl.models.hardware import Hardware
+from offrl.models.checksum import checksum
+from offrl.models.hardware import Hardware, held_weights
 from offrl.models.memory import in_halves
 from offrl.models.network import Request
 from offrl.storage.stage import stable_seed
@@ -49,6 +50,9 @@ class TreeDecoder:
         self._models = self._model.trunks
         self.renderer, self._network = self._model.policy.renderer, self._model.network
         self._limits = Limits(self.renderer.end, self.renderer.markup.max_new_tokens, self._hardware.device)
+
+    def checksum(self) -> int:
+        return checksum(held_weights(self._model.policy.lm))
 
     def logprobs(self, rows: Sequence[Row]) -> list[list[float]]:
         return [row for pack, out in self._network.over([rows], Request()) for row in pack.by_row(out["logprobs"])]

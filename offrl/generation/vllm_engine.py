@@ -9,78 +9,102 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-from offrl.generation.decoding import Decoding, Prompt
+from offrl.errors import UserError
+from offrl.generation.decoding import Decoding, Engine, Prompt
 from offrl.generation.search import Limits, beam_search
+from offrl.generation.vllm_worker import WorkerExtension
 from offrl.models.card import Card
 from offrl.models.hardware import Hardware
 from offrl.models.language_model import positions_of, pretrained
+from offrl.models.memory import parameter_count, vllm_share
 from offrl.storage.stage import stable_seed
 from offrl.tokens.chat import renderer_for
 from offrl.tokens.tree import Ids, Row
 
-_SPARE_LOGPROBS = 16
-"""Asked for beyond a beam search's needs, in case markers are among the likeliest tokens."""
-_GPU_SHARE = 0.8
-_SHARED_GPU_SHARE = 0.3
-
-
-class WorkerExtension:
-    """Mixed into vLLM's workers."""
-
-    def offrl_load_weights(self: Any, path: str) -> None:
-        self.reload_weights(weights_path=path)
-        # A reload leaves the prepared copy of a tied output layer stale.
-        model = self.model_runner.get_model()
-        if head := getattr(model, "lm_head", None):
-            head.quant_method.process_weights_after_loading(head)
+_ON_A_CPU = {
+    "gpu_memory_utilization": 0.1,
+    "enforce_eager": True,
+    "kv_cache_memory_bytes": 1 << 30,
+    "block_size": 32,  # the cache shares whole blocks, and most prompts are shorter than its default
+}
 
 
 class _Frontier:
+    """The live hypotheses of a beam search, each as a whole prompt for vLLM's prefix cache to match."""
+
     def __init__(self, engine: "VllmEngine", prompts: list[Ids]) -> None:
-        self._engine, self._rows = engine, prompts
+        self._engine = engine
+        self._rows = prompts
 
     def best(self, count: int) -> tuple[Tensor, Tensor]:
-        banned = self._engine.banned
-        asked = min(count + min(len(banned), _SPARE_LOGPROBS), self._engine.vocabulary)
-        logprobs, tokens = torch.full((len(self._rows), count), -torch.inf), torch.zeros(len(self._rows), count).long()
+        asked = min(count + 1, self._engine.vocabulary)  # one may stand for the banned tokens
+        logprobs = torch.full((len(self._rows), count), -torch.inf)
+        tokens = torch.zeros(len(self._rows), count, dtype=torch.long)
         for row, output in enumerate(self._engine.ask(self._rows, max_tokens=1, temperature=0, logprobs=asked)):
-            found = [
-                (entry.logprob, token) for token, entry in output.outputs[0].logprobs[0].items() if token not in banned
-            ]
-            values, ids = zip(*sorted(found, reverse=True)[:count], strict=True)
-            logprobs[row, : len(ids)], tokens[row, : len(ids)] = torch.tensor(values), torch.tensor(ids)
+            entries = output.outputs[0].logprobs[0].items()
+            allowed = [(entry.logprob, token) for token, entry in entries if token not in self._engine.banned]
+            values, ids = zip(*sorted(allowed, reverse=True)[:count], strict=True)
+            logprobs[row, : len(ids)] = torch.tensor(values)
+            tokens[row, : len(ids)] = torch.tensor(ids)
         return logprobs, tokens
 
     def advance(self, parents: Tensor, tokens: Tensor) -> None:
         self._rows = [(*self._rows[p], token) for p, token in zip(parents.tolist(), tokens.tolist(), strict=True)]
 
 
+def launch_options(config: Any, length: int, hardware: Hardware, engine: Engine, gpu_bytes: int) -> dict[str, Any]:
+    """The arguments of `vllm.LLM`. `length` is that of the longest prompt and reply."""
+    options: dict[str, Any] = {
+        "dtype": str(hardware.dtype).removeprefix("torch."),
+        "max_model_len": length,
+        "generation_config": "vllm",  # never the folder's sampling defaults
+        "enable_prefix_caching": True,
+        "max_logprobs": 2 * engine.beams + 1,  # its warm-up reserves memory for this many
+        "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
+    }
+    if hardware.is_gpu:
+        weights = parameter_count(config) * hardware.dtype.itemsize // engine.devices
+        options["gpu_memory_utilization"] = engine.memory or vllm_share(weights, gpu_bytes, engine.shares_device)
+    else:
+        options |= _ON_A_CPU
+    if engine.devices > 1:  # its own processes on this actor's GPUs, rather than more of Ray's
+        options |= {"tensor_parallel_size": engine.devices, "distributed_executor_backend": "mp"}
+    options |= engine.options
+    # In bf16, the two likeliest tokens often tie.
+    options["hf_overrides"] = {"head_dtype": "float32", **engine.options.get("hf_overrides", {})}
+    return options
+
+
 class VllmEngine:
-    def __init__(self, path: Path, hardware: Hardware, shares_device: bool = False, devices: int = 1) -> None:
+    """A model folder served by vLLM inside this process."""
+
+    def __init__(self, path: Path, hardware: Hardware, engine: Engine) -> None:
         os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
-        options: dict[str, Any] = {"gpu_memory_utilization": _SHARED_GPU_SHARE if shares_device else _GPU_SHARE}
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # an engine never spans nodes
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # CUDA is open here, so a fork could not use it
         if not hardware.is_gpu:
             os.environ.update(TORCH_COMPILE_DISABLE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
-            options = {"gpu_memory_utilization": 0.1, "enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
-            options["block_size"] = 32  # the cache shares whole blocks, and most prompts are shorter than its default
-        if devices > 1:  # its own processes on this actor's GPUs, rather than more of Ray's
-            options |= {"tensor_parallel_size": devices, "distributed_executor_backend": "mp"}
         import vllm
 
-        config, markup = pretrained(AutoConfig, path), Card.read(path).markup
+        config = pretrained(AutoConfig, path)
+        markup = Card.read(path).markup
         self.renderer = renderer_for(pretrained(AutoTokenizer, path), markup, positions_of(config))
-        self.vocabulary, self.banned = config.vocab_size, set(self.renderer.banned(config.vocab_size))
+        self.vocabulary = config.vocab_size
+        self.banned = set(self.renderer.banned(config.vocab_size))
         self._sampling = vllm.SamplingParams
-        self._llm = vllm.LLM(
-            str(path),
-            dtype=str(hardware.dtype).removeprefix("torch."),
-            max_model_len=min(self.renderer.positions, 2 * (markup.window + markup.max_new_tokens)),
-            generation_config="vllm",  # never the folder's sampling defaults
-            enable_prefix_caching=True,
-            max_logprobs=-1,
-            worker_extension_cls=f"{__name__}.{WorkerExtension.__name__}",
-            **options,
-        )
+        length = min(self.renderer.positions, 2 * (markup.window + markup.max_new_tokens))
+        gpu_bytes = torch.cuda.mem_get_info(hardware.device)[1] if hardware.is_gpu else 0
+        try:
+            self._llm = vllm.LLM(str(path), **launch_options(config, length, hardware, engine, gpu_bytes))
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"vLLM cannot start: {error} Check compute.vllm and compute.vllm_memory, or set compute.engine=tree."
+            ) from error
+        self._bias: dict[int, float] = {}
+        if self.banned:
+            self._llm.collective_rpc("offrl_pool_tokens", args=(sorted(self.banned),))
+            self._bias = {min(self.banned): -100.0}
 
     def ask(self, rows: Sequence[Ids], seeds: Sequence[int | None] | None = None, **sampling: Any) -> list[Any]:
         settings = [self._sampling(detokenize=False, seed=seed, **sampling) for seed in seeds or [None] * len(rows)]
@@ -99,13 +123,18 @@ class VllmEngine:
             temperature=decoding.temperature if sampled else 0,
             max_tokens=limits.length,
             stop_token_ids=[limits.end],
-            logit_bias=dict.fromkeys(self.banned, -100.0),
+            logit_bias=self._bias,
         )
-        return [tuple(reply.token_ids) for output in outputs for reply in output.outputs]
+        replies = [tuple(reply.token_ids) for output in outputs for reply in output.outputs]
+        if not all(map(self.banned.isdisjoint, replies)):
+            raise UserError("vLLM wrote a marker inside a reply. Use vLLM 0.32, or set compute.engine=tree.")
+        return replies
 
     def generate(self, prompts: Sequence[Prompt], decodings: Sequence[Decoding]) -> list[list[Ids]]:
         replies: list[list[Ids]] = [[] for _ in prompts]
-        for decoding in decodings if prompts else ():
+        if not prompts:
+            return replies
+        for decoding in decodings:
             for index, reply in enumerate(self._search(prompts, decoding)):
                 replies[index // decoding.count].append(reply)
         return replies
@@ -123,3 +152,6 @@ class VllmEngine:
     def load_weights(self, path: Path) -> None:
         self._llm.collective_rpc("offrl_load_weights", args=(str(path),))
         self._llm.reset_prefix_cache()  # it holds keys and values from the old weights
+
+    def checksum(self) -> int:
+        return hash(tuple(self._llm.collective_rpc("offrl_checksum")))

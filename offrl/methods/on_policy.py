@@ -41,10 +41,12 @@ class OnPolicy(Method[Settings]):
     def request(self, pack: Pack, columns: Columns | None) -> Request:
         return Request(temperature=self.settings.temperature)
 
+    def with_base(self, pack: Pack, outputs: Outputs) -> Outputs:
+        return {**outputs, "base": self.reference(pack, self.request(pack, None))["logprobs"]}
+
     def record(self, pack: Pack, outputs: Outputs) -> None:
         """Before a round's updates, note on each row what the policy and the base model make of it."""
-        base = self.reference(pack, self.request(pack, None))["logprobs"]
-        for name, values in {**outputs, "base": base}.items():
+        for name, values in outputs.items():
             for row, own in zip(pack.rows, pack.by_row(values), strict=True):
                 row.per_token[name] = own
 

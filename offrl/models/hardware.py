@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import platform
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,8 @@ class Hardware:
         """`auto` is bf16 only where there are instructions for it; emulated, it is several times slower."""
         if use_gpu and torch.cuda.is_available():
             device = torch.device("cuda", torch.cuda.current_device())
+            # cuDNN's attention plans each new shape for up to a second, and trees come in hundreds of shapes.
+            torch.backends.cuda.enable_cudnn_sdp(False)
             fast = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
             device, fast = torch.device("cpu"), torch.cpu._is_avx512_bf16_supported()
@@ -78,6 +81,9 @@ class _PackedLinear(nn.Module):
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 256)
         self._bias = None if bias is None else bias.detach()
 
+    def unpacked(self) -> list[Tensor]:
+        return [self._weight.to_dense()] if self._bias is None else [self._weight.to_dense(), self._bias]
+
     def forward(self, inputs: Tensor) -> Any:
         return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
 
@@ -92,3 +98,11 @@ def pack_weights(model: nn.Module) -> None:
     for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
         layer: Any = model.get_submodule(name)
         model.set_submodule(name, _PackedLinear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias))
+
+
+def held_weights(model: nn.Module) -> Iterator[Tensor]:
+    """Its parameters, and the weights that `pack_weights` took out of them."""
+    yield from model.parameters()
+    for module in model.modules():
+        if isinstance(module, _PackedLinear):
+            yield from module.unpacked()

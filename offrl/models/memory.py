@@ -1,5 +1,6 @@
 """How much to run at once, and what to do when that proves too much."""
 
+import copy
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from offrl.corpus.batching import by_length
@@ -19,8 +21,12 @@ R = TypeVar("R")
 _CPU_TOKENS = 2048
 """Products are no faster beyond this."""
 _GPU_TOKENS = (512, 32768)
-_OUTPUT_LAYER_BYTES = 4 << 30
+OUTPUT_LAYER_BYTES = 4 << 30
 """Kept aside on a GPU for chunks of logits."""
+VLLM_WORKING_BYTES = 4 << 30
+"""For its activations, logits and CUDA graphs."""
+SMALLEST_CACHE_BYTES = 2 << 30
+_VLLM_ALONE = 0.85
 
 
 def free_bytes(device: torch.device) -> int:
@@ -28,13 +34,36 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
-def tokens_that_fit(config: Any, free: int, itemsize: int, training: bool, recompute: bool = False) -> int:
-    """A power of two, so that a small change in free memory leaves the packs as they were."""
+def skeleton(config: Any, loader: Any = AutoModelForCausalLM) -> Any:
+    """A model of its real shape that holds no memory."""
+    with torch.device("meta"):
+        return loader.from_config(copy.deepcopy(config))
+
+
+def parameter_count(config: Any, loader: Any = AutoModelForCausalLM) -> int:
+    return sum(parameter.numel() for parameter in skeleton(config, loader).parameters())
+
+
+def vllm_share(weight_bytes: int, gpu_bytes: int, shares_device: bool) -> float:
+    """The share of a GPU that vLLM may take. Beside other roles, that is its weights, room to work, and a cache."""
+    if not shares_device:
+        return _VLLM_ALONE
+    cache = max(SMALLEST_CACHE_BYTES, gpu_bytes // 10)
+    return min(_VLLM_ALONE, (weight_bytes + VLLM_WORKING_BYTES + cache) / gpu_bytes)
+
+
+def activation_bytes(config: Any, itemsize: int, training: bool, recompute: bool = False) -> int:
+    """For each node of a tree."""
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     # Norms stay in fp32, and tree attention keeps the keys and values that it gathers for each block.
     layer = itemsize * (26 * config.hidden_size + 4 * inner)
     kept = config.num_hidden_layers * (4 * config.hidden_size if recompute else layer) if training else 0
-    fit = (free - _OUTPUT_LAYER_BYTES) // (kept + layer * (2 if recompute or not training else 1))
+    return int(kept + layer * (2 if recompute or not training else 1))
+
+
+def tokens_that_fit(config: Any, free: int, itemsize: int, training: bool, recompute: bool = False) -> int:
+    """A power of two, so that a small change in free memory leaves the packs as they were."""
+    fit = (free - OUTPUT_LAYER_BYTES) // activation_bytes(config, itemsize, training, recompute)
     return int(1 << (min(max(fit, _GPU_TOKENS[0]), _GPU_TOKENS[1]).bit_length() - 1))
 
 

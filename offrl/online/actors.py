@@ -11,11 +11,13 @@ from pathlib import Path
 import torch
 
 from offrl.corpus.dialogue import Example
+from offrl.errors import UserError
 from offrl.generation.candidates import propose
 from offrl.generation.decoding import Decoding, Engine, Policy
 from offrl.generation.engines import open_policy
 from offrl.models.card import Card
-from offrl.models.hardware import Hardware
+from offrl.models.checksum import checksum, stored_tensors
+from offrl.models.devices import DeviceSpec
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.judges import Judge, Panel
 from offrl.rewards.rule import RewardRule
@@ -31,9 +33,11 @@ class Batch:
 
 
 class GeneratorActor:
-    def __init__(self, precision: str, use_gpu: bool, engine: Engine) -> None:
-        self._hardware, self._engine = Hardware.detect(precision, use_gpu), engine
+    def __init__(self, device: DeviceSpec, engine: Engine) -> None:
+        self._hardware, self._engine = device.open(), engine
         self._policy: Policy | None = None
+        self._sent: int | None = None
+        self._held: int | None = None
 
     def sync(self, files: dict[str, memoryview], probe: Sequence[Row]) -> tuple[list[list[float]], bool]:
         """Take a model folder's files. Returns the probe's log-probabilities, and whether they come from fp32."""
@@ -41,25 +45,28 @@ class GeneratorActor:
             path = Path(scratch)
             for name, content in files.items():
                 (path / name).write_bytes(content)
+            sent = checksum(each.to(self._hardware.device, self._hardware.dtype) for _, each in stored_tensors(path))
             if self._policy and self._policy.renderer.markup == Card.read(path).markup:
                 self._policy.load_weights(path)
             else:  # the first sync, or a method with other markers and so another vocabulary
                 self._policy = None
                 self._policy = open_policy(path, self._engine, self._hardware)
+        # An engine lays weights out in its own way, so only a change in its checksum can be compared with ours.
+        held = self._policy.checksum()
+        if sent != self._sent and held == self._held:
+            raise UserError("A weight sync sent new weights, but the engine still holds the old ones.")
+        self._sent, self._held = sent, held
         return self._policy.logprobs(probe), self._hardware.dtype == torch.float32
 
     def generate(self, examples: list[Example], decoding: Decoding) -> Batch:
-        if self._policy is None:
-            raise ConnectionResetError("The generator was restarted, and has lost its weights")
+        assert self._policy, "a sync comes first"
         began = time.time()
         return Batch(propose(self._policy, examples, [decoding]), ((began, time.time()),))
 
 
 class ScorerActor:
-    def __init__(
-        self, precision: str, use_gpu: bool, rule: RewardRule, encoder: Encoder, judges: Sequence[Judge]
-    ) -> None:
-        self._hardware, self._threshold, self._judges = Hardware.detect(precision, use_gpu), rule.threshold, judges
+    def __init__(self, device: DeviceSpec, rule: RewardRule, encoder: Encoder, judges: Sequence[Judge]) -> None:
+        self._hardware, self._threshold, self._judges = device.open(), rule.threshold, judges
         self._scorer = Scorer(encoder, self._hardware) if rule.needs_encoder else None
 
     @cached_property

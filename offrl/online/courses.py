@@ -62,7 +62,7 @@ class LoopCourse(OfflineCourse):
         with self._clock.timing("sync"):
             outputs = self.learner.infer(Dataset.in_memory([[self._probe]]), Request())
             expected = [row for pack, found in outputs for row in pack.by_row(found["logprobs"])]
-            weights = self.learner.weights()
+            weights = self.learner.weights(exact=False)
 
             def send() -> float:
                 with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
@@ -147,7 +147,7 @@ class OnPolicyCourse(LoopCourse):
     def dataset(self, epoch: int) -> Dataset:
         self.begin_round()
         dialogues = [self.method.turns(example) for example in self.learner.group.lead(lambda: self._sample(epoch))]
-        for pack, outputs in self.learner.infer(Dataset.in_memory(dialogues)):
+        for pack, outputs in self.learner.infer(Dataset.in_memory(dialogues), then=self.method.with_base):
             self.method.record(pack, outputs)
         mine = {index: turns for index, turns in enumerate(dialogues) if turns and turns[0][0].per_token}
         for recorded in self.learner.group.gather(mine):

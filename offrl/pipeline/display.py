@@ -1,9 +1,11 @@
 """Progress on the terminal, with rate and time left, and in TensorBoard."""
 
 import logging
+import tempfile
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from offrl.storage.folder import Folder
 log = logging.getLogger(__name__)
 _LINE_SECONDS = 30.0
 """How often to print a line where there is no terminal to draw a bar on."""
+_UPLOAD_SECONDS = 30.0
 
 
 class _Display(logging.Handler):
@@ -65,6 +68,34 @@ class _Display(logging.Handler):
 
 
 @contextmanager
+def _mirrored(boards: Folder) -> Iterator[Path]:
+    """A local path for event files. A remote folder gets them as they grow, and however the job ends."""
+    if boards.is_local:
+        yield Path(boards.uri)
+        return
+    with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
+        uploaded: dict[str, int] = {}
+        ended = threading.Event()
+
+        def upload() -> None:
+            last = False
+            while not last:
+                last = ended.wait(_UPLOAD_SECONDS)
+                with suppress(OSError):  # an outage is reported by the stage that it stops
+                    sizes = Folder(scratch).sizes()
+                    Folder(scratch).copy_to(boards, [name for name in sizes if uploaded.get(name) != sizes[name]])
+                    uploaded.update(sizes)
+
+        thread = threading.Thread(target=upload, daemon=True)
+        thread.start()
+        try:
+            yield Path(scratch)
+        finally:
+            ended.set()
+            thread.join()
+
+
+@contextmanager
 def showing_progress(boards: Folder | None) -> Iterator[None]:
     console, source = Console(stderr=True), logging.getLogger("offrl.progress")
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[status]}")
@@ -72,7 +103,7 @@ def showing_progress(boards: Folder | None) -> Iterator[None]:
         bars = stack.enter_context(
             Bars(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False)
         )
-        display = _Display(bars, stack.enter_context(boards.filling()) if boards else None)
+        display = _Display(bars, stack.enter_context(_mirrored(boards)) if boards else None)
         source.setLevel(logging.DEBUG)
         source.propagate = False
         source.addHandler(display)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
@@ -12,6 +12,7 @@ from typing import Any
 from offrl.distributed.resources import Resources
 from offrl.distributed.runner import Runner, despite_losses
 from offrl.errors import PackTooBig
+from offrl.generation.decoding import Decoding
 from offrl.pipeline import steps
 from offrl.pipeline.plan import Plan
 from offrl.pipeline.selector_steps import Distract, Match, Select
@@ -34,16 +35,30 @@ _STEPS = (
 )
 
 
-def _turn(work: Work, engine: str) -> int:
+def _decodings(works: Sequence[Work]) -> list[Decoding]:
+    found: list[Decoding] = []
+    for work in works:
+        if isinstance(work, TrainWork) and work.collect:
+            found.append(work.collect)
+        elif isinstance(work, ShardWork) and isinstance(work.step, Generate):
+            found += work.step.decodings
+    return found
+
+
+def _on_vllm(work: Work, resources: Resources) -> bool:
+    return bool(_decodings([work])) and resources.engine_of(resources.generating, _decodings([work])).name == "vllm"
+
+
+def _turn(work: Work, resources: Resources) -> int:
     """Within a phase: indexing, the data steps in their order, offline training, and the actor loop."""
     if isinstance(work, ShardWork):
         place = next(index for index, kinds in enumerate(_STEPS) if isinstance(work.step, kinds))
-        return place if engine == "vllm" else max(1, place)  # the tree decoder shares a pool with other steps
+        return place if _on_vllm(work, resources) else max(1, place)  # the tree decoder shares a pool with other steps
     return len(_STEPS) + bool(work.collect) if isinstance(work, TrainWork) else -1
 
 
-def waves(plan: Stages, engine: str) -> list[list[Work]]:
-    turn = partial(_turn, engine=engine)
+def waves(plan: Stages, resources: Resources) -> list[list[Work]]:
+    turn = partial(_turn, resources=resources)
     return [list(wave) for phase in plan.phases for _, wave in groupby(sorted(phase, key=turn), turn)]
 
 
@@ -63,11 +78,10 @@ def _by_index(known: list[Step], *hardware: Any) -> Callable[[list[Any]], list[D
 class Execution:
     def __init__(self, plan: Stages, resources: Resources, runner: Runner) -> None:
         self._plan, self._resources, self._runner = plan, resources, runner
-        self._hardware = (plan.job.compute.precision, bool(resources.pool.gpus))
         self._budget: int | None = None
 
     def run(self) -> None:
-        for wave in waves(self._plan, self._resources.engine):
+        for wave in waves(self._plan, self._resources):
             pending = [work for work in wave if not work.finished()]
             for works in self._together(pending):
                 attempt: Any = {TrainWork: self._train, IndexWork: self._index, ShardWork: self._map}[type(works[0])]
@@ -81,7 +95,7 @@ class Execution:
                 model = work.stage if work.collect else None
             else:
                 model = work.step.tool if isinstance(work, ShardWork) and isinstance(work.step, Generate) else None
-            groups[model if self._resources.engine == "vllm" else None].append(work)
+            groups[model if _on_vllm(work, self._resources) else None].append(work)
         return list(groups.values())
 
     def _train(self, works: list[TrainWork]) -> None:
@@ -99,16 +113,18 @@ class Execution:
                 from offrl.online.crew import Crew
 
                 assert isinstance(plan, Plan)
-                log.info("Starting the actor loop; the engine is %s", _ENGINES[resources.engine])
-                generator = partial(GeneratorActor, *self._hardware, resources.engine_of(resources.generator))
-                scorer = partial(ScorerActor, *self._hardware, rule_of(plan.job), plan.encoder, plan.judges)
+                engine = resources.engine_of(resources.generator, _decodings(works))
+                log.info("Starting the actor loop; the engine is %s", _ENGINES[engine.name])
+                generator = partial(GeneratorActor, self._resources.device, engine)
+                scorer = partial(ScorerActor, self._resources.device, rule_of(plan.job), plan.encoder, plan.judges)
                 generators = stack.enter_context(self._runner.actors(resources.generator, generator))
                 scorers = stack.enter_context(self._runner.actors(resources.scorer, scorer))
                 crew, role = Crew(generators, scorers, plan.job.compute.sync_tolerance), resources.loop_learner
             while True:
                 try:
                     return self._runner.train(
-                        role, partial(Fitting(plan.job, resources.zero, crew, self._budget).run, works)
+                        role,
+                        partial(Fitting(plan.job, resources.zero, resources.device, crew, self._budget).run, works),
                     )
                 except PackTooBig as error:
                     log.warning("%s; training resumes from its last checkpoint", error)
@@ -117,7 +133,7 @@ class Execution:
     def _index(self, works: list[IndexWork]) -> None:
         if left := [work for work in works if not work.finished()]:
             log.info("Indexing the logs for %d model(s)", len(left))
-            run = methodcaller("run", *self._hardware)
+            run = methodcaller("run", self._resources.device)
             list(self._runner.pipe([(self._resources.pool, lambda: run)], left))
 
     def _map(self, works: list[ShardWork]) -> None:
@@ -141,9 +157,14 @@ class Execution:
             role = self._resources.pool
             if any(isinstance(work.step, Generate) for work in works):
                 role = self._resources.generating
-                log.info("Generating with %s", _ENGINES[self._resources.engine])
+                log.info("Generating with %s", _ENGINES[self._resources.engine_of(role, _decodings(works)).name])
             Progress(title, 0, sizes.total(), "dialogues").report()
-            worker = partial(_by_index, [work.step for work in works], *self._hardware, self._resources.engine_of(role))
+            worker = partial(
+                _by_index,
+                [work.step for work in works],
+                self._resources.device,
+                self._resources.engine_of(role, _decodings(works)),
+            )
             items = [list(bundle.values()) for bundle in bundles.values()]
             for found in self._runner.pipe([(role, worker)], items):
                 results += found

@@ -1,14 +1,15 @@
 """A training stage, as each training worker runs it."""
 
 import gc
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from offrl.config.job import Job, Selection
@@ -17,7 +18,9 @@ from offrl.errors import UserError
 from offrl.methods.course import OfflineCourse
 from offrl.methods.method import Method
 from offrl.methods.registry import METHODS
-from offrl.models.card import Card
+from offrl.models.card import CRITIC, Card
+from offrl.models.checksum import share_changed_in_bf16
+from offrl.models.devices import DeviceSpec
 from offrl.models.hardware import CPU, Hardware
 from offrl.models.language_model import LanguageModel
 from offrl.models.memory import pack_budget, recompute_layers
@@ -39,26 +42,33 @@ from offrl.training.rows import RowCourse, RowTask
 if TYPE_CHECKING:
     from offrl.online.crew import Crew
 
-
+log = logging.getLogger(__name__)
+_MOSTLY_ROUNDED_AWAY = 0.25
+"""The share of weights that must still differ in bf16."""
 _TASKS: dict[str, Any] = {"selector": SelectorTask, "tracker": TrackerTask}
 
 
 def _optimisation(settings: Any) -> Optimisation:
-    return Optimisation(**{field.name: getattr(settings, field.name) for field in fields(Optimisation)})
+    return Optimisation(**{each.name: getattr(settings, each.name) for each in fields(Optimisation)})
 
 
 @dataclass(frozen=True)
 class Fitting:
     job: Job | Selection
     zero: int
+    device: DeviceSpec
     crew: "Crew | None" = None
     pack_tokens: int | None = None
     """Set after running out of memory."""
+    group: Group = field(default_factory=Group)
 
-    def run(self, works: Sequence[TrainWork]) -> None:
+    def run(self, works: Sequence[TrainWork], group: Group) -> None:
+        replace(self, group=group)._run(works)
+
+    def _run(self, works: Sequence[TrainWork]) -> None:
         """One process group trains them all in turn, since starting a group is slow."""
         for work in works:
-            if Group().lead(work.finished):
+            if self.group.lead(work.finished):
                 continue
             try:
                 with ExitStack() as stack:
@@ -68,7 +78,7 @@ class Fitting:
             gc.collect()
 
     def _hardware(self) -> Hardware:
-        hardware = Hardware.detect(self.job.compute.precision, self.job.compute.gpus != 0)
+        hardware = self.device.open()
         if not hardware.is_gpu:  # saving a model imports DeepSpeed, which would warn that it found no GPU
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
         return hardware
@@ -79,14 +89,17 @@ class Fitting:
         if compute.recompute:
             recompute_layers(body)
         backend: Backend
-        if dist.is_initialized():
+        if self.group.is_distributed:
             from offrl.training.zero import DeepSpeedBackend
 
-            backend = DeepSpeedBackend(network, optimisation, hardware, self.zero, compute.offload)
+            backend = DeepSpeedBackend(
+                network, optimisation, hardware, self.group, self.zero, compute.offload, compute.verbose
+            )
         else:
             backend = TorchBackend(network, optimisation, hardware)
         budget = self.pack_tokens or compute.pack_tokens or pack_budget(body, True, compute.recompute, hardware.device)
-        return Learner(network, objective, backend, hardware.device, budget, getattr(settings, "dropout", False))
+        dropout = getattr(settings, "dropout", False)
+        return Learner(network, objective, backend, hardware.device, budget, dropout, group=self.group)
 
     def learner(self, work: TrainWork, source: str) -> tuple[Learner, Method[Any]]:
         assert isinstance(self.job, Job)
@@ -122,7 +135,7 @@ class Fitting:
     def _fit(self, work: TrainWork, source: str) -> None:
         settings, compute = work.settings, self.job.compute
         if settings is None:
-            return Group().lead(lambda: self._keep(work, source))
+            return self.group.lead(lambda: self._keep(work, source))
         torch.manual_seed(work.seed)
         course: Course
         if work.task:
@@ -133,7 +146,8 @@ class Fitting:
             learner, method = self.learner(work, source)
             course = self._course(work, learner, method)
         setup: dict[str, Any] = {"runner": compute.runner, "precision": compute.precision}
-        if dist.is_initialized():
+        setup["dtype"] = str(self._hardware().dtype).removeprefix("torch.")
+        if self.group.is_distributed:
             setup |= {"workers": learner.group.size, "zero": self.zero}
         schedule = Schedule(
             work.stage.title,
@@ -145,4 +159,18 @@ class Fitting:
             compute.checkpoint_seconds,
         )
         Loop(learner, course, schedule, Checkpoints(work.stage, learner, setup)).run()
+        if self.group.rank == 0 and work.start and settings.lr and self._hardware().dtype == torch.bfloat16:
+            _warn_if_rounded_away(work, Path(source))
         return learner.backend.close()
+
+
+def _warn_if_rounded_away(work: TrainWork, start: Path) -> None:
+    with work.model().on_disk() as trained:
+        share = share_changed_in_bf16(start, trained / CRITIC if (trained / CRITIC).is_dir() else trained)
+    if share is not None and share < _MOSTLY_ROUNDED_AWAY:
+        log.warning(
+            "%s: the update is so small that in bf16, as the engines run it, only %.0f%% of the weights have changed. "
+            "Raise its `lr`, train for longer, or set compute.precision=fp32",
+            work.stage.title,
+            100 * share,
+        )

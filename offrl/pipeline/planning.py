@@ -10,13 +10,13 @@ from offrl.corpus.shards import Shard
 from offrl.corpus.storing import Split
 from offrl.errors import UserError
 from offrl.evaluation.metrics import OVERLAPS, SETTINGS, optional_metrics
-from offrl.generation.decoding import Decoding, top_k
+from offrl.generation.decoding import top_k
 from offrl.models.card import SelectorCard
 from offrl.models.sources import anchored, model_identity
 from offrl.pipeline.plan import Plan, Suggesting
 from offrl.pipeline.selecting import add_selector
 from offrl.pipeline.selector_steps import Learned, Select
-from offrl.pipeline.settings import decoding_of, rule_of
+from offrl.pipeline.settings import rollout_decoding, rule_of
 from offrl.pipeline.steps import (
     Propose,
     Rank,
@@ -60,13 +60,8 @@ class Planner:
         return plan.add(f"train {BASE}", BASE, identity, lambda stage: TrainWork(stage, *parts))
 
     def _method(self, label: str, settings: config.MethodSettings, seed: int) -> TrainWork:
-        job, plan, collect = self._job, self._plan, None
-        if isinstance(settings, config.OnPolicy):
-            collect = Decoding("sample", settings.samples, settings.temperature, seed)
-        elif isinstance(settings, config.Quark):
-            collect = decoding_of(job.candidates.but(settings.candidates).but(settings.collect), seed)
-        elif getattr(settings, "select", None) == "reward":
-            collect = Decoding()
+        job, plan = self._job, self._plan
+        collect = rollout_decoding(job, settings, seed)
         if collect and not all(sample.turns for sample in plan.samples.values()):
             raise UserError(
                 f"methods.{label}: the sampled dialogues have no gold reply to score. Raise candidates.share."

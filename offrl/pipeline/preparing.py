@@ -87,11 +87,11 @@ class Prepared:
 
     def stages(self, known: Collection[Any] = ()) -> list[str]:
         """`known` holds the identities of stages that will be done by then."""
-        works = (work for wave in waves(self.plan, self.session.resources.engine) for work in wave)
+        works = (work for wave in waves(self.plan, self.session.resources) for work in wave)
         return [f"{'reuse' if w.finished() else 'run':<6}{w.stage.title}" for w in works if identity_of(w) not in known]
 
 
-def _check_folders(job: Job | Selection) -> None:
+def check_folders(job: Job | Selection) -> None:
     out = Folder.at(job.out)
     if out.is_local and Path(out.uri).exists() and not Path(out.uri).is_dir():
         raise UserError(f"out: {out} is a file, not a folder.")
@@ -112,7 +112,7 @@ def module_folders(source: JobSource) -> tuple[str, ...]:
 @contextmanager
 def prepared(job: Job | Selection, folders: tuple[str, ...], supposing: bool = False) -> Iterator[Prepared]:
     """Finds every fault that can be found without Ray or a model, and writes nothing to the run folder."""
-    _check_folders(job)
+    check_folders(job)
     with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
         splitter, unanswered = (
             Splitter(job.data, cleaning_of(job)),

@@ -17,8 +17,9 @@ from offrl.distributed.resources import Resources
 from offrl.distributed.runner import Pool, Runner, despite_losses
 from offrl.distributed.startup import announce_accepted
 from offrl.errors import UserError
-from offrl.generation.decoding import Decoding
+from offrl.generation.decoding import Decoding, Engine
 from offrl.models.card import Card
+from offrl.models.devices import DeviceSpec
 from offrl.models.sources import model_identity, require_model
 from offrl.pipeline.intake import BAD, Intake, intake
 from offrl.pipeline.session import Session, check_apart
@@ -53,15 +54,13 @@ class _Scoring:
     out: Folder
     encoder: Encoder
     threshold: float
-    precision: str
-    use_gpu: bool
+    device: DeviceSpec
 
     @cached_property
     def _scorer(self) -> Any:
-        from offrl.models.hardware import Hardware
         from offrl.rewards.scoring import Scorer
 
-        return Scorer(self.encoder, Hardware.detect(self.precision, self.use_gpu))
+        return Scorer(self.encoder, self.device.open())
 
     def __call__(self, name: str) -> tuple[str, dict[str, Any]]:
         dataset = StoredCandidates(self.out)
@@ -155,10 +154,9 @@ class Regenerator:
 
     def _fill(self, names: list[str], resources: Resources, runner: Runner) -> None:
         compute, saved = self._job.compute, time.monotonic()
-        hardware = compute.precision, bool(resources.pool.gpus)
         step = Generate(self._model, (self._decoding,))
-        generating = partial(_Generating, self._out, step, *hardware, resources.engine_of(resources.overlapped[0]))
-        scoring = partial(_Scoring, self._out, self.encoder, self._threshold, *hardware)
+        generating = partial(_Generating, self._out, step, resources.device, self._engine(resources))
+        scoring = partial(_Scoring, self._out, self.encoder, self._threshold, resources.device)
         left = [name for name in names if name not in self._shards]
         Progress("generate", len(names) - len(left), len(names), "shards").report()
         stages: list[Pool] = [(resources.overlapped[0], generating), (resources.overlapped[1], scoring)]
@@ -169,10 +167,13 @@ class Regenerator:
                 self._publish(False)
                 saved = time.monotonic()
 
+    def _engine(self, resources: Resources) -> Engine:
+        return resources.engine_of(resources.overlapped[0], [self._decoding])
+
     def describe(self, session: Session) -> str:
         generators, scorers = session.resources.overlapped
         done = len(self._dataset.manifest()["shards"]) if self._out.has(MANIFEST) else 0
-        lines = [f"generation: {generators}, engine {session.resources.engine}", f"scoring: {scorers}"]
+        lines = [f"generation: {generators}, engine {self._engine(session.resources).name}", f"scoring: {scorers}"]
         return "\n".join([*lines, f"reuse {done:,} shards", "run   generate and score every other dialogue"])
 
     def run(self, session: Session, runner: Runner | None = None) -> dict[str, Any]:

@@ -81,24 +81,27 @@ def _check_cluster(job: AnyJob) -> None:
     from offrl.distributed.cluster import check_client, check_nodes
 
     check_client()
-    Session.of(job)
+    device = Session.of(job).resources.device
     named = {"model": job.model} | ({} if isinstance(job, Selection) else {"reward.encoder": job.reward.encoder})
     files = {key: (folder, "config.json") for key, name in named.items() if (folder := folder_of(name))}
     files |= {f"reuse.{n}": (Folder.at(other), RUN) for n, other in enumerate(getattr(job, "reuse", ()))}
-    check_nodes(Folder.at(job.out), files)
+    check_nodes(Folder.at(job.out), files, device, job.compute)
 
 
 def run(source: JobSource, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    job = load_job(source, overrides)
+    return run_job(load_job(source, overrides), module_folders(source))
+
+
+def run_job(job: AnyJob, folders: tuple[str, ...]) -> dict[str, Any]:
     with ExitStack() as stack:
         if is_submitted():
             from offrl.distributed.cluster import joined
 
-            stack.enter_context(joined())
+            stack.enter_context(joined(job.compute.verbose))
             _check_cluster(job)
         try:
             if not isinstance(job, Regeneration):
-                return _train(job, module_folders(source))
+                return _train(job, folders)
             require_training_extra()
             return Regenerator(job).run(Session.of(job))
         except OSError as error:

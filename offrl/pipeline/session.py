@@ -32,17 +32,18 @@ class Session:
     def of(cls, job: AnyJob) -> "Session":
         on_ray = job.compute.runner == "ray"
         if on_ray and is_connected():
-            from offrl.distributed.cluster import cluster_supply
+            from offrl.distributed.autoscaling import cluster_supply
 
             supply = cluster_supply(job.compute)
         else:
-            supply = local_supply()
-        return cls(on_ray, supply, plan_resources(job.compute, supply, job.task == "generate"))
+            supply = local_supply(job.compute)
+        resources = plan_resources(job.compute, supply, job.task == "generate")
+        return cls(on_ray, supply, resources)
 
     @classmethod
     def supposed(cls, job: AnyJob) -> "Session":
         wanted = job.compute.gpus or 0
-        if wanted <= local_supply().gpus:
+        if wanted <= local_supply(job.compute).gpus:
             return cls.of(job)
         log.warning("compute.gpus asks for %d GPU(s), which this machine lacks. The plan supposes a cluster", wanted)
         supply = Supply((8,) * wanted, wanted, supposed=True)
@@ -50,15 +51,18 @@ class Session:
 
     @contextmanager
     def runner(self, out: Folder, boards: bool = True) -> Iterator[Runner]:
+        compute, device = self.resources.compute, self.resources.device
+        if not (self.on_ray and is_connected()):  # a cluster's GPUs are on its other nodes
+            device.check("This machine")
         with ExitStack() as stack:
             stack.enter_context(showing_progress(out / "tensorboard" if boards else None))
             runner: Runner = InProcess()
             if self.on_ray:
-                stack.enter_context(embedded(sum(self.supply.cores), self.supply.gpus))
+                stack.enter_context(embedded(sum(self.supply.cores), self.supply.gpus, compute.verbose))
                 from offrl.distributed.on_ray import OnRay
                 from offrl.distributed.relay import relay
 
-                runner = OnRay(stack.enter_context(relay()), out / "ray")
+                runner = OnRay(stack.enter_context(relay()), out / "ray", device, compute)
             try:
                 yield runner
             except KeyboardInterrupt:

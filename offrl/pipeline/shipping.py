@@ -2,9 +2,9 @@
 
 import json
 import os
-import shutil
 import sys
 import tempfile
+import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 
 from offrl.config.job import AnyJob, Regeneration, Selection
+from offrl.config.loading import as_given
 from offrl.corpus.dataset import StoredCandidates
 from offrl.corpus.files import sources
 from offrl.distributed.startup import SUBMISSION
@@ -25,6 +26,8 @@ from offrl.redaction import NAMED
 from offrl.rewards.functions import RewardFunction
 
 _MOST_BYTES = 64 << 20
+_MOST_ARCHIVE_BYTES = 99 << 20
+"""Ray's dashboard takes a request of up to 100 MiB."""
 _DATA = "offrl-data"
 _MAYBE_PATHS = (
     "model",
@@ -41,7 +44,8 @@ JOB_FILE = "offrl-job.yaml"
 
 @dataclass(frozen=True)
 class Parcel:
-    folder: Path
+    archive: Path
+    """A zip file. From a folder, Ray would leave out whatever its ignore rules match."""
     variables: dict[str, str]
     out: str
 
@@ -101,6 +105,18 @@ def _places(job: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
             yield key, section, name
 
 
+def _zip(archive: Path, files: dict[str, Path], job: dict[str, Any]) -> None:
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as zipped:
+        for name, path in files.items():
+            zipped.write(path, name)
+        zipped.writestr(JOB_FILE, yaml.safe_dump(job, sort_keys=False))
+    if (size := archive.stat().st_size) > _MOST_ARCHIVE_BYTES:
+        raise UserError(
+            f"The chats and the --with files come to {size >> 20} MB zipped, and Ray takes "
+            f"{_MOST_ARCHIVE_BYTES >> 20} MB. Give data.path as a URI."
+        )
+
+
 @contextmanager
 def parcel(job: AnyJob, source: str, extras: Sequence[Path], passed: Sequence[str]) -> Iterator[Parcel]:
     """`passed` names environment variables for the job. Keep it open until the cluster has checked its paths."""
@@ -110,9 +126,7 @@ def parcel(job: AnyJob, source: str, extras: Sequence[Path], passed: Sequence[st
         for value in map(str, values if key in ("data.path", *_MAYBE_PATHS) else ()):
             if not Path(value).is_absolute() and Path(value).expanduser().exists():
                 raise UserError(f"sweep.{key}: {value} is not shipped. Give a URI, or a whole path that nodes share.")
-    given, data = job.model_dump(mode="json"), _data_files(job.data.path)
-    if isinstance(job, Regeneration):  # what is left out comes from the model's card
-        given["reward"] = job.reward.model_dump(mode="json", exclude_unset=True)
+    given, data = as_given(job), _data_files(job.data.path)
     if data:
         given["data"]["path"] = next(iter(data)) if Path(job.data.path or "").expanduser().is_file() else _DATA
     own = _reward_files(job, [Path.cwd(), Path(source).resolve().parent]) | _extra_files(extras)
@@ -126,10 +140,7 @@ def parcel(job: AnyJob, source: str, extras: Sequence[Path], passed: Sequence[st
                 if "witness" not in client:  # by which the driver can tell that it sees this very disk
                     witness = stack.enter_context(tempfile.NamedTemporaryFile(dir=Path.cwd(), prefix=".offrl-"))
                     client |= {"witness": witness.name, "relative": f"{key}: {section[name]}"}
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="offrl-")))
-        for name, path in (own | data).items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, folder / name)
-        (folder / JOB_FILE).write_text(yaml.safe_dump(given, sort_keys=False))
+        archive = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="offrl-")), "job.zip")
+        _zip(archive, own | data, given)
         variables = {name: os.environ[name] for name in passed}
-        yield Parcel(folder, variables | {NAMED: ",".join(passed), SUBMISSION: json.dumps(client)}, given["out"])
+        yield Parcel(archive, variables | {NAMED: ",".join(passed), SUBMISSION: json.dumps(client)}, given["out"])

@@ -8,6 +8,7 @@ from typing import Any
 from offrl.corpus.dialogue import Example
 from offrl.corpus.shards import Shard, examples_of, write_candidates
 from offrl.generation.decoding import Decoding, Engine
+from offrl.models.devices import DeviceSpec
 from offrl.pipeline.steps import Step, model_folder
 from offrl.storage.folder import Folder
 from offrl.storage.stage import MANIFEST, Stage
@@ -59,15 +60,15 @@ class IndexWork:
                 break
         return found
 
-    def run(self, precision: str, use_gpu: bool) -> None:
+    def run(self, device: DeviceSpec) -> None:
         from offrl.generation.candidates import propose
         from offrl.generation.tree_decoder import TreeDecoder
         from offrl.models.card import Card
-        from offrl.models.hardware import Hardware, pack_weights
+        from offrl.models.hardware import pack_weights
         from offrl.models.language_model import LanguageModel
         from offrl.suggestion.bank import build_bank
 
-        dialogues, hardware = [e.dialogue for e in self._first(self.turns)], Hardware.detect(precision, use_gpu)
+        dialogues, hardware = [e.dialogue for e in self._first(self.turns)], device.open()
         with model_folder(self.model).on_disk() as source, self.stage.folder.filling() as path:
             decoder, began = TreeDecoder(source, hardware), time.monotonic()
             written = propose(decoder, self._first(min(self.turns, WRITTEN_TURNS)), [Decoding()])
@@ -120,10 +121,8 @@ class Done:
 class ShardWorker:
     """Keeps its last step's model loaded."""
 
-    def __init__(self, precision: str, use_gpu: bool, engine: Engine) -> None:
-        from offrl.models.hardware import Hardware
-
-        self._hardware, self._engine = Hardware.detect(precision, use_gpu), engine
+    def __init__(self, device: DeviceSpec, engine: Engine) -> None:
+        self._hardware, self._engine = device.open(), engine
         self._stack = ExitStack()
         self._tool: Any = None
         self._opened: Any = None

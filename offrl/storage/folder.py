@@ -20,11 +20,13 @@ from offrl.errors import UserError
 
 
 @cache
-def _remote(root: str) -> fs.FileSystem:
+def _remote(root: str) -> tuple[fs.FileSystem, str]:
+    """The store at `scheme://authority`, and what starts every path in it: a bucket, a container, or no more than /."""
     try:
-        return fs.FileSystem.from_uri(root)[0]
+        system, path = fs.FileSystem.from_uri(f"{root}/x")
     except pa.ArrowInvalid as error:
         raise UserError(f"Cannot open {root}: {error}") from error
+    return system, path.removesuffix("x")
 
 
 def locate(uri: str) -> tuple[fs.FileSystem, str]:
@@ -32,7 +34,9 @@ def locate(uri: str) -> tuple[fs.FileSystem, str]:
     scheme, separator, rest = uri.partition("://")
     if not separator or scheme == "file":
         return fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(rest or uri))
-    return _remote(f"{scheme}://{rest.split('/')[0]}"), rest.rstrip("/")
+    authority, _, inner = rest.partition("/")
+    system, prefix = _remote(f"{scheme}://{authority}")
+    return system, f"{prefix}{inner}".rstrip("/")
 
 
 @contextmanager
@@ -53,8 +57,10 @@ class Folder:
     @classmethod
     def at(cls, place: str | os.PathLike[str]) -> "Folder":
         """Local paths become absolute, since workers have another working directory."""
-        system, path = locate(os.fspath(place))
-        return cls(path if isinstance(system, fs.LocalFileSystem) else os.fspath(place).rstrip("/"))
+        uri = os.fspath(place)
+        if "://" in uri and not uri.startswith("file://"):  # not opened yet: a client may have no way to reach it
+            return cls(uri.rstrip("/"))
+        return cls(locate(uri)[1])
 
     def __truediv__(self, name: str) -> "Folder":
         return Folder(f"{self.uri}/{name}")

@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from offrl.models.hardware import Hardware
 from offrl.models.network import Outputs, Request
 from offrl.tokens.packing import Pack
-from offrl.training.group import Group
 
 
 @dataclass(frozen=True)
@@ -50,6 +48,9 @@ class Backend(Protocol):
 
     def gathered(self, parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]: ...
 
+    def master(self, parameter: nn.Parameter) -> Tensor | None:
+        """The whole fp32 weight that the optimiser updates, if the parameter is only a rounded copy of it."""
+
     def save(self, path: Path) -> None: ...
 
     def load(self, path: Path) -> None: ...
@@ -60,7 +61,7 @@ class Backend(Protocol):
 
 class TorchBackend:
     def __init__(self, network: nn.Module, settings: Optimisation, hardware: Hardware) -> None:
-        self._network, self._settings, self._hardware, self._group = network, settings, hardware, Group()
+        self._network, self._settings, self._hardware = network, settings, hardware
         self._optimiser = settings.optimiser(network)
 
     def forward(self, pack: Pack, request: Request) -> Outputs:
@@ -73,9 +74,6 @@ class TorchBackend:
 
     def step(self, rate: float) -> float:
         (group,) = self._optimiser.param_groups
-        gradients = [parameter.grad for parameter in group["params"] if parameter.grad is not None]
-        for gradient in gradients if self._group.size > 1 else ():
-            dist.all_reduce(gradient)
         norm = nn.utils.clip_grad_norm_(group["params"], self._settings.clip)
         group["lr"] = rate
         self._optimiser.step()
@@ -84,14 +82,16 @@ class TorchBackend:
 
     def discard(self) -> bool:
         self._optimiser.zero_grad()
-        return self._group.size == 1
+        return True
 
     def gathered(self, parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
         return nullcontext()
 
+    def master(self, parameter: nn.Parameter) -> Tensor | None:
+        return None
+
     def save(self, path: Path) -> None:
-        if self._group.rank == 0:
-            torch.save([self._network.state_dict(), self._optimiser.state_dict()], path / "torch.pt")
+        torch.save([self._network.state_dict(), self._optimiser.state_dict()], path / "torch.pt")
 
     def load(self, path: Path) -> None:
         weights, optimiser = torch.load(path / "torch.pt", map_location="cpu")

@@ -42,11 +42,7 @@ class Checkpoints:
             self._learner.group.lead(self._keep_only)
             return Position()
         saved, sizes = read_versioned(self._folder, POINTER), self._folder.sizes()
-        if saved["setup"] != self._setup:
-            wanted = " ".join(f"compute.{key}={value}" for key, value in saved["setup"].items())
-            raise UserError(
-                f"It was stopped part-way. Resume with {wanted}, or delete {self._folder} to start it again."
-            )
+        self._check_setup(saved["setup"])
         if self._learner.group.gather(any(sizes.get(name) != size for name, size in saved["files"].items()))[0]:
             log.warning("%s: its checkpoint is damaged, so it starts again", self._stage.title)
             self._learner.group.lead(lambda: self._folder.remove(""))
@@ -58,6 +54,18 @@ class Checkpoints:
             self._learner.objective.restore(torch.load(path / "method.pt", map_location="cpu"))
         return Position(**saved["position"])
 
+    def _check_setup(self, saved: dict[str, Any]) -> None:
+        settings = {key: value for key, value in saved.items() if key != "dtype"}
+        otherwise = f"or delete {self._folder} to start it again."
+        if settings != {key: value for key, value in self._setup.items() if key != "dtype"}:
+            wanted = " ".join(f"compute.{key}={value}" for key, value in settings.items())
+            raise UserError(f"It was stopped part-way. Resume with {wanted}, {otherwise}")
+        if saved.get("dtype", self._setup["dtype"]) != self._setup["dtype"]:  # the first release did not record it
+            raise UserError(
+                f"It was stopped part-way in {saved['dtype']}, and compute.precision=auto means "
+                f"{self._setup['dtype']} on this hardware. Resume on the kind that it ran on, {otherwise}"
+            )
+
     def save(self, position: Position) -> None:
         group = self._learner.group
         name = group.lead(lambda: f"state-{uuid.uuid4().hex[:12]}")
@@ -65,7 +73,7 @@ class Checkpoints:
             self._learner.backend.save(path)
             if group.rank == 0:
                 torch.save(self._learner.objective.state(), path / "method.pt")
-        group.gather(None)
+        group.barrier()
         group.lead(lambda: self._point_at(name, position))
 
     def _files(self, *folders: str | None) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""The training workers as a group. With no process group, it is a group of one."""
+"""The training workers as a group."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,15 +9,30 @@ T = TypeVar("T")
 
 
 class Group:
-    def __init__(self) -> None:
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    """Messages among the training workers. With no process group, it is one worker in the caller's process.
+
+    Messages use a Gloo group of their own. Over NCCL, a waiting worker would spin on a GPU that a generator shares.
+    """
+
+    def __init__(self, control: dist.ProcessGroup | None = None) -> None:
+        self._control = control
+        self.rank = control.rank() if control else 0
+        self.size = control.size() if control else 1
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether the runner made a process group, which DeepSpeed needs."""
+        return self._control is not None
 
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, self._control)
         return values
+
+    def barrier(self) -> None:
+        self.gather(None)
 
     def sum(self, numbers: dict[str, float]) -> dict[str, float]:
         parts = self.gather(numbers)

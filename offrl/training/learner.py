@@ -99,37 +99,49 @@ class Learner:
         self.objective.after_step(self.backend.gathered)
         return {**metrics, "gradient_norm": norm, "lr": rate}
 
-    def infer(self, dataset: Dataset, request: Request | None = None) -> Iterator[tuple[Pack, Outputs]]:
-        """This worker's packs, in order, with their outputs over the whole vocabulary. Read it to its end."""
+    def infer(
+        self, dataset: Dataset, request: Request | None = None, then: Callable[[Pack, Outputs], Outputs] | None = None
+    ) -> Iterator[tuple[Pack, Outputs]]:
+        """This worker's packs, in order, with their outputs over the whole vocabulary. Read it to its end.
+
+        `then` replaces the outputs. It runs on filler packs too, so it may use a model that ZeRO-3 has partitioned.
+        """
         self.network.eval()
 
         @torch.no_grad()
         def run(dialogues: list[list[Turn]]) -> list[tuple[Pack, Outputs]]:
-            found = (
-                (one, self.backend.forward(one, request or self.objective.request(one, None)), counts)
-                for one, counts in self._packs(dialogues)
-            )
-            return [(one, outputs) for one, outputs, counts in found if counts]
+            found = []
+            for one, counts in self._packs(dialogues):
+                outputs = self.backend.forward(one, request or self.objective.request(one, None))
+                outputs = then(one, outputs) if then else outputs
+                if counts:
+                    found.append((one, outputs))
+            return found
 
         for places in batches(dataset.places(), _READ_AT_ONCE * self.group.size):
             yield from self._within_memory(partial(run, self.share(dataset, places)))
 
-    @torch.no_grad()
     def mean_loss(self, dataset: Dataset) -> float | None:
+        def terms(one: Pack, outputs: Outputs) -> Outputs:
+            return self.objective.loss(outputs, one, self.objective.totals(one.turns))
+
         loss = units = 0.0
-        for one, outputs in self.infer(dataset):
-            totals = self.objective.totals(one.turns)
-            loss += float(self.objective.loss(outputs, one, totals)["loss"].sum())
-            units += totals["units"]
+        for one, found in self.infer(dataset, then=terms):
+            loss += float(found["loss"].sum())
+            units += self.objective.totals(one.turns)["units"]
         sums = self.group.sum({"loss": loss, "units": units})
         return sums["loss"] / sums["units"] if sums["units"] else None
 
-    def weights(self) -> dict[str, Tensor]:
-        """Every worker calls this; the first gets whole copies. Tied weights stay tied."""
+    def weights(self, exact: bool = True) -> dict[str, Tensor]:
+        """Every worker calls this; the first gets whole copies. Tied weights stay tied.
+
+        Without `exact`, they are those that the forward pass uses, which may be rounded to bf16.
+        """
         copies: dict[int, Tensor] = {}
         for parameter in self.network.parameters():
-            with self.backend.gathered([parameter]):
+            master = self.backend.master(parameter) if exact else None
+            with self.backend.gathered([parameter] if master is None else []):
                 if self.group.rank == 0:
-                    copies[id(parameter)] = parameter.detach().to("cpu", copy=True)
+                    copies[id(parameter)] = (parameter if master is None else master).detach().to("cpu", copy=True)
         named = self.network.state_dict(keep_vars=True).items()
         return {name: copies.get(id(value), value) for name, value in named} if self.group.rank == 0 else {}

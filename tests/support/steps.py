@@ -20,6 +20,7 @@ from offrl.tokens.markup import Markup
 from offrl.tokens.packing import pack
 from offrl.training.backend import Optimisation, TorchBackend
 from offrl.training.dataset import Dataset
+from offrl.training.group import Group
 from offrl.training.learner import Learner
 from tests.support.tiny import chat
 
@@ -73,7 +74,16 @@ def scored_shard(folder, renderer, count=7):
 
 
 def build(
-    source, kind, shard, backend=TorchBackend, budget=4096, flat=False, hardware=CPU, optimisation=None, **changes
+    source,
+    kind,
+    shard,
+    backend=TorchBackend,
+    budget=4096,
+    flat=False,
+    hardware=CPU,
+    optimisation=None,
+    group=None,
+    **changes,
 ):
     """A learner, and the dataset to train it on."""
     given = {"base": changes} if kind == "tf" else {"methods": {kind: CASES[kind] | changes}}
@@ -99,9 +109,16 @@ def build(
     if isinstance(method, OnPolicy):
         packed = pack([turn for turns in dialogues for turn in turns], hardware.device)
         with torch.no_grad():
-            method.record(packed, network(packed, method.request(packed, None)))
+            method.record(packed, method.with_base(packed, network(packed, method.request(packed, None))))
         method.begin_round(packed.turns)
-    learner = Learner(network, method, backend(network, optimisation or Descent(), hardware), hardware.device, budget)
+    learner = Learner(
+        network,
+        method,
+        backend(network, optimisation or Descent(), hardware),
+        hardware.device,
+        budget,
+        group=group or Group(),
+    )
     return learner, Dataset.in_memory(dialogues)
 
 

@@ -8,75 +8,78 @@ from offrl.models.card import Card
 from offrl.models.hardware import Hardware
 from offrl.models.memory import recompute_layers
 from offrl.training.backend import Optimisation
-from offrl.training.group import Group
 from offrl.training.zero import DeepSpeedBackend
 from tests.support.steps import MARKUP, Descent, build, one_step
 
 LARGE = [("llama", "dt", None), ("llama", "dpo", {}), ("gpt2", "quark", {})]
 
 
-def _learner(source, kind, shard, stage, **options):
+def _learner(group, source, kind, shard, stage, **options):
     # The small budget gives the workers different numbers of packs.
-    return build(source, kind, shard, partial(DeepSpeedBackend, stage=stage), budget=60, **options)
+    return build(
+        source, kind, shard, partial(DeepSpeedBackend, group=group, stage=stage), budget=60, group=group, **options
+    )
 
 
-def steps(cases, shard, out):
-    found = {(source, kind, stage): one_step(*_learner(source, kind, shard, stage)) for source, kind, stage in cases}
-    if Group().rank == 0:
+def steps(cases, shard, out, group):
+    found = {
+        (source, kind, stage): one_step(*_learner(group, source, kind, shard, stage)) for source, kind, stage in cases
+    }
+    if group.rank == 0:
         torch.save(found, out / "steps.pt")
 
 
-def in_bf16(source, shard, out):
+def in_bf16(source, shard, out, group):
     found = {}
     for stage in range(4):
         hardware = Hardware(torch.device("cpu"), torch.bfloat16)
-        learner, dataset = _learner(source, "ilql", shard, stage, hardware=hardware)
+        learner, dataset = _learner(group, source, "ilql", shard, stage, hardware=hardware)
         found[stage] = one_step(learner, dataset)
         learner.backend.save(out / f"bf16-{stage}")
         learner.backend.load(out / f"bf16-{stage}")
         learner.backend.close()
-    if Group().rank == 0:
+    if group.rank == 0:
         torch.save(found, out / "bf16.pt")
 
 
-def large(sources, shard, out):
+def large(sources, shard, out, group):
     """As a large model is trained: LoRA or not, with recomputed layers, under ZeRO-3 with offload."""
     found = {}
     for family, kind, lora in LARGE:
-        backend = partial(DeepSpeedBackend, stage=3, offload=True)
-        learner, dataset = build(sources[family], kind, shard, backend, budget=60, lora=lora)
+        backend = partial(DeepSpeedBackend, group=group, stage=3, offload=True)
+        learner, dataset = build(sources[family], kind, shard, backend, budget=60, group=group, lora=lora)
         recompute_layers(learner.network)
         found[family, kind] = one_step(learner, dataset)
-    if Group().rank == 0:
+    if group.rank == 0:
         torch.save(found, out / "large.pt")
 
 
-def lone_row(source, shard, out):
+def lone_row(source, shard, out, group):
     """One worker has the step's only dialogue, and the other has nothing."""
-    learner, dataset = _learner(source, "tf_all", shard, 3)
+    learner, dataset = _learner(group, source, "tf_all", shard, 3)
     dataset.sizes[0] = 1
     found = one_step(learner, dataset)
-    if Group().rank == 0:
+    if group.rank == 0:
         torch.save(found, out / "lone.pt")
 
 
-def ilql_export(source, shard, out):
-    learner, dataset = _learner(source, "ilql", shard, 3)
+def ilql_export(source, shard, out, group):
+    learner, dataset = _learner(group, source, "ilql", shard, 3)
     for _ in range(2):
         learner.step(learner.share(dataset, list(dataset.places())), Descent.lr / 100, 0)
     scores = [(pack.rows, outputs["q"].amin(0)[pack.last].tolist()) for pack, outputs in learner.infer(dataset)]
     weights = learner.weights()
-    if Group().rank == 0:
+    if group.rank == 0:
         learner.objective.settings = learner.objective.settings.model_copy(update={"rank_by": "q"})
         learner.objective.export(weights, out / "ilql", Card("ilql", MARKUP))
         torch.save(scores, out / "scores.pt")
 
 
-def resumed(source, shard, out):
+def resumed(source, shard, out, group):
     """Two steps straight through, and the second again from a checkpoint."""
     found = {}
     for stage in range(4):
-        runs = [_learner(source, "dt", shard, stage, optimisation=Optimisation(1e-3)) for _ in range(2)]
+        runs = [_learner(group, source, "dt", shard, stage, optimisation=Optimisation(1e-3)) for _ in range(2)]
         (first, dataset), (second, _) = runs
         rows = first.share(dataset, list(dataset.places()))
         first.step(rows, 1e-3, 0)
@@ -85,10 +88,37 @@ def resumed(source, shard, out):
         for learner in (first, second):
             learner.step(rows, 1e-3, 1)
         found[stage] = first.weights(), second.weights()
-    if Group().rank == 0:
+    if group.rank == 0:
         torch.save(found, out / "resumed.pt")
 
 
-def all_of(*jobs):
+def references(source, shard, out, group):
+    """Under ZeRO-3 and LoRA the reference is partitioned, and the workers have unequal numbers of packs."""
+    learner, dataset = _learner(group, source, "dpo", shard, 3, lora={})
+    loss = learner.mean_loss(dataset)
+    if group.rank == 0:
+        torch.save((loss, torch.distributed.get_backend(group._control)), out / "references.pt")
+
+
+def masters(source, shard, out, group):
+    """In bf16: the weights before any step, and after one too small for bf16 to hold."""
+    found = {}
+    for stage in range(4):
+        options = {"hardware": Hardware(torch.device("cpu"), torch.bfloat16), "optimisation": Optimisation(1e-6)}
+        learner, dataset = _learner(group, source, "ppo", shard, stage, **options)
+        before = learner.weights()
+        learner.step(learner.share(dataset, list(dataset.places())), 1e-6, 0)
+        found[stage] = before, learner.weights()
+    if group.rank == 0:
+        torch.save(found, out / "masters.pt")
+
+
+def crash(group):
+    if group.rank == 1:
+        raise RuntimeError("NCCL error: invalid usage")
+    group.barrier()
+
+
+def all_of(jobs, group):
     for job in jobs:
-        job()
+        job(group)

@@ -1,0 +1,43 @@
+"""Environment variables: changing them for a while, and carrying a user's values to a cluster unaltered."""
+
+import base64
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+ENCODED = "OFFRL_ENCODED_VARIABLES"
+
+
+def _assign(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+@contextmanager
+def environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+    """None unsets a variable."""
+    before = {name: os.environ.get(name) for name in changes}
+    _assign(changes)
+    try:
+        yield
+    finally:
+        _assign(before)
+
+
+def for_runtime_env(variables: Mapping[str, str]) -> dict[str, str]:
+    """Ray expands `$NAME` in a value and has no escape for it, so such values travel encoded."""
+    plain = {name: value for name, value in variables.items() if "$" not in value}
+    rest = {name: value for name, value in variables.items() if "$" in value}
+    if rest:
+        plain[ENCODED] = base64.b64encode(json.dumps(rest).encode()).decode()
+    return plain
+
+
+def restore_encoded() -> None:
+    """Runs in the driver, and in every worker as it starts."""
+    if ENCODED in os.environ:
+        os.environ.update(json.loads(base64.b64decode(os.environ[ENCODED])))
