@@ -54,13 +54,13 @@ lock: install
 		--no-header --no-annotate --output-file cluster/requirements.txt
 
 test-vllm: $(VLLM)/.installed
-	OMP_NUM_THREADS=1 $(VLLM)/bin/pytest -q -m vllm tests/test_vllm.py tests/test_rehearsal.py
+	OMP_NUM_THREADS=1 $(VLLM)/bin/pytest -q -m vllm tests/generation/test_vllm.py tests/rehearsal/test_rehearsal.py
 
 test-rehearsals: models $(VLLM)/.installed
-	$(VLLM)/bin/pytest -q -m rehearsal tests/test_rehearsal.py
+	$(VLLM)/bin/pytest -q -m rehearsal tests/rehearsal/test_rehearsal.py
 
 test-real-job: models $(VLLM)/.installed $(S3)/bin/weed
-	bash tests/support/isolated.sh $(VLLM)/bin/pytest -q -m real_job tests/test_gpu_cluster.py
+	bash tests/support/isolated.sh $(VLLM)/bin/pytest -q -m real_job tests/distributed/test_gpu_cluster.py
 
 $(VLLM)/.installed: .ci/install-vllm pyproject.toml constraints.txt
 	PYTHON=$(PYTHON) bash .ci/install-vllm $(VLLM) $(TORCH)
@@ -69,7 +69,7 @@ $(VLLM)/.installed: .ci/install-vllm pyproject.toml constraints.txt
 # These two install and download nothing: any Python with torch and transformers will do.
 test-gpu:
 	mkdir -p $(GPU_FIGURES)
-	set -o pipefail; $(PYTHON) -u -m pytest -v --durations=0 $(ARGS) tests/test_gpu.py | tee $(GPU_FIGURES)/tests.txt
+	set -o pipefail; $(PYTHON) -u -m pytest -v --durations=0 $(ARGS) tests/models/test_gpu.py | tee $(GPU_FIGURES)/tests.txt
 
 bench-gpu:
 	$(PYTHON) -m benchmarks.gpu --out $(GPU_FIGURES)/bench.json $(ARGS)

@@ -20,22 +20,22 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from benchmarks.speed.stock import generate
 from benchmarks.work import Likelihood, needed_operations, product_rate, seconds
-from offrl.generation.decoding import Decoding, Prompt
+from offrl.generation.interface import Prompt, SamplingParams
 from offrl.generation.tree_decoder import TreeDecoder
-from offrl.models.card import Card
 from offrl.models.hardware import Hardware
 from offrl.models.language_model import LanguageModel
 from offrl.models.memory import pack_budget
+from offrl.models.metadata import ModelMetadata
 from offrl.models.network import Network
 from offrl.rewards.bertscore import BertScore
 from offrl.rewards.encoders import Encoder
-from offrl.tokens.markup import Markup
-from offrl.tokens.packing import Turn, pack
-from offrl.tokens.tree import Row
+from offrl.tokens.packing import SampleGroup, pack
+from offrl.tokens.prompt_format import PromptFormat
+from offrl.tokens.tree import Sample
 from offrl.training.backend import Optimisation, TorchBackend
 from offrl.training.learner import Learner
 
-_MARKUP = Markup(max_new_tokens=16)
+_PROMPT_FORMAT = PromptFormat(max_new_tokens=16)
 """Random weights never end a reply, so every one is about as long as a real one."""
 _SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 300}
 _LLAMA = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
@@ -62,7 +62,7 @@ def _save(config: Any, loader: Any, path: Path) -> None:
     loader.from_config(config).save_pretrained(path)
 
 
-def _dialogues(count: int, vocabulary: int) -> list[list[Turn]]:
+def _dialogues(count: int, vocabulary: int) -> list[list[SampleGroup]]:
     """Shaped like ABCD: nine agent turns, messages of about twelve tokens, and beams that share their openings."""
     draw = random.Random(0)
 
@@ -74,7 +74,7 @@ def _dialogues(count: int, vocabulary: int) -> list[list[Turn]]:
         context, turns = (), []
         for _ in range(9):
             context, gold, opening = context + text(4, 20), text(4, 20), text(2, 8)
-            turns.append([Row(context, gold), *(Row(context, opening + text(2, 12)) for _ in range(5))])
+            turns.append([Sample(context, gold), *(Sample(context, opening + text(2, 12)) for _ in range(5))])
             context += gold
         dialogues.append(turns)
     return dialogues
@@ -86,7 +86,7 @@ def _rates(hardware: Hardware, contenders: dict[str, tuple[float, Callable[[], A
     return {name: [each[name] for each in rounds[1:]] for name in contenders}
 
 
-def _flat_step(path: Path, hardware: Hardware, rows: list[Row], pad_to: int | None) -> Callable[[], None]:
+def _flat_step(path: Path, hardware: Hardware, rows: list[Sample], pad_to: int | None) -> Callable[[], None]:
     """Rows sorted by length in the hardware's precision; or the paper's recipe, padded and in fp32."""
     lm = hf.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(hardware.device)
     optimiser = torch.optim.AdamW(lm.parameters(), 1e-6, fused=True)
@@ -106,9 +106,9 @@ def _flat_step(path: Path, hardware: Hardware, rows: list[Row], pad_to: int | No
     return step
 
 
-def _training(path: Path, hardware: Hardware, dialogues: list[list[Turn]], peak: float) -> dict[str, Any]:
+def _training(path: Path, hardware: Hardware, dialogues: list[list[SampleGroup]], peak: float) -> dict[str, Any]:
     rows = [row for turns in dialogues for turn in turns for row in turn]
-    model = LanguageModel.load(path, _MARKUP, Hardware(hardware.device, torch.float32))
+    model = LanguageModel.load(path, _PROMPT_FORMAT, Hardware(hardware.device, torch.float32))
     network = Network(model.lm, model.flat)
     backend = TorchBackend(network, Optimisation(1e-6), hardware)
     # The rivals' weights and optimisers share the device.
@@ -123,20 +123,20 @@ def _training(path: Path, hardware: Hardware, dialogues: list[list[Turn]], peak:
     return rates | {"matrix products": [peak * len(rows) / needed] * 3}
 
 
-def _decoding(path: Path, hardware: Hardware, dialogues: list[list[Turn]], search: str) -> dict[str, Any]:
+def _decoding(path: Path, hardware: Hardware, dialogues: list[list[SampleGroup]], search: str) -> dict[str, Any]:
     prompts, decoder = (
         [Prompt("", turn[0].prompt) for turns in dialogues for turn in turns],
         TreeDecoder(path, hardware),
     )
     stock = hf.AutoModelForCausalLM.from_pretrained(path, dtype=hardware.dtype).to(hardware.device)
     contenders = {
-        "offrl": (len(prompts), lambda: decoder.generate(prompts, [Decoding(search, 5)])),
+        "offrl": (len(prompts), lambda: decoder.generate(prompts, [SamplingParams(search, 5)])),
         "transformers": (len(prompts), lambda: generate(stock, [list(p.tokens) for p in prompts], search, 128)),
     }
     return _rates(hardware, contenders)
 
 
-def _scoring(path: Path, hardware: Hardware, dialogues: list[list[Turn]], layer: int) -> dict[str, Any]:
+def _scoring(path: Path, hardware: Hardware, dialogues: list[list[SampleGroup]], layer: int) -> dict[str, Any]:
     """The rival only embeds each distinct text, in fp32 batches of 64 as bert_score does, so it is flattered."""
     turns = [[" ".join(map(str, row.reply)) for row in turn] for turns in dialogues for turn in turns]
     pairs = [(text, turn[0]) for turn in turns for text in turn[1:]]
@@ -165,8 +165,8 @@ def measure(tiny: bool) -> Iterator[tuple[str, Callable[[], dict[str, list[float
                 yield f"{name}, BERTScore pairs", partial(_scoring, raw, hardware, dialogues, config.num_hidden_layers)
                 continue
             _save(config, hf.AutoModelForCausalLM, raw)
-            LanguageModel.load(raw, _MARKUP, Hardware(torch.device("cpu"), torch.float32)).save(path)
-            Card("tf", _MARKUP).write(path)
+            LanguageModel.load(raw, _PROMPT_FORMAT, Hardware(torch.device("cpu"), torch.float32)).save(path)
+            ModelMetadata("tf", _PROMPT_FORMAT).write(path)
             yield f"{name}, training rows", partial(_training, path, hardware, dialogues, peak)
             for search in ("beam", "sample"):
                 yield f"{name}, turns of 5 {search}s", partial(_decoding, path, hardware, dialogues, search)

@@ -17,15 +17,18 @@ from benchmarks.speed.stock import load
 from offrl.config.data import Reading
 from offrl.corpus.formats.names import Reader
 from offrl.corpus.reading import read_corpus
-from offrl.models.card import Card
 from offrl.models.hardware import tune_process
-from offrl.tokens.markup import Renderer
+from offrl.models.metadata import ModelMetadata
+from offrl.tokens.prompt_format import Renderer
 from tests.support.server import metric, served
 
 if __name__ == "__main__":
     model, data, count = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]) if sys.argv[3:] else 16
     tune_process(threads := torch.get_num_threads(), kernels=1024)  # transformers keeps oneDNN's own default
-    stock, renderer = load(model, "fp32"), Renderer(AutoTokenizer.from_pretrained(model), Card.read(model).markup, 1024)
+    stock, renderer = (
+        load(model, "fp32"),
+        Renderer(AutoTokenizer.from_pretrained(model), ModelMetadata.read(model).prompt_format, 1024),
+    )
     times, same = defaultdict(list), []
 
     def timed(name, work, *arguments, **options):

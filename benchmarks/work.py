@@ -8,14 +8,14 @@ import torch
 
 from offrl.models.hardware import Hardware
 from offrl.tokens.packing import Pack
-from offrl.training.objective import Objective
+from offrl.training.objective import Loss, LossInputs, Objective
 
 
 class Likelihood(Objective):
-    """Supervised training on given rows, with no job behind it."""
+    """Supervised training on given samples, with no job behind it."""
 
-    def loss(self, outputs: dict[str, torch.Tensor], pack: Pack, totals: Any) -> dict[str, torch.Tensor]:
-        return {"loss": -outputs["logprobs"]}
+    def loss(self, inputs: LossInputs) -> Loss:
+        return Loss(-inputs.predictions.logprobs)
 
 
 def needed_operations(lm: Any, packed: Pack) -> float:

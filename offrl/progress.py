@@ -8,6 +8,8 @@ log = logging.getLogger("offrl.progress")
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a stage has come, sent as a log record."""
+
     title: str
     done: float
     total: float

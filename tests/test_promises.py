@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 import offrl
+from offrl.commands.dry_run import describe_job
 from offrl.config.schema import job_schema
-from offrl.pipeline.run import describe_job
 from tests.support import toy
 from tests.support.commands import said
 from tests.support.surface import surface

@@ -15,25 +15,31 @@ from offrl.corpus.shards import Shard, write_dialogues
 from offrl.distributed.resources import Role
 from offrl.distributed.runner import InProcess
 from offrl.generation.candidates import propose
-from offrl.generation.decoding import Decoding, Engine
+from offrl.generation.interface import EngineConfig, SamplingParams
 from offrl.generation.tree_decoder import TreeDecoder
-from offrl.methods.course import OfflineCourse
-from offrl.models.card import Card
+from offrl.methods.task import MethodTask
 from offrl.models.devices import DeviceSpec
 from offrl.models.hardware import Hardware
-from offrl.online.actors import GeneratorActor, ScorerActor
-from offrl.online.courses import OnPolicyCourse
-from offrl.online.crew import Crew
-from offrl.pipeline.fitting import Fitting
-from offrl.pipeline.work import TrainWork
+from offrl.pipeline.session import Session
+from offrl.pipeline.settings import prompt_format_of, rule_of
+from offrl.pipeline.stages.train import MethodSpec, TrainSpec
+from offrl.pipeline.stages.train_worker import TrainWorker
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.functions import RewardFunction
 from offrl.rewards.scoring import Scorer
+from offrl.rl.loop import RlLoop
+from offrl.rl.rollout_pool import RolloutPool
+from offrl.rl.weight_sync import FolderTransport
+from offrl.rl.workers import GeneratorWorker, ScorerWorker
 from offrl.storage.folder import Folder
-from offrl.storage.stage import Stage
+from offrl.storage.stage import StageFolder
 from offrl.tokens.packing import pack
+from offrl.training.backend import Optimisation
+from offrl.training.checkpoints import Checkpoints
 from offrl.training.dataset import Dataset
-from offrl.training.learner import Learner
+from offrl.training.sampled_softmax import VocabSampler
+from offrl.training.trainer import Schedule, Trainer
+from offrl.training.worker_group import WorkerGroup
 
 _STEP = 4
 _RATE = 1e-6
@@ -52,28 +58,38 @@ def _examples(batch: Batch) -> Iterator[Example]:
         yield Example(dialogue, tuple(candidates))
 
 
-def learner_for(
+def _worker_and_spec(
     source: str, precision: str, kind: str, reward: str = "bertclick", **changes: Any
-) -> tuple[Learner, Any]:
+) -> tuple[TrainWorker, TrainSpec]:
     given = {"base": changes} if kind == "tf" else {"methods": {kind: changes}}
-    job = Job(out="unused", data={"path": "unused"}, reward={"kind": reward}, compute={"precision": precision}, **given)
-    work = TrainWork(Stage(kind, Folder("unused")), kind, job.methods.get(kind, job.base), 0, [], [])
-    return Fitting(job, 0, DeviceSpec(precision)).learner(work, source)
+    compute = {"precision": precision, "runner": "in-process"}
+    job = Job(out="unused", data={"path": "unused"}, reward={"kind": reward}, compute=compute, **given)
+    method = MethodSpec(prompt_format_of(job), rule_of(job))
+    spec = TrainSpec(kind, job.methods.get(kind, job.base), 0, source, method)
+    return TrainWorker(Session.of(job).resources, WorkerGroup()), spec
+
+
+def task_for(source: str, precision: str, kind: str, reward: str = "bertclick", **changes: Any) -> MethodTask:
+    worker, spec = _worker_and_spec(source, precision, kind, reward, **changes)
+    return worker.method_task(spec, source)
 
 
 def _training(model: Path, precision: str, kind: str, **changes: Any) -> Run:
-    learner, method = learner_for(str(model), precision, kind, **changes)
+    task = task_for(str(model), precision, kind, **changes)
+    learner, method = task.learner, task.method
 
     def run(batch: Batch, unit: str | None, clock: Clock) -> None:
         examples = list(_examples(batch))
-        dialogues = [method.turns(example) for example in examples]
-        method.sample_columns(learner, Dataset.in_memory(dialogues))
-        units: float = len(batch) if kind == "tf" else sum(len(turn) for turns in dialogues for turn in turns)
+        dialogues = [method.groups(example) for example in examples]
+        if task.softmax_sample:
+            dataset = Dataset.in_memory(dialogues)
+            learner.vocab_sampler = VocabSampler(task.softmax_sample, task.model.vocabulary, dataset)
+        units: float = len(batch) if kind == "tf" else sum(len(group) for groups in dialogues for group in groups)
         if unit == "operations":
-            units = needed_operations(method.model.lm, pack([turn for turns in dialogues for turn in turns]))
+            units = needed_operations(task.model.lm, pack([group for groups in dialogues for group in groups]))
         with clock.timing(units):
             for start in range(0, len(examples), _STEP):
-                learner.step([method.turns(example) for example in examples[start : start + _STEP]], _RATE, 0)
+                learner.step([method.groups(example) for example in examples[start : start + _STEP]], _RATE, 0)
 
     return run
 
@@ -106,7 +122,7 @@ def _decoding(model: Path, precision: str, search: str) -> Run:
 
     def run(batch: Batch, mode: None, clock: Clock) -> None:
         with clock.timing(len(turns_of(batch))):
-            propose(decoder, list(_examples(batch)), [Decoding(search, 5)])
+            propose(decoder, list(_examples(batch)), [SamplingParams(search, 5)])
 
     return run
 
@@ -133,22 +149,27 @@ def score(model: Path, precision: str) -> Run:
 
 def grpo(model: Path, precision: str) -> Run:
     """A whole round: sampling, rewards, both sets of log-probabilities, one step, and the weight sync."""
-    learner, method = learner_for(str(model), precision, "grpo", _OVERLAP)
+    task = task_for(str(model), precision, "grpo", _OVERLAP)
+    device = DeviceSpec(precision)
     actors = (
-        lambda: GeneratorActor(DeviceSpec(precision), Engine()),
-        lambda: ScorerActor(DeviceSpec(precision), method.rule, Encoder.named(_ENCODER), [RewardFunction(_OVERLAP)]),
+        lambda: GeneratorWorker(device, EngineConfig()),
+        lambda: ScorerWorker(device, task.method.rule, Encoder.named(_ENCODER), [RewardFunction(_OVERLAP)]),
     )
-    crew = Crew(*(InProcess().actors(Role(1, 1), build).__enter__() for build in actors))
+    pool = RolloutPool(*(InProcess().actors(Role(1, 1), build).__enter__() for build in actors))
 
     def run(batch: Batch, mode: None, clock: Clock) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Folder(scratch)
-            shards = [Shard(write_dialogues(folder, [e.dialogue for e in _examples(batch)]), len(batch), folder)]
-            parts = (method, learner, shards, shards, Card("grpo", method.renderer.markup))
-            course: OfflineCourse = OnPolicyCourse(*parts, crew, folder, 0, Decoding("sample", 8))
-            course.begin_round()  # the sync before a job's first round is start-up
+            task.train = [Shard(write_dialogues(folder, [e.dialogue for e in _examples(batch)]), len(batch), folder)]
+            task.method.settings = task.method.settings.model_copy(update={"dialogues": len(batch)})
+            # The first of two rounds, so that no validation follows it.
+            schedule = Schedule("grpo", 2, len(batch), 0, Optimisation(_RATE), validate_every=2)
+            checkpoints = Checkpoints(StageFolder("grpo", folder / "stage"), task.learner, {})
+            trainer = Trainer(task.learner, schedule, checkpoints)
+            transport = FolderTransport(task.model, task.metadata)
+            loop = RlLoop(task, trainer, pool, transport, SamplingParams("sample", 8), folder)
+            loop.start()  # the sync before a job's first round is start-up
             with clock.timing(len(turns_of(batch))):
-                dataset = course.dataset(0)
-                course.review(learner.step(learner.share(dataset, list(dataset.places())), _RATE, 0), validate=False)
+                loop.round(0)
 
     return run

@@ -5,29 +5,32 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.speed.ours import learner_for
+from benchmarks.speed.ours import task_for
 from benchmarks.speed.workload import Inputs
 from offrl.models.hardware import Hardware
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.scoring import Scorer
 from offrl.training.backend import Optimisation
 from offrl.training.dataset import Dataset
+from offrl.training.sampled_softmax import VocabSampler
 
 _TRAINED, _HELD_OUT, _STEP = 48, 16, 2
 _PAIRS = 5000
 
 
 def _validation_loss(inputs: Inputs, precision: str, flat: bool = False, seed: int = 0, **changes: Any) -> float:
-    learner, method = learner_for(inputs.pretrained, precision, "tf", **changes)
+    task = task_for(inputs.pretrained, precision, "tf", **changes)
+    learner, method = task.learner, task.method
     if flat:
         learner.network.lm.set_attn_implementation("sdpa")
         learner.network.flat = True
-    dialogues = [method.turns(example) for example in inputs.examples()[: _TRAINED + _HELD_OUT]]
+    dialogues = [method.groups(example) for example in inputs.examples()[: _TRAINED + _HELD_OUT]]
     dataset, rates = Dataset.in_memory(dialogues[:_TRAINED]), Optimisation(5e-4, schedule="linear", warmup=0.1)
-    method.sample_columns(learner, dataset)
+    if task.softmax_sample:
+        learner.vocab_sampler = VocabSampler(task.softmax_sample, task.model.vocabulary, dataset)
     length = dataset.length(_STEP)
-    for step, places in enumerate(dataset.steps(_STEP, seed, 0)):
-        learner.step(learner.share(dataset, places), rates.rate(step / length, (step + 1) / length), step)
+    for step, indices in enumerate(dataset.steps(_STEP, seed, 0)):
+        learner.step(learner.share(dataset, indices), rates.rate(step / length, (step + 1) / length), step)
     return learner.mean_loss(Dataset.in_memory(dialogues[_TRAINED:]))
 
 

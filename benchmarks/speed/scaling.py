@@ -15,11 +15,11 @@ from benchmarks.memory import watched
 from benchmarks.speed.workload import Inputs
 from benchmarks.tiny import tiny_reward, write_chats
 from offrl.config.loading import load_job
-from offrl.generation.decoding import Decoding, Engine
-from offrl.pipeline.fitting import Fitting
-from offrl.pipeline.preparing import prepared
-from offrl.pipeline.steps import Generate
-from offrl.pipeline.work import ShardWorker
+from offrl.generation.interface import EngineConfig, SamplingParams
+from offrl.pipeline.run import planned
+from offrl.pipeline.session import Session
+from offrl.pipeline.stages.generate import Generate
+from offrl.pipeline.stages.map import ShardWorker
 from offrl.storage.folder import Folder
 from tests.support import tiny
 
@@ -38,22 +38,21 @@ class _Stamped(ShardWorker):
 
 def _stage(kind: str, job: dict[str, Any], model: str) -> dict[str, float]:
     """One stage as a job runs it. Everything before its first step or shard, and after its last, is start-up."""
-    with prepared(load_job(job), ()) as ready, ExitStack() as stack:
-        out, split, work = Folder.at(job["out"]), ready.plan.splits["train"], ready.plan.models["tf"]
-        split.folder.copy_to(out / "dialogues")
-        began, resources = time.time(), ready.session.resources
-        runner = stack.enter_context(ready.session.runner(out))
+    loaded = load_job(job)
+    with planned(loaded, ()) as (data, plan), ExitStack() as stack:
+        out, work, session = Folder.at(job["out"]), plan.trained()["tf"], Session.of(loaded)
+        data.store()
+        began, resources = time.time(), session.resources
+        runner = stack.enter_context(session.runner(out))
         if kind == "train":
-            runner.train(
-                resources.learner, partial(Fitting(ready.plan.job, resources.zero, resources.device).run, [work])
-            )
-            seconds = work.stage.manifest()["seconds"]
+            work.run([work], resources, runner)
+            seconds = work.seconds()
         else:
             step, worker = (
-                Generate(Folder(model), (Decoding("beam", 5),)),
-                partial(_Stamped, resources.device, Engine()),
+                Generate(Folder(model), (SamplingParams("beam", 5),)),
+                partial(_Stamped, resources.device, EngineConfig()),
             )
-            first = min(runner.pipe([(resources.pool, worker)], [[(step, s, out / "made")] for s in work.train]))
+            first = min(runner.pipe([(resources.pool, worker)], [[(step, s, out / "made")] for s in work.spec.train]))
             seconds = time.time() - first
         return {"seconds": seconds, "start-up": time.time() - began - seconds}
 

@@ -3,24 +3,24 @@
 from pathlib import Path
 
 from benchmarks.speed.contender import Batch, Clock, Run, turns_of
-from offrl.generation.decoding import Decoding, Engine, Prompt
+from offrl.generation.interface import VLLM, EngineConfig, Prompt, SamplingParams
 from offrl.generation.vllm_engine import VllmEngine
 from offrl.models.hardware import Hardware
 
 
 def beam(model: Path, precision: str) -> Run:
-    engine = VllmEngine(model, Hardware.detect(precision), Engine("vllm", beams=5))
+    engine = VllmEngine(model, Hardware.detect(precision), EngineConfig(VLLM, beams=5))
 
     def run(batch: Batch, mode: None, clock: Clock) -> None:
         prompts = [Prompt("", tuple(turn["prompt"])) for turn in turns_of(batch)]
         with clock.timing(len(prompts)):
-            engine.generate(prompts, [Decoding("beam", 5)])
+            engine.generate(prompts, [SamplingParams("beam", 5)])
 
     return run
 
 
 def sample(model: Path, precision: str) -> Run:
-    engine = VllmEngine(model, Hardware.detect(precision), Engine("vllm", beams=5))
+    engine = VllmEngine(model, Hardware.detect(precision), EngineConfig(VLLM, beams=5))
 
     def run(batch: Batch, mode: None, clock: Clock) -> None:
         prompts = [turn["prompt"] for turn in turns_of(batch)]

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from offrl.pipeline.preparing import prepared
 from transformers import AutoTokenizer
 
 from offrl.config.loading import load_job
 from offrl.corpus.dialogue import Example
 from offrl.corpus.shards import Shard, examples_of
-from offrl.models.card import Card
-from offrl.pipeline.preparing import prepared
-from offrl.tokens.markup import Renderer
+from offrl.models.metadata import ModelMetadata
+from offrl.tokens.prompt_format import Renderer
 
 _POSITIONS = 1024
 
@@ -37,7 +37,9 @@ class Inputs:
 
     def batches(self, sizes: list[int]) -> list[list[dict[str, Any]]]:
         """Consecutive dialogues as plain values, since the peers' environments have no offrl."""
-        renderer = Renderer(AutoTokenizer.from_pretrained(self.model), Card.read(self.model).markup, _POSITIONS)
+        renderer = Renderer(
+            AutoTokenizer.from_pretrained(self.model), ModelMetadata.read(self.model).prompt_format, _POSITIONS
+        )
 
         def plain(example: Example) -> dict[str, Any]:
             contexts = renderer.contexts(example.dialogue.messages)

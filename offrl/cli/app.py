@@ -37,14 +37,16 @@ def run(
     job: JobFile,
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and what would be reused.")] = False,
+    redo: Annotated[list[str] | None, typer.Option(metavar="LABEL", help="Train this model again.")] = None,
 ) -> None:
     """Run or resume a job."""
+    from offrl.commands.dry_run import describe_job
     from offrl.pipeline import run as pipeline
 
     if dry_run:
-        print(pipeline.describe_job(job, overrides or ()))
+        print(describe_job(job, overrides or (), redo or ()))
     else:
-        print_results(pipeline.run(job, overrides or ()))
+        print_results(pipeline.run(job, overrides or (), redo or ()))
 
 
 @app.command()
@@ -78,7 +80,8 @@ def convert(data: Data, options: Options = None) -> None:
     from offrl.pipeline.settings import cleaning_of
 
     corpus = load_corpus(data, options or ())
-    reader, cleaning = Reader(corpus.data), cleaning_of(corpus)
+    reader = Reader(corpus.data)
+    cleaning = cleaning_of(corpus)
     for _, dialogue in read_corpus(data, reader):
         emit(cleaned(dialogue, cleaning, reader.counts).as_dict())
     if not reader.counts["dialogues"]:
@@ -89,8 +92,8 @@ def convert(data: Data, options: Options = None) -> None:
 @app.command()
 def inspect(data: Data, options: Options = None) -> None:
     """Show what was understood of DATA, before any compute is spent."""
+    from offrl.commands.inspect import inspect_corpus
     from offrl.config.loading import load_corpus
-    from offrl.pipeline.inspection import inspect_corpus
 
     print(inspect_corpus(load_corpus(data, options or ())))
 
@@ -102,7 +105,7 @@ def init(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The job file to write.")] = Path("job.yaml"),
 ) -> None:
     """Write a commented job file for DATA."""
-    from offrl.pipeline.starting import write_starter
+    from offrl.commands.init import write_starter
 
     log.info("%s", write_starter(data, options or (), out))
 

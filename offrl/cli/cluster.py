@@ -40,14 +40,16 @@ def _send(
 ) -> None:
     """Runs `offrl WORDS` on the cluster, with the job file after the first word."""
     from offrl.config.loading import load_job
+    from offrl.distributed.packaging import JOB_FILE, package
     from offrl.distributed.startup import ACCEPTED
-    from offrl.pipeline.shipping import JOB_FILE, parcel
 
-    job, name = load_job(source, overrides), f"offrl-{uuid.uuid4().hex[:8]}"
+    job = load_job(source, overrides)
+    name = f"offrl-{uuid.uuid4().hex[:8]}"
     if words[0] == "estimate" and job.compute.gpus is None:
         raise UserError("Say how many GPUs the job will have, as in compute.gpus=16, so that one of them is timed.")
-    with parcel(job, source, shipped[0] or (), shipped[1] or ()) as ready:
-        api, command = _api(address), shlex.join(["python", "-m", "offrl", words[0], JOB_FILE, *words[1:]])
+    with package(job, source, shipped[0] or (), shipped[1] or ()) as ready:
+        api = _api(address)
+        command = shlex.join(["python", "-m", "offrl", words[0], JOB_FILE, *words[1:]])
         timed_gpus = int(words[0] == "estimate" and bool(job.compute.gpus))
         api.submit(name, command, ready.archive, ready.variables, ready.out, timed_gpus)
         log.info("Submitted %s", name)
@@ -101,7 +103,7 @@ def estimate(
         words = ["estimate", f"--sample={sample}", *([] if price is None else [f"--price={price}"])]
         _send(job, overrides or (), address, words, (extras, passed), False)
         return
-    from offrl.pipeline.estimation import estimate as predict
+    from offrl.commands.estimate import estimate as predict
 
     print(predict(job, overrides or (), sample).describe(price))
 
@@ -148,7 +150,7 @@ def fetch(
     address: Annotated[str | None, typer.Option(metavar="URL", help="The cluster that ran it.")] = None,
 ) -> None:
     """Copy a finished run's report, results and models."""
-    from offrl.pipeline.fetching import fetch as copy
+    from offrl.commands.fetch import fetch as copy
     from offrl.storage.folder import Folder
 
     if address and not (run := _api(address).job(run).out):

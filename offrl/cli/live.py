@@ -37,17 +37,20 @@ def suggest(
     """Print suggestions for each dialogue's next agent turn, one line each."""
     from offrl.corpus.batching import batches
     from offrl.corpus.reading import read_corpus
-    from offrl.suggestion.suggester import Ask, Suggester
+    from offrl.suggestion.suggester import Suggester, SuggestRequest
 
-    def asks() -> Any:
-        return (Ask(d.messages, k, typed) for _, d in read_corpus(data, reader_for(data, options), keep_empty=True))
+    def requests() -> Any:
+        return (
+            SuggestRequest(d.messages, k, typed)
+            for _, d in read_corpus(data, reader_for(data, options), keep_empty=True)
+        )
 
-    if not sum(1 for _ in asks()):  # finds bad lines before the model loads
+    if not sum(1 for _ in requests()):  # finds bad lines before the model loads
         raise UserError(f"{data} holds no dialogues.")
     rules = _given(min_confidence=level, facts=facts, allow=allow, block=block, approved=approved, ranker=ranker)
     suggester = Suggester(model, cache_mb=0, **rules)
-    for batch in batches(asks(), 256):
-        for suggestions in suggester._suggest_all(batch):
+    for batch in batches(requests(), 256):
+        for suggestions in suggester.suggest_all(batch):
             emit({"suggestions": suggestions})
 
 
@@ -77,6 +80,8 @@ def serve(
 
 
 class Listing(StrEnum):
+    """The lists that can be drafted from the logs."""
+
     approved = "approved"
     allow = "allow"
 

@@ -52,14 +52,16 @@ def evaluate(
     from offrl.config.loading import checked
     from offrl.config.parts import Evaluate
     from offrl.evaluation.standalone import evaluate_model, evaluate_selector
-    from offrl.models.card import read_card
+    from offrl.models.metadata import read_metadata
     from offrl.storage.folder import Folder
 
-    folder, reader = Folder.at(model), reader_for(data, options)
-    card, given = read_card(folder), {"encoder": encoder, "layer": layer, "baseline": baseline, "threshold": threshold}
-    reward = _reward(precision, card.get("reward", {}), bleurt=bleurt, **given)
+    folder = Folder.at(model)
+    reader = reader_for(data, options)
+    metadata = read_metadata(folder)
+    given = {"encoder": encoder, "layer": layer, "baseline": baseline, "threshold": threshold}
+    reward = _reward(precision, metadata.get("reward", {}), bleurt=bleurt, **given)
     settings = checked(Evaluate, {"top_k": top_k} | ({"perplexity": perplexity} if perplexity else {}), "")
-    if "strategy" in card:
+    if "strategy" in metadata:
         emit(evaluate_selector(folder, data, reader, settings.resamples, precision))
     else:
         emit(evaluate_model(folder, data, reader, reward, settings, precision))

@@ -11,12 +11,14 @@ class _ToStandardError(logging.Handler):
     """Looks the stream up each time, because a progress bar replaces it while it is drawn."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print("Warning: " * (record.levelno >= logging.WARNING) + redacted(record.getMessage()), file=sys.stderr)
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + redacted(record.getMessage()), file=sys.stderr)
 
 
 def log_to_terminal() -> None:
     logger = logging.getLogger("offrl")
-    logger.handlers, logger.propagate = [_ToStandardError()], False
+    logger.handlers = [_ToStandardError()]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
 
 
@@ -28,7 +30,7 @@ def print_table(table: Any) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def print_results(results: dict[str, Any]) -> None:
+def print_results(results: Any) -> None:
     if "shards" in results:
         print(", ".join(f"{count:,} {name}" for name, count in results["counts"].items()))
         return
@@ -36,6 +38,8 @@ def print_results(results: dict[str, Any]) -> None:
 
     for table in headline(results):
         print_table(table)
-    baselines = "tf is the base model, and commonest and tfidf pick a reply from the logs without one. "
-    print(f"\n{baselines * ('commonest' in results['methods'])}Brackets hold 95% intervals.")
+    legend = "Brackets hold 95% intervals."
+    if "commonest" in results["methods"]:
+        legend = f"tf is the base model, and commonest and tfidf pick a reply from the logs without one. {legend}"
+    print(f"\n{legend}")
     print(f"\n{results['verdict']['text']}")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from offrl.config.section import Count, Place, Section, Text
+from offrl.config.section import Count, Location, Section, Text
 
 _Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)]
 """YAML reads a speaker called 7 or true as a number."""
@@ -18,6 +18,8 @@ def _listed(given: Any) -> Any:
 
 
 class Columns(Section):
+    """Which column or key of an export holds what."""
+
     conversation: _Name | None = None
     speaker: _Name | None = None
     text: _Name | None = None
@@ -33,6 +35,8 @@ class Columns(Section):
 
 
 class Reading(Section):
+    """How to read chat files."""
+
     encoding: Text = "utf-8"
     key: Text | None = None
     columns: Columns = Columns()
@@ -61,15 +65,19 @@ class Reading(Section):
 
 
 class Limits(Section):
+    """The most dialogues to take from each split."""
+
     train: Count | None = None
     dev: Count | None = None
     test: Count | None = None
 
 
 class Data(Reading):
-    path: Place | None = None
+    """Where the chats are, and how they are split."""
+
+    path: Location | None = None
     name: Literal["abcd", "multiwoz", "taskmaster3", "synthetic"] | None = None
-    mirror: Place | None = None
+    mirror: Location | None = None
     limit: Limits = Limits()
     dev_share: Annotated[float, Field(gt=0, lt=0.5)] = 0.1
     test_share: Annotated[float, Field(gt=0, lt=0.5)] = 0.1
@@ -90,6 +98,8 @@ class Data(Reading):
 
 
 class Clean(Section):
+    """What is taken out of messages before training."""
+
     handles: bool = False
     signatures: bool = False
     mask: Annotated[tuple[Literal["email", "phone", "card"], ...], BeforeValidator(_listed)] = ()

@@ -9,14 +9,19 @@ from pydantic import Field, field_serializer, field_validator, model_validator
 from offrl.config.data import Clean, Data
 from offrl.config.methods import Base, Dt, MethodSettings, Quark, TfAll, TfTop
 from offrl.config.parts import Candidates, Compute, Context, Evaluate, HeldOut, Reward, Suggest, Tracker
-from offrl.config.section import Fraction, Place, Section, suggestion
+from offrl.config.section import Fraction, Location, Section, suggestion
 from offrl.config.selection import ENCODER, STRATEGIES, Contender, Length, Negatives, Selector, SelectorTraining
 
 KINDS: list[str] = [settings.model_fields["kind"].default for settings in get_args(MethodSettings)]
 BASE = "tf"
-BASELINES = ("commonest", "tfidf")
+TFIDF = "tfidf"
+BASELINES = ("commonest", TFIDF)
 SELECTOR = "selector"
-_RESERVED = (BASE, *BASELINES, "random", "oracle", SELECTOR, "tracker", "gold", "empty")
+TRACKER = "tracker"
+REAL_DIALOGUES = "gold"
+EMPTY_STATE = "empty"
+"""These two label rows of the tracker's results."""
+_RESERVED = (BASE, *BASELINES, "random", "oracle", SELECTOR, TRACKER, REAL_DIALOGUES, EMPTY_STATE)
 _MOST_POINTS = 256
 _Seed = Annotated[int, Field(ge=0, strict=True)]
 
@@ -56,9 +61,9 @@ def _labelled(given: Any, kinds: list[str]) -> Any:
 class Experiment(Corpus):
     """What jobs that fill a run folder have in common."""
 
-    out: Place
+    out: Location
     seed: _Seed = 0
-    reuse: tuple[Place, ...] = ()
+    reuse: tuple[Location, ...] = ()
     sweep: dict[str, Annotated[tuple[Any, ...], Field(min_length=1)]] = Field(default={})
     compute: Compute = Compute()
 
@@ -67,15 +72,18 @@ class Experiment(Corpus):
     def _can_be_swept(cls, sweep: dict[str, tuple[Any, ...]]) -> dict[str, tuple[Any, ...]]:
         if fixed := [key for key in sweep if key.split(".")[0] in ("out", "reuse", "sweep", "task")]:
             raise ValueError(f"`{fixed[0]}` cannot be swept.")
-        if (points := math.prod(map(len, sweep.values()))) > _MOST_POINTS:
+        points = math.prod(map(len, sweep.values()))
+        if points > _MOST_POINTS:
             raise ValueError(f"the lists make {points:,} combinations; the limit is {_MOST_POINTS}.")
         return sweep
 
 
 class Job(Experiment):
+    """A job that trains a base model, improves it by each method, and compares them."""
+
     task: Literal["train"] = "train"
     seeds: Annotated[tuple[_Seed, ...], Field(min_length=1)] | None = None
-    model: Place = "distilbert/distilgpt2"
+    model: Location = "distilbert/distilgpt2"
     base: Base | None = Base()
     candidates: Candidates = Candidates()
     reward: Reward = Reward()
@@ -132,7 +140,7 @@ class Selection(Experiment):
     """A job that trains and compares response selectors."""
 
     task: Literal["select"]
-    model: Place = ENCODER
+    model: Location = ENCODER
     length: Length = 512
     negatives: Negatives = Negatives()
     training: SelectorTraining = SelectorTraining()
@@ -162,8 +170,8 @@ class Regeneration(Section):
     """A job that only generates and scores candidates. The model's card gives the window and the cleaning."""
 
     task: Literal["generate"]
-    out: Place
-    model: Place
+    out: Location
+    model: Location
     data: Data
     seed: _Seed = 0
     candidates: Candidates = Candidates()

@@ -4,6 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -87,7 +88,8 @@ def checked(section: type[S], given: Any, origin: str) -> S:
 
 def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> AnyJob:
     if isinstance(source, Mapping):
-        origin, given = "job", copy.deepcopy(dict(source))
+        origin = "job"
+        given = copy.deepcopy(dict(source))
     else:
         origin = os.fspath(source)
         if Path(source).suffix.lower() in _CHAT_FILES:
@@ -100,7 +102,8 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequ
             raise UserError(f"{origin} is not a job file: it should hold keys such as `out` and `data`.")
     for assignment in overrides:
         _override(given, assignment)
-    if (task := given.get("task", "train")) not in list(_TASKS):
+    task = given.get("task", "train")
+    if task not in list(_TASKS):
         raise UserError(f"{origin}: task: unknown task `{task}`. {suggestion(task, list(_TASKS))}")
     job: AnyJob = checked(_TASKS[task], given, origin)
     return job
@@ -120,6 +123,13 @@ def varied(job: J, changes: Mapping[str, Any], origin: str) -> J:
     for path, value in changes.items():
         _assign(given, path, value)
     return checked(type(job), given, origin)
+
+
+def sweep_changes(job: Job | Selection) -> list[dict[str, Any]]:
+    """For each point of the job's sweep, the values that it sets."""
+    if not job.sweep:
+        return []
+    return [dict(zip(job.sweep, values, strict=True)) for values in product(*job.sweep.values())]
 
 
 def load_corpus(path: str, overrides: Sequence[str]) -> Corpus:

@@ -7,24 +7,28 @@ from pydantic import Field, model_validator
 from offrl.config.section import Count, Fraction, NotNegative, Positive, Section, Share
 
 Drawn = Annotated[int, Field(ge=0, le=256, strict=True)]
-Search = Literal["beam", "sample", "logs"]
+SearchKind = Literal["beam", "sample", "logs"]
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
-class Drawing(Section):
+class SamplingSettings(Section):
     """How a method's own candidates differ from the job's."""
 
     count: Drawn | None = None
-    search: Search | None = None
+    search: SearchKind | None = None
     temperature: Positive | None = None
 
 
 class Lora(Section):
+    """Low-rank adapters, trained in place of the model's own weights."""
+
     rank: Count = 16
     alpha: Count = 32
 
 
 class Optimising(Section):
+    """The optimiser and its schedule."""
+
     lr: NotNegative = 1e-4
     batch: Count = 4
     betas: tuple[_Beta, _Beta] = (0.9, 0.999)
@@ -34,8 +38,19 @@ class Optimising(Section):
     clip: Positive = 1.0
     validate_every: Count = 1
 
+    @property
+    def epoch_count(self) -> int:
+        """Epochs or rounds."""
+        raise NotImplementedError
+
+    @property
+    def uses_dropout(self) -> bool:
+        return False
+
 
 class Training(Optimising):
+    """What any language model's training may set."""
+
     top_layers: Count | None = None
     lora: Lora | None = None
 
@@ -45,28 +60,55 @@ class Training(Optimising):
             raise ValueError("give `lora` or `top_layers`, not both.")
         return self
 
+    @property
+    def needs_ref_model(self) -> bool:
+        """Whether its loss uses a frozen copy of the model that it starts from."""
+        return False
+
 
 class Supervised(Training):
+    """Training by cross-entropy on given replies."""
+
     dropout: bool = False
     softmax_sample: Annotated[Count, Field(ge=16)] | None = None
 
+    @property
+    def uses_dropout(self) -> bool:
+        return self.dropout
+
 
 class Base(Supervised):
+    """The base model: teacher forcing on the agents' replies."""
+
     epochs: Count = 3
     lr: NotNegative = 5e-4
 
+    @property
+    def epoch_count(self) -> int:
+        return self.epochs
+
 
 class Offline(Training):
+    """Training on stored candidates."""
+
     epochs: Count = 2
-    candidates: Drawing = Drawing()
+    candidates: SamplingSettings = SamplingSettings()
     select: Literal["loss", "reward"] = "loss"
+
+    @property
+    def epoch_count(self) -> int:
+        return self.epochs
 
 
 class TfAll(Supervised, Offline):
+    """Teacher forcing on every candidate."""
+
     kind: Literal["tf_all"] = "tf_all"
 
 
 class TfTop(Supervised, Offline):
+    """Teacher forcing on the candidates with a high reward."""
+
     kind: Literal["tf_top"] = "tf_top"
     threshold: float | None = None
     quantile: Fraction | None = None
@@ -74,6 +116,8 @@ class TfTop(Supervised, Offline):
 
 
 class Binned(Supervised):
+    """Training that conditions on a reward bin."""
+
     bins: Annotated[Count, Field(ge=2, le=64)] = 2
     edges: Literal["fixed", "quantile"] = "fixed"
     threshold: float | None = None
@@ -81,13 +125,17 @@ class Binned(Supervised):
 
 
 class Dt(Binned, Offline):
+    """Decision Transformer."""
+
     kind: Literal["dt"] = "dt"
 
 
 class Ilql(Supervised):
+    """Implicit language Q-learning."""
+
     kind: Literal["ilql"] = "ilql"
     epochs: Count = 2
-    candidates: Drawing = Drawing()
+    candidates: SamplingSettings = SamplingSettings()
     betas: tuple[_Beta, _Beta] = (0.9, 0.95)
     tau: Annotated[float, Field(gt=0, lt=1)] = 0.7
     gamma: Fraction = 0.99
@@ -98,15 +146,31 @@ class Ilql(Supervised):
     rank_by: Literal["v", "q"] = "v"
     standardise: bool = False
 
+    @property
+    def epoch_count(self) -> int:
+        return self.epochs
+
+    @property
+    def needs_ref_model(self) -> bool:
+        return self.regulariser != "cql"
+
 
 class Dpo(Offline):
+    """Direct preference optimisation."""
+
     kind: Literal["dpo"] = "dpo"
     lr: NotNegative = 1e-6
     beta: Positive = 0.1
     pairs: Count = 4
 
+    @property
+    def needs_ref_model(self) -> bool:
+        return True
+
 
 class Mrt(Supervised, Offline):
+    """Minimum risk training."""
+
     kind: Literal["mrt"] = "mrt"
     lr: NotNegative = 5e-5
     sharpness: Positive = 0.3
@@ -115,17 +179,29 @@ class Mrt(Supervised, Offline):
 
 
 class Quark(Binned):
+    """Quark: a Decision Transformer that samples new candidates each round."""
+
     kind: Literal["quark"] = "quark"
     rounds: Count = 5
-    candidates: Drawing = Drawing()
-    collect: Drawing = Drawing()
+    candidates: SamplingSettings = SamplingSettings()
+    collect: SamplingSettings = SamplingSettings()
     pool: Literal["grow", "replace"] = "grow"
     gold: bool = True
     kl: NotNegative = 0.0
     entropy: NotNegative = 0.0
 
+    @property
+    def epoch_count(self) -> int:
+        return self.rounds
+
+    @property
+    def needs_ref_model(self) -> bool:
+        return bool(self.kl or self.entropy)
+
 
 class OnPolicy(Training):
+    """Training on fresh rollouts each round."""
+
     rounds: Count = 50
     dialogues: Count = 16
     temperature: Positive = 1.0
@@ -135,8 +211,18 @@ class OnPolicy(Training):
     ratio_clip: Positive = 0.2
     continuous: bool = False
 
+    @property
+    def epoch_count(self) -> int:
+        return self.rounds
+
+    @property
+    def needs_ref_model(self) -> bool:
+        return True
+
 
 class Ppo(OnPolicy):
+    """Proximal policy optimisation."""
+
     kind: Literal["ppo"] = "ppo"
     lr: NotNegative = 5e-7
     batch: Count = 2
@@ -153,6 +239,8 @@ class Ppo(OnPolicy):
 
 
 class Grpo(OnPolicy):
+    """Group relative policy optimisation."""
+
     kind: Literal["grpo"] = "grpo"
     lr: NotNegative = 1e-6
     samples: Annotated[Count, Field(ge=2)] = 8

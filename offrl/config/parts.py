@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from offrl.config.methods import Drawing, Drawn, Optimising, Search
-from offrl.config.section import Count, NotNegative, Place, Positive, Section, Share
+from offrl.config.methods import Drawn, Optimising, SamplingSettings, SearchKind
+from offrl.config.section import Count, Location, NotNegative, Positive, Section, Share
 
 _REWARDS = ("bertclick", "strict_click", "bertscore", "bleurt", "learned")
 _OUR_VLLM_OPTIONS = {
@@ -20,6 +20,8 @@ _OUR_VLLM_OPTIONS = {
 
 
 class Context(Section):
+    """How much of a chat the model sees, and how long a reply may be."""
+
     window: Annotated[Count, Field(ge=8)] = 512
     sliding: bool = False
     include: tuple[Literal["system", "tool"], ...] = ()
@@ -28,30 +30,35 @@ class Context(Section):
 
 
 class Candidates(Section):
+    """The replies that the base model drafts for offline training."""
+
     count: Drawn = 5
-    search: Search = "beam"
+    search: SearchKind = "beam"
     temperature: Positive = 1.0
     share: Share = 1.0
 
-    def but(self, changes: Drawing) -> "Candidates":
+    def but(self, changes: SamplingSettings) -> "Candidates":
         return self.model_copy(update=changes.identity())
 
 
 class Reward(Section):
+    """What a reply is rewarded for."""
+
     kind: dict[str, float] = Field(default={"bertclick": 1.0}, min_length=1)
     threshold: float = 0.6
-    encoder: Place = "FacebookAI/roberta-large"
+    encoder: Location = "FacebookAI/roberta-large"
     layer: Count | None = None
     baseline: Annotated[float, Field(lt=1)] | None = None
-    bleurt: Place | None = None
+    bleurt: Location | None = None
 
     @field_validator("kind", mode="before")
     @classmethod
     def _terms(cls, given: Any) -> Any:
         terms = {given: 1.0} if isinstance(given, str) else given
-        for term in terms if isinstance(terms, dict) else ():
-            if term not in _REWARDS and not re.fullmatch(r"\w[\w.]*:\w+", str(term)):
-                raise ValueError(f"`{term}` is no reward. Use {', '.join(_REWARDS)} or module:function.")
+        if isinstance(terms, dict):
+            for term in terms:
+                if term not in _REWARDS and not re.fullmatch(r"\w[\w.]*:\w+", str(term)):
+                    raise ValueError(f"`{term}` is no reward. Use {', '.join(_REWARDS)} or module:function.")
         return terms
 
     def over(self, saved: dict[str, Any]) -> "Reward":
@@ -62,20 +69,26 @@ class Reward(Section):
 
 
 class HeldOut(Section):
+    """The split to evaluate on, and the bootstrap over it."""
+
     split: Literal["test", "dev"] = "test"
     resamples: Annotated[Count, Field(ge=1000)] = 10_000
 
 
 class Evaluate(HeldOut):
+    """How trained models are measured."""
+
     top_k: Annotated[Count, Field(le=64)] = 5
     rankers: tuple[str, ...] | None = None
     ranked: Annotated[Count, Field(ge=2, le=64)] = 5
-    perplexity: Place | None = "openai-community/gpt2"
+    perplexity: Location | None = "openai-community/gpt2"
 
 
 class Tracker(Optimising):
-    model: Place = "google-t5/t5-base"
-    slots: Place | None = None
+    """A dialogue state tracker, whose output the reply model sees."""
+
+    model: Location = "google-t5/t5-base"
+    slots: Location | None = None
     ask: Literal["slot", "state"] = "slot"
     epochs: Count = 3
     lr: NotNegative = 5e-5
@@ -87,8 +100,18 @@ class Tracker(Optimising):
     dialogues: Count | None = None
     models: tuple[str, ...] | None = None
 
+    @property
+    def epoch_count(self) -> int:
+        return self.epochs
+
+    @property
+    def uses_dropout(self) -> bool:
+        return self.dropout
+
 
 class Suggest(Section):
+    """How trained models are prepared to give suggestions."""
+
     models: tuple[str, ...] | None = None
     turns: Count = 20_000
     calibrate: Count = 64
@@ -96,6 +119,8 @@ class Suggest(Section):
 
 
 class Compute(Section):
+    """Where and how a job runs. Only `precision` changes results."""
+
     runner: Literal["ray", "in-process"] = "ray"
     gpus: Annotated[int, Field(ge=0, strict=True)] | None = None
     workers: Count | None = None

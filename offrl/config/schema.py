@@ -16,7 +16,8 @@ def _or(field: dict[str, Any], *others: dict[str, Any]) -> None:
 
 def job_schema() -> dict[str, Any]:
     """The checked types, and the short forms that a job file may use for them."""
-    schema = TypeAdapter(AnyJob).json_schema()
+    # The schema's first release called this section Drawing, and editors may refer to it by that name.
+    schema = json.loads(json.dumps(TypeAdapter(AnyJob).json_schema()).replace("SamplingSettings", "Drawing"))
     sections = schema["$defs"]
     for section in sections.values():
         section.pop("description", None)

@@ -23,7 +23,7 @@ def _without_credentials(place: str) -> str:
     return place
 
 
-Place = Annotated[Text, AfterValidator(_without_credentials)]
+Location = Annotated[Text, AfterValidator(_without_credentials)]
 """A path or URI."""
 
 
@@ -33,15 +33,18 @@ def suggestion(word: object, known: list[str]) -> str:
 
 
 class Section(BaseModel):
+    """Part of a job file. It is immutable, and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
         given = {} if given is None else given
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key `{key}`. {suggestion(key, list(cls.model_fields))}")
+        if isinstance(given, dict):
+            for key in given:
+                if key not in cls.model_fields:
+                    raise ValueError(f"unknown key `{key}`. {suggestion(key, list(cls.model_fields))}")
         return given
 
     def identity(self, *leave_out: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Field
 
 from offrl.config.methods import Optimising
-from offrl.config.section import Count, Fraction, NotNegative, Place, Section
+from offrl.config.section import Count, Fraction, Location, NotNegative, Section
 
 StrategyKind = Literal[
     "head_only", "tail_only", "hybrid", "longest_first", "speaker_aware", "hierarchical", "combined", "strides"
@@ -16,6 +16,8 @@ ENCODER = "google-bert/bert-base-uncased"
 
 
 class Truncation(Section):
+    """How a long chat is cut to fit an encoder."""
+
     kind: StrategyKind = "tail_only"
     head: Count | None = None
     drop: Literal["newest", "oldest"] = "newest"
@@ -25,6 +27,8 @@ class Truncation(Section):
 
 
 class Contender(Truncation):
+    """A truncation strategy to compare with the others."""
+
     trained_as: StrategyKind | None = None
 
     def training(self) -> dict[str, Any]:
@@ -34,6 +38,8 @@ class Contender(Truncation):
 
 
 class SelectorTraining(Optimising):
+    """How a response selector is trained."""
+
     epochs: Count = 3
     lr: NotNegative = 2e-5
     weight_decay: NotNegative = 0.01
@@ -42,14 +48,26 @@ class SelectorTraining(Optimising):
     dropout: bool = True
     learns: Literal["clicks", "pairs"] = "clicks"
 
+    @property
+    def epoch_count(self) -> int:
+        return self.epochs
+
+    @property
+    def uses_dropout(self) -> bool:
+        return self.dropout
+
 
 class Negatives(Section):
+    """How many wrong replies stand beside each right one."""
+
     train: Annotated[Count, Field(le=256)] = 1
     test: Annotated[Count, Field(le=256)] = 9
 
 
 class Selector(SelectorTraining):
-    model: Place = ENCODER
-    trained: Place | None = None
+    """A cross-encoder that ranks a model's candidates."""
+
+    model: Location = ENCODER
+    trained: Location | None = None
     length: Length = 512
     strategy: Truncation = Truncation()

@@ -34,6 +34,8 @@ _Listed = Annotated[tuple[str, ...], Field(max_length=_MOST_LINES), BeforeValida
 
 
 class Showing(Section):
+    """Which suggestions an agent may be shown."""
+
     min_confidence: Fraction = 0.0
     facts: Literal["blank", "withhold", "keep"] = "blank"
     allow: _Listed | None = None

@@ -14,7 +14,8 @@ def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 def by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
     """Indices in batches of nearly equal length, so that little is padding."""
-    order, start = sorted(range(len(lengths)), key=lambda index: -lengths[index]), 0
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    start = 0
     while start < len(order):
         count = max(1, budget // max(1, lengths[order[start]]))
         yield order[start : start + count]

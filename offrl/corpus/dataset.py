@@ -17,6 +17,8 @@ _PARTS = ("dialogues", "candidates")
 
 @dataclass(frozen=True)
 class StoredCandidates:
+    """A dataset of scored candidates, as a job exported it."""
+
     folder: Folder
 
     @classmethod

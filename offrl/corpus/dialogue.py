@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-USER, ASSISTANT = "user", "assistant"
+USER = "user"
+ASSISTANT = "assistant"
 ROLES = (USER, ASSISTANT, "system", "tool")
 SPLITS = ("train", "dev", "test")
 GOLD = -1
@@ -17,7 +18,10 @@ RANK_SCORE = "rank_score"
 LOGGED = "logged"
 """The measure that holds a suggestion's real outcome."""
 
-GROUP, REPEATED, SHOWN, UNSENT = "split_group", "repeated", "shown", "unsent"
+GROUP = "split_group"
+REPEATED = "repeated"
+SHOWN = "shown"
+UNSENT = "unsent"
 STORED = "stored_candidates"
 
 
@@ -50,6 +54,8 @@ MARKS: dict[str, Callable[[Any], bool]] = {
 
 @dataclass(frozen=True)
 class Message:
+    """What one side said."""
+
     role: str
     content: str
     extra: dict[str, Any] = field(default_factory=dict, compare=False)
@@ -70,6 +76,8 @@ class Message:
 
 @dataclass(frozen=True)
 class Dialogue:
+    """One chat, in order."""
+
     id: str
     messages: tuple[Message, ...]
 
@@ -102,7 +110,9 @@ class Dialogue:
     def awaiting_reply(self) -> "Dialogue":
         """With a blank gold reply wherever the agent sent none: after a last customer message, or a refused draft."""
         messages = [Message(ASSISTANT, "") if m.extra.get(UNSENT) else m for m in self.messages]
-        return Dialogue(self.id, (*messages, *[Message(ASSISTANT, "")] * (messages[-1].role == USER)))
+        if messages[-1].role == USER:
+            return Dialogue(self.id, (*messages, Message(ASSISTANT, "")))
+        return Dialogue(self.id, tuple(messages))
 
     def as_dict(self) -> dict[str, Any]:
         return {"id": self.id, "messages": [message.as_dict() for message in self.messages]}
@@ -115,6 +125,8 @@ class Dialogue:
 
 @dataclass(frozen=True)
 class Candidate:
+    """A possible reply at one agent turn, with any scores that it has."""
+
     turn: int
     """The index of the agent's message that this reply would replace."""
     rank: int
@@ -132,6 +144,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Example:
+    """A dialogue with candidates for its agent turns."""
+
     dialogue: Dialogue
     candidates: tuple[Candidate, ...] = ()
 

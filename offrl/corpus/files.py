@@ -32,6 +32,8 @@ _TIMEOUT_SECONDS = 60
 
 @dataclass(frozen=True)
 class Source:
+    """One file of chats."""
+
     uri: str
     name: str
     """Its path within the corpus."""
@@ -100,11 +102,15 @@ def sources(place: str, counts: Counter[str] | None = None) -> list[Source]:
         shards = dataset.finished_shards().items()
         return [Source(f"{place}/{n}", n, partial(dataset.dialogues, n, entry["files"])) for n, entry in shards]
     system, path = locate(place)
-    kind, root, pattern = system.get_file_info(path).type, place.rstrip("/"), "**"
+    kind = system.get_file_info(path).type
+    root = place.rstrip("/")
+    pattern = "**"
     if kind == fs.FileType.NotFound:
-        if not (match := re.fullmatch(r"(?:([^*?\[]*)/)?([^/]*[*?\[].*)", root)):
+        match = re.fullmatch(r"(?:([^*?\[]*)/)?([^/]*[*?\[].*)", root)
+        if not match:
             raise UserError(f"{place} does not exist.")
-        root, pattern = "." if match[1] is None else match[1] or "/", match[2]
+        root = "." if match[1] is None else match[1] or "/"
+        pattern = match[2]
     elif kind != fs.FileType.Directory:
         return [Source(place, PurePosixPath(path).name)]
     names = sorted(filter(_glob(pattern).fullmatch, Folder.at(root).sizes()))

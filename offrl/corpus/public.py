@@ -27,6 +27,8 @@ _HOST = "https://raw.githubusercontent.com"
 
 @dataclass(frozen=True)
 class Corpus:
+    """A public corpus, pinned to a commit."""
+
     repository: str
     commit: str
     folder: str

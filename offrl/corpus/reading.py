@@ -75,14 +75,18 @@ def _dialogues(source: Source, reader: Reader) -> Found:
         reader.layouts["labelled responses, in Ubuntu V1's layout"] += 1
         yield from ((None, dialogue) for dialogue in grouped(tabbed_rows(source, reader), source, reader))
         return
-    records, layouts = _records(source, reader), set()
-    if (first := next(records, None)) is None:
+    records = _records(source, reader)
+    layouts = set()
+    first = next(records, None)
+    if first is None:
         return
-    top, header = [first], _keys(first)
+    top = [first]
+    header = _keys(first)
     if not is_chat(first.value, reader) or reader.matches(header, "suggestion"):  # JSON leaves empty cells out
         top += islice(records, _HEADER_RECORDS)
         header = list(dict.fromkeys(key for record in top for key in _keys(record)))
-    records, logged = chain(top, records), is_feedback(header, reader)
+    records = chain(top, records)
+    logged = is_feedback(header, reader)
     if is_ubuntu_table(header) and not (
         reader.options.columns.model_dump(exclude_none=True) or is_message_table(header, reader)
     ):

@@ -42,7 +42,8 @@ def write_dialogues(folder: Folder, dialogues: Sequence[Dialogue], identities: S
         }
         for dialogue in dialogues
     ]
-    name, table = f"{fingerprint(rows, *identities or ())}.parquet", pa.Table.from_pylist(rows, DIALOGUES)
+    name = f"{fingerprint(rows, *identities or ())}.parquet"
+    table = pa.Table.from_pylist(rows, DIALOGUES)
     folder.write_table(name, table.append_column("identity", [identities]) if identities else table)
     return name
 
@@ -67,6 +68,8 @@ def write_candidates(folder: Folder, name: str, examples: Sequence[Example]) -> 
 
 @dataclass(frozen=True)
 class Shard:
+    """Some dialogues and their candidates: the unit of parallel work and of resuming."""
+
     name: str
     size: int
     dialogues: Folder
@@ -78,7 +81,8 @@ class Shard:
         pooled: list[list[Candidate]] = [[] for _ in dialogues]
         for index, folder in enumerate(self.candidates):
             for row in folder.read_table(self.name).to_pylist():
-                owner, _ = row.pop("dialogue"), row.pop("dialogue_id")
+                owner = row.pop("dialogue")
+                _ = row.pop("dialogue_id")
                 row["tokens"] = None if row["tokens"] is None else tuple(row["tokens"])
                 row["measures"] = dict(row["measures"])
                 if index == 0 or row["rank"] != GOLD:

@@ -34,7 +34,9 @@ class Splitter:
     """A name decides if there is one; then a date, if one is set; then a hash of the content."""
 
     def __init__(self, data: "Data", cleaning: Cleaning) -> None:
-        self._data, self._cleaning, self.reader = data, cleaning, Reader(data)
+        self._data = data
+        self._cleaning = cleaning
+        self.reader = Reader(data)
         self.place = data.path or str(data.name)
         self._dates = {name: aware(day) for name, day in (("test", data.test_from), ("dev", data.dev_from)) if day}
         if len(self._dates) == 2 and self._dates["dev"] >= self._dates["test"]:
@@ -71,7 +73,8 @@ class Splitter:
     def _cut(self, dialogue: Dialogue, named: set[str | None]) -> str:
         if self._dates and (name := self._by_date(dialogue)):
             return name
-        place, given = stable_seed(dialogue.group) / 16**15, named | self._dates.keys()
+        place = stable_seed(dialogue.group) / 16**15
+        given = named | self._dates.keys()
         if dialogue.agent_turns:
             self._ends = min(place, self._ends[0]), max(place, self._ends[1])
         if "test" not in given and place < self._data.test_share:
@@ -86,7 +89,9 @@ class Splitter:
 
     def _assign(self, dialogue: Dialogue, given: str | None, named: set[str | None]) -> str:
         """A duplicate follows its first copy, and feedback the chat of the same id, unless a name says otherwise."""
-        key, logged, name = int(dialogue.key[:15], 16), bool(dialogue.logged), stable_seed(dialogue.id)
+        key = int(dialogue.key[:15], 16)
+        logged = bool(dialogue.logged)
+        name = stable_seed(dialogue.id)
         earlier = self._ids[not logged].get(name) or self._ids[True].get(name) or self._first.get(key)
         split = given or ""
         if given in (None, "train"):

@@ -58,7 +58,8 @@ class Split:
 def _filled(
     splitter: Splitter, folder: Folder, shard_size: int, limits: dict[str, int], unanswered: bool
 ) -> dict[str, Split]:
-    splits, counts = {name: Split(folder, shard_size) for name in SPLITS}, splitter.reader.counts
+    splits = {name: Split(folder, shard_size) for name in SPLITS}
+    counts = splitter.reader.counts
     for name, dialogue in splitter:
         if not dialogue.agent_turns and not dialogue.logged and not (unanswered and name == "train"):
             counts["dialogues with no agent turn dropped"] += 1
@@ -71,7 +72,8 @@ def store_splits(
     splitter: Splitter, folder: Folder, shard_size: int, limits: dict[str, int], unanswered: bool = False
 ) -> dict[str, Split]:
     """`unanswered` keeps training dialogues that have no gold reply."""
-    splits, counts = _filled(splitter, folder, shard_size, limits, unanswered), splitter.reader.counts
+    splits = _filled(splitter, folder, shard_size, limits, unanswered)
+    counts = splitter.reader.counts
     empty = [name for name, split in splits.items() if not split.turns]
     if counts["agent turns"] and empty:
         splits = _filled(

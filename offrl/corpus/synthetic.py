@@ -46,7 +46,8 @@ _TOPICS = (
 def synthetic_dialogues(count: int, seed: int = 0) -> Iterator[Dialogue]:
     draw = random.Random(seed)
     for number in range(count):
-        item, (problems, answers) = draw.choice(_ITEMS), draw.choice(_TOPICS)
+        item = draw.choice(_ITEMS)
+        (problems, answers) = draw.choice(_TOPICS)
         texts = [
             draw.choice(_GREETINGS),
             draw.choice(problems).format(item),

@@ -9,7 +9,7 @@ from ray.autoscaler.sdk import request_resources
 
 from offrl.config.parts import Compute
 from offrl.distributed.ray_internals import autoscaler_refuses
-from offrl.distributed.resources import Supply
+from offrl.distributed.resources import ClusterResources
 from offrl.distributed.waiting import Wait
 from offrl.errors import UserError
 
@@ -19,11 +19,11 @@ _POLL_SECONDS = 1.0
 
 def worker_nodes() -> list[dict[str, Any]]:
     """A head with no CPUs runs only the driver."""
-    return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    return [node for node in ray.nodes() if node["Alive"] and node["ResourcePlan"].get("CPU")]
 
 
 def _total(resource: str) -> int:
-    return int(sum(node["Resources"].get(resource, 0) for node in worker_nodes()))
+    return int(sum(node["ResourcePlan"].get(resource, 0) for node in worker_nodes()))
 
 
 def _grow_to(resource: str, count: int, minutes: float) -> bool:
@@ -70,11 +70,11 @@ def await_nodes(compute: Compute) -> None:
         raise UserError("The cluster has no node with CPUs, and no autoscaler that could start one.")
 
 
-def cluster_supply(compute: Compute) -> Supply:
+def cluster_resources(compute: Compute) -> ClusterResources:
     await_nodes(compute)
-    nodes = [node["Resources"] for node in worker_nodes()]
+    nodes = [node["ResourcePlan"] for node in worker_nodes()]
     if compute.gpus != 0 and any(node.get("GPU") for node in nodes):
         nodes = [node for node in nodes if node.get("GPU")]
     # An embedded Ray offers more CPUs than it has cores.
     cores = tuple(int(node.get("cores", node["CPU"])) for node in nodes)
-    return Supply(cores, int(sum(node.get("GPU", 0) for node in nodes)))
+    return ClusterResources(cores, int(sum(node.get("GPU", 0) for node in nodes)))

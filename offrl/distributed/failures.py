@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import ray
 
 from offrl.distributed.runner import Lost
-from offrl.errors import UserError, WorkerError, storage_fault
+from offrl.errors import MetricUnavailable, PackTooBig, UserError, WorkerError, storage_fault
 
 DEATHS = (
     ray.exceptions.RayActorError,
@@ -17,6 +17,7 @@ DEATHS = (
     ray.exceptions.WorkerCrashedError,
     ray.exceptions.ActorUnschedulableError,
 )
+_FOR_THE_DRIVER = UserError | WorkerError | PackTooBig | MetricUnavailable
 _PEER_GONE = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Connection was likely closed", re.IGNORECASE
 )
@@ -30,7 +31,7 @@ _LONGEST_CAUSE = 400
 
 def reported(error: Exception, who: str) -> Exception:
     """In a worker: what its driver should raise. `who` names the worker's role."""
-    if isinstance(error, UserError | WorkerError | Lost):
+    if isinstance(error, _FOR_THE_DRIVER | Lost):
         return error
     where = f"{who} on node {ray.util.get_node_ip_address()}"
     if isinstance(error, DEATHS):
@@ -57,7 +58,7 @@ def lost(who: str, memory_settings: str, fault: BaseException) -> Lost:
 def first_cause(faults: Sequence[BaseException]) -> BaseException:
     """Among the faults of a process group. One worker's fault makes the others lose it, so it comes first."""
     for fault in faults:
-        if isinstance(fault, UserError | WorkerError):
+        if isinstance(fault, _FOR_THE_DRIVER):
             return fault
     for fault in faults:
         if isinstance(fault, DEATHS) or _TRAIN_DEATHS.search(f"{type(fault).__name__} {fault!r}"):

@@ -27,6 +27,8 @@ _STOP_MINUTES = 5
 
 @dataclass(frozen=True)
 class Submitted:
+    """A job as the cluster reports it."""
+
     id: str
     status: str
     started: str
@@ -58,10 +60,13 @@ def _token() -> str:
 
 
 class JobsApi:
+    """A client of Ray's Jobs API."""
+
     def __init__(self, address: str) -> None:
         if not address.startswith(("http://", "https://")):
             raise UserError(f"--address must be the cluster's dashboard, such as http://head:8265, not {address}.")
-        self._address, token = address, _token()
+        self._address = address
+        token = _token()
         for name in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
             logging.getLogger(name).setLevel(logging.ERROR)
         # Ray would let these variables win over the address that was asked for.
@@ -127,7 +132,8 @@ class JobsApi:
             return True
 
         async def tail() -> bool:
-            lines, partial = list[str](), ""
+            lines = list[str]()
+            partial = ""
             async for chunk in self._client.tail_job_logs(name):
                 *whole, partial = (partial + chunk).split("\n")
                 lines += whole
@@ -143,7 +149,8 @@ class JobsApi:
             try:
                 if not asyncio.run(tail()):
                     return self.job(name)
-                if (job := self.job(name)).ended:
+                job = self.job(name)
+                if job.ended:
                     more(self.logs(name).removesuffix("\n").split("\n"))  # the stream may close before the last lines
                     return job
             except (aiohttp.ClientError, OSError, RuntimeError, UserError) as error:

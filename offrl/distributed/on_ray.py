@@ -31,8 +31,8 @@ from offrl.models.devices import DeviceSpec
 from offrl.storage.folder import Folder
 
 if TYPE_CHECKING:
-    from offrl.online.crew import Remote
-    from offrl.training.group import Group
+    from offrl.rl.rollout_pool import Remote
+    from offrl.training.worker_group import WorkerGroup
 
 _RETRIES = 3
 _ACTOR_MEMORY = "compute.actors or data.shard_size"
@@ -147,13 +147,13 @@ class OnRay:
         except DEATHS as error:
             raise lost("An actor", _ACTOR_MEMORY, error) from error
 
-    def train(self, role: Role, work: Callable[["Group"], None]) -> None:
+    def train(self, role: Role, work: Callable[["WorkerGroup"], None]) -> None:
         wait = Wait(f"room for the training workers, {role}", self._wait_minutes)
         while not self._fit(role, work):
             self._check_shared_nodes()
             wait.check()
 
-    def _fit(self, role: Role, work: Callable[["Group"], None]) -> bool:
+    def _fit(self, role: Role, work: Callable[["WorkerGroup"], None]) -> bool:
         """False if the workers found no room."""
         resources = {"CPU": role.cpus, "GPU": role.gpus} if role.gpus else {"CPU": role.cpus}
         timeout = max(_SHORTEST_COLLECTIVE_SECONDS, round(60 * self._wait_minutes))

@@ -21,7 +21,8 @@ class _Mailbox:
         self._records.append(record)
 
     def take(self) -> list[logging.LogRecord]:
-        records, self._records = self._records, []
+        records = self._records
+        self._records = []
         return records
 
 
@@ -33,7 +34,8 @@ class _Forward(QueueHandler):
 
 def forward_logs(mailbox: Any) -> None:
     logger = logging.getLogger("offrl")
-    logger.handlers, logger.propagate = [_Forward(mailbox)], False
+    logger.handlers = [_Forward(mailbox)]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     logging.getLogger("offrl.progress").setLevel(logging.DEBUG)
 

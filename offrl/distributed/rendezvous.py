@@ -18,7 +18,7 @@ from ray.train.torch import TorchConfig
 
 from offrl.errors import UserError
 from offrl.models.devices import DeviceSpec
-from offrl.training.group import Group
+from offrl.training.worker_group import WorkerGroup
 
 _CONTROL_TIMEOUT = timedelta(hours=24)
 """The other workers wait for a message while the first collects a whole round."""
@@ -72,9 +72,9 @@ def _join(host: str, port: int, file: str | None, backend: str, timeout: timedel
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
-def checked_group(device: DeviceSpec) -> Group:
+def checked_group(device: DeviceSpec) -> WorkerGroup:
     """The workers' group, once each has a GPU to itself and the collective has carried a megabyte."""
-    group = Group(dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT))
+    group = WorkerGroup(dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT))
     node = ray.get_runtime_context().get_node_id()
     held = group.gather([(node, ray.util.get_node_ip_address(), gpu) for gpu in ray.get_gpu_ids()])
     for (_, address, gpu), count in Counter(chain.from_iterable(held)).items():
@@ -103,6 +103,8 @@ class _Backend(TorchConfig().backend_cls):  # type: ignore[misc]
 
 @dataclass
 class BoundTorchConfig(TorchConfig):
+    """Ray Train's set-up of torch.distributed, listening on the node's own address only."""
+
     @property
     def backend_cls(self) -> type:
         return _Backend

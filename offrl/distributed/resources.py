@@ -9,12 +9,14 @@ from importlib.util import find_spec
 
 from offrl.config.parts import Compute
 from offrl.errors import UserError
-from offrl.generation.decoding import Decoding, Engine
+from offrl.generation.interface import TREE, VLLM, EngineConfig, EngineKind, SamplingParams
 from offrl.models.devices import DeviceSpec
 
 
 @dataclass(frozen=True)
 class Role:
+    """The processes that do one kind of work, and what each holds."""
+
     workers: int
     threads: int
     gpus: float = 0.0
@@ -31,7 +33,9 @@ class Role:
 
 
 @dataclass(frozen=True)
-class Resources:
+class ResourcePlan:
+    """How a job's cores and GPUs are shared among its roles."""
+
     learner: Role
     pool: Role
     """Scoring stages."""
@@ -40,7 +44,7 @@ class Resources:
     loop_learner: Role
     generator: Role
     scorer: Role
-    engine: str
+    engine: EngineKind
     zero: int
     overlapped: tuple[Role, Role]
     """Generators and scorers that work at the same time, in `offrl generate`."""
@@ -50,19 +54,23 @@ class Resources:
     def device(self) -> DeviceSpec:
         return DeviceSpec(self.compute.precision, bool(self.pool.gpus), self.compute.rehearsal)
 
-    def engine_of(self, role: Role, decodings: Sequence[Decoding] = ()) -> Engine:
+    def engine_of(self, role: Role, samplings: Sequence[SamplingParams] = ()) -> EngineConfig:
         """For a role that will be asked for these decodings."""
         compute = self.compute
-        beams = max((decoding.count for decoding in decodings if decoding.search == "beam"), default=0)
-        # vLLM takes a request for each beam and token. The tree decoder is faster, but cannot split a model.
-        if beams and compute.engine == "auto" and compute.tensor_parallel == 1:
-            return Engine("tree")
+        beams = max((sampling.count for sampling in samplings if sampling.search == "beam"), default=0)
+        may_switch = compute.engine == "auto" and compute.tensor_parallel == 1
+        if beams and may_switch and not self.engine.is_fast_at_beams:
+            return EngineConfig(TREE)
         shares_device = 0 < role.gpus < 1 or compute.runner == "in-process"
-        return Engine(self.engine, shares_device, max(1, int(role.gpus)), beams, compute.vllm_memory, compute.vllm)
+        return EngineConfig(
+            self.engine, shares_device, max(1, int(role.gpus)), beams, compute.vllm_memory, compute.vllm
+        )
 
 
 @dataclass(frozen=True)
-class Supply:
+class ClusterResources:
+    """The cores and GPUs that there are."""
+
     cores: tuple[int, ...]
     """Of each node."""
     gpus: int
@@ -83,19 +91,19 @@ def vllm_runs_on_cpu() -> bool:
     return subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 
-def _engine(compute: Compute, gpus: int, supply: Supply) -> str:
-    if compute.engine == "tree":
-        return "tree"
-    installed = supply.supposed or find_spec("vllm") is not None
-    starts = installed and (supply.supposed or not compute.rehearsal or vllm_runs_on_cpu())
+def _engine(compute: Compute, gpus: int, cluster: ClusterResources) -> EngineKind:
+    if compute.engine == TREE.name:
+        return TREE
+    installed = cluster.supposed or find_spec("vllm") is not None
+    starts = installed and (cluster.supposed or not compute.rehearsal or vllm_runs_on_cpu())
     if compute.engine == "auto":
         # vLLM gives its memory back only when its process ends, so it cannot take turns in one process.
-        return "vllm" if gpus and starts and compute.runner == "ray" else "tree"
+        return VLLM if gpus and starts and compute.runner == "ray" else TREE
     if not installed:
         raise UserError("compute.engine is vllm, which is not installed. Run: pip install 'offrl[gpu]'")
     if not starts:
         raise UserError("A rehearsal computes on the CPU, where this build of vLLM cannot. Set compute.engine=tree.")
-    return "vllm"
+    return VLLM
 
 
 def _loop_on_gpus(compute: Compute, workers: int, gpus: int, threads: int) -> tuple[Role, Role, Role]:
@@ -110,23 +118,27 @@ def _loop_on_gpus(compute: Compute, workers: int, gpus: int, threads: int) -> tu
     return Role(learners, threads, 1), Role(gpus - learners - scorers, threads, 1), Role(scorers, threads, 1)
 
 
-def _overlapped(compute: Compute, supply: Supply, gpus: int, threads: int, regenerates: bool) -> tuple[Role, Role]:
-    units = max(2, gpus or sum(supply.cores))
+def _overlapped(
+    compute: Compute, cluster: ClusterResources, gpus: int, threads: int, regenerates: bool
+) -> tuple[Role, Role]:
+    units = max(2, gpus or sum(cluster.cores))
     scorers = compute.scorers or (max(1, units - compute.actors) if compute.actors else units // 2)
     generators = compute.actors or max(1, units - scorers)
     if not gpus:  # each holds a model, so a large machine gets more threads rather than more processes
-        generators, scorers = compute.actors or min(generators, 4), compute.scorers or min(scorers, 4)
-        threads = supply.threads(generators + scorers)
+        generators = compute.actors or min(generators, 4)
+        scorers = compute.scorers or min(scorers, 4)
+        threads = cluster.threads(generators + scorers)
     if generators + scorers > units and (gpus or compute.scorers) and regenerates:
         raise UserError(f"compute.actors and scorers ask for {generators + scorers} devices; there are {units}.")
     # With no device to spare, the two pools share.
     share = min(gpus, 1) if generators + scorers <= gpus or not gpus else 0.5
-    crowded = generators + scorers > (gpus or sum(supply.cores))
+    crowded = generators + scorers > (gpus or sum(cluster.cores))
     return Role(generators, threads, share, crowded), Role(scorers, threads, share, crowded)
 
 
-def plan_resources(compute: Compute, supply: Supply, regenerates: bool = False) -> Resources:
-    cores, present = sum(supply.cores), supply.gpus
+def plan_resources(compute: Compute, cluster: ClusterResources, regenerates: bool = False) -> ResourcePlan:
+    cores = sum(cluster.cores)
+    present = cluster.gpus
     gpus = present if compute.gpus is None else compute.gpus
     if gpus > present:
         raise UserError(
@@ -137,17 +149,17 @@ def plan_resources(compute: Compute, supply: Supply, regenerates: bool = False) 
             keys = "compute.workers, zero, offload and tensor_parallel"
             raise UserError(f"compute.runner=in-process is one worker without DeepSpeed: drop {keys}.")
         alone = Role(1, cores, min(gpus, 1))
-        engine = _engine(compute, gpus, supply)
-        return Resources(alone, alone, alone, alone, alone, alone, engine, 0, (alone, alone), compute)
+        engine = _engine(compute, gpus, cluster)
+        return ResourcePlan(alone, alone, alone, alone, alone, alone, engine, 0, (alone, alone), compute)
     workers = compute.workers or gpus or 1
-    actors = compute.actors or gpus or sum(min(each, 4) for each in supply.cores)
+    actors = compute.actors or gpus or sum(min(each, 4) for each in cluster.cores)
     for key, count in (("workers", workers), ("actors", actors)):
         if count > (gpus or max(cores, 2)):
             have = f"{gpus} GPU(s)" if gpus else f"{cores} core(s) and no GPU"
             raise UserError(f"compute.{key} asks for {count}, but there are {have}.")
 
     def role(count: int, takes_turns: bool = False) -> Role:
-        threads = min(8, max(1, cores // present - 1)) if gpus else supply.threads(count)
+        threads = min(8, max(1, cores // present - 1)) if gpus else cluster.threads(count)
         return Role(count, threads, min(gpus, 1), takes_turns)
 
     if gpus:
@@ -158,14 +170,14 @@ def plan_resources(compute: Compute, supply: Supply, regenerates: bool = False) 
     zero = (3 if compute.offload else 2 if workers > 1 and gpus else 0) if compute.zero is None else compute.zero
     if compute.offload and not zero:
         raise UserError("compute.offload needs a ZeRO stage of 1 or more. Leave compute.zero out, for 3.")
-    overlapped = _overlapped(compute, supply, gpus, role(1).threads, regenerates)
-    planned = Resources(
-        role(workers), role(actors), role(actors), *loop, _engine(compute, gpus, supply), zero, overlapped, compute
+    overlapped = _overlapped(compute, cluster, gpus, role(1).threads, regenerates)
+    planned = ResourcePlan(
+        role(workers), role(actors), role(actors), *loop, _engine(compute, gpus, cluster), zero, overlapped, compute
     )
     return _in_teams(planned, compute, regenerates) if compute.tensor_parallel > 1 else planned
 
 
-def _in_teams(planned: Resources, compute: Compute, regenerates: bool) -> Resources:
+def _in_teams(planned: ResourcePlan, compute: Compute, regenerates: bool) -> ResourcePlan:
     """Each generator takes several GPUs, so there are fewer generators."""
     size = compute.tensor_parallel
 
@@ -177,7 +189,7 @@ def _in_teams(planned: Resources, compute: Compute, regenerates: bool) -> Resour
             )
         return replace(role, workers=role.workers // size, threads=role.threads * size, gpus=size)
 
-    if planned.engine != "vllm":
+    if not planned.engine.splits_models:
         raise UserError("compute.tensor_parallel needs vLLM and GPUs. Run: pip install 'offrl[gpu]'")
     if regenerates:
         return replace(planned, overlapped=(team(planned.overlapped[0]), planned.overlapped[1]))
@@ -186,11 +198,11 @@ def _in_teams(planned: Resources, compute: Compute, regenerates: bool) -> Resour
     return replace(planned, generating=team(planned.generating), generator=generator)
 
 
-def local_supply(compute: Compute) -> Supply:
+def local_resources(compute: Compute) -> ClusterResources:
     """This machine's usable cores and GPUs. A rehearsal has as many logical GPUs as it asks for."""
     import torch
 
     gpus = torch.cuda.device_count()
     if compute.rehearsal:
         gpus = (compute.workers or 1) if compute.gpus is None else compute.gpus
-    return Supply((torch.get_num_threads(),), gpus)
+    return ClusterResources((torch.get_num_threads(),), gpus)

@@ -10,8 +10,8 @@ from offrl.distributed.resources import Role
 from offrl.errors import UserError
 
 if TYPE_CHECKING:
-    from offrl.online.crew import Remote
-    from offrl.training.group import Group
+    from offrl.rl.rollout_pool import Remote
+    from offrl.training.worker_group import WorkerGroup
 
 log = logging.getLogger(__name__)
 _RETRIES = 3
@@ -30,7 +30,7 @@ class Lost(Exception):
         self.memory_settings = memory_settings
 
 
-def despite_losses(attempt: Callable[[], None], progress: Callable[[], Any]) -> None:
+def with_retries(attempt: Callable[[], None], progress: Callable[[], Any]) -> None:
     """A pre-emptible cluster loses any number of nodes, so only losses with no progress between them count."""
     failures = 0
     last_progress = progress()
@@ -50,10 +50,12 @@ def despite_losses(attempt: Callable[[], None], progress: Callable[[], Any]) -> 
 
 
 class Runner(Protocol):
+    """Runs work in parallel: on Ray, or in this process."""
+
     def pipe(self, pools: Sequence[Pool], items: Sequence[Any]) -> Iterator[Any]:
         """Each item's result after passing through every pool, in any order. The pools work at the same time."""
 
-    def train(self, role: Role, work: Callable[["Group"], None]) -> None:
+    def train(self, role: Role, work: Callable[["WorkerGroup"], None]) -> None:
         """Run `work` on every worker of one process group. It must be safe to run again after a crash."""
 
     def actors(self, role: Role, build: Callable[[], Any]) -> AbstractContextManager[list["Remote"]]: ...
@@ -74,16 +76,18 @@ class _Here:
 
 
 class InProcess:
+    """Runs everything in this process, one thing at a time."""
+
     def pipe(self, pools: Sequence[Pool], items: Sequence[Any]) -> Iterator[Any]:
         results = iter(items)
         for _, build in pools:
             results = map(build(), results)
         return results
 
-    def train(self, role: Role, work: Callable[["Group"], None]) -> None:
-        from offrl.training.group import Group
+    def train(self, role: Role, work: Callable[["WorkerGroup"], None]) -> None:
+        from offrl.training.worker_group import WorkerGroup
 
-        work(Group())
+        work(WorkerGroup())
 
     def actors(self, role: Role, build: Callable[[], Any]) -> AbstractContextManager[list["Remote"]]:
         return nullcontext([_Here(build())])

@@ -117,7 +117,8 @@ def embedded(cores: int, gpus: int, verbose: bool = False) -> Iterator[None]:
         # Unless its home holds this file, Ray's head asks the cloud metadata addresses which cloud it is on.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         for_workers = {"env_vars": {"HOME": str(Path.home())}}
-        earlier, daemons = set(psutil.Process().children()), set[psutil.Process]()
+        earlier = set(psutil.Process().children())
+        daemons = set[psutil.Process]()
         try:
             with environment({"HOME": home}), keeping_handler(signal.SIGTERM):
                 ray.init(

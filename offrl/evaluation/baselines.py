@@ -29,9 +29,12 @@ def _ranked(turn: int, texts: Sequence[str], count: int) -> list[Candidate]:
 
 
 class Commonest:
+    """The baseline that always suggests the most frequent training replies."""
+
     def __init__(self, train: Sequence[Shard], count: int) -> None:
         replies = Counter(dialogue.messages[turn].content.strip() for dialogue, turn in _turns(train))
-        self._replies, self._count = [text for text, _ in replies.most_common(count)], count
+        self._replies = [text for text, _ in replies.most_common(count)]
+        self._count = count
 
     def __call__(self, examples: list[Example]) -> list[Example]:
         return [e.dialogue.answered(lambda turn: _ranked(turn, self._replies, self._count)) for e in examples]
@@ -48,7 +51,8 @@ class Tfidf:
 
     def __init__(self, train: Sequence[Shard], count: int) -> None:
         turns = list(_turns(train))
-        self._replies, self._count = [dialogue.messages[turn].content for dialogue, turn in turns], count
+        self._replies = [dialogue.messages[turn].content for dialogue, turn in turns]
+        self._count = count
         self._words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, token_pattern=r"\w+|\?", dtype=np.float32)
         self._words.fit([_recent(*place, 1) for place in turns])
         self._known = self._vectors(turns).T.tocsr()
@@ -75,7 +79,8 @@ class TfidfSelector:
         self._words = TfidfVectorizer(sublinear_tf=True, token_pattern=r"\w+|[^\w\s]").fit(islice(texts, _MAX_TURNS))
 
     def _ranked(self, example: Example) -> Example:
-        if not (found := example.candidates):
+        found = example.candidates
+        if not found:
             return example
         turns = list(example.by_turn())
         contexts = (" ".join(m.content for m in spoken_before(example.dialogue.messages, turn)) for turn in turns)

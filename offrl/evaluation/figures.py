@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from offrl.evaluation.metrics import NAMES
+from offrl.evaluation.schema import Results
 
 Lines = dict[str, tuple[Sequence[Any], Sequence[float]]]
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "offrl", "text.parse_math": False}
@@ -17,6 +18,8 @@ _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "offrl", "text.parse_math": Fa
 
 @dataclass(frozen=True)
 class Chart:
+    """One figure of the report."""
+
     name: str
     title: str
     panels: dict[str, str]
@@ -46,8 +49,9 @@ def _chart(name: str, title: str, panels: dict[str, str]) -> list[Chart]:
     return [Chart(name, title, panels)] if panels else []
 
 
-def top_k(results: dict[str, Any]) -> list[Chart]:
-    counts, entries = list(range(1, results["setup"].get("top_k", 1) + 1)), results["methods"]
+def top_k(results: Results) -> list[Chart]:
+    counts = list(range(1, results["setup"].get("top_k", 1) + 1))
+    entries = results["methods"]
     panels = {}
     for metric in (name for name in NAMES if all({name, f"{name}@2"} <= entry.keys() for entry in entries.values())):
         keys = [f"{metric}@{k}" if k > 1 else metric for k in counts]
@@ -56,7 +60,7 @@ def top_k(results: dict[str, Any]) -> list[Chart]:
     return _chart("top-k", "Showing more suggestions", panels)
 
 
-def histograms(results: dict[str, Any]) -> list[Chart]:
+def histograms(results: Results) -> list[Chart]:
     found = results["histograms"]
     middles = [edge + 0.05 for edge in found["edges"][:-1]]
     lines: Lines = {label: (middles, shares) for label, shares in found["shares"].items()}
@@ -71,7 +75,7 @@ def histograms(results: dict[str, Any]) -> list[Chart]:
     return _chart("histograms", "How scores are spread", panels)
 
 
-def learning(results: dict[str, Any]) -> list[Chart]:
+def learning(results: Results) -> list[Chart]:
     panels = {}
     for name, x, y in (
         ("learning", "epoch", "validation_reward"),
@@ -86,9 +90,10 @@ def learning(results: dict[str, Any]) -> list[Chart]:
     return _chart("learning", "Learning curves", panels)
 
 
-def sweep(results: dict[str, Any]) -> list[Chart]:
+def sweep(results: Results) -> list[Chart]:
     """Along the last key, with a line for each label and each value of the other keys."""
-    if not (found := results.get("sweep")):
+    found = results.get("sweep")
+    if not found:
         return []
     series: dict[str, list[tuple[Any, ...]]] = {}
     for point in found["points"]:

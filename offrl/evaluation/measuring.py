@@ -8,7 +8,7 @@ import numpy as np
 
 from offrl.corpus.dialogue import RANK_SCORE, Candidate, Example
 from offrl.evaluation.metrics import NAMES
-from offrl.evaluation.statistics import Columns, Values
+from offrl.evaluation.statistics import MetricColumns, Values
 from offrl.rewards.contradiction import contradiction
 from offrl.rewards.rule import LEARNED, RewardRule
 
@@ -46,7 +46,7 @@ class Measured:
         return self.grid(lambda candidate: candidate.measures[name])
 
     @cached_property
-    def scores(self) -> Columns:
+    def scores(self) -> MetricColumns:
         """[turns, candidates] for each metric that the candidates have."""
         bertscore = self.grid(lambda candidate: candidate.bertscore)
         clicks = (bertscore > self.rule.threshold).astype(float)
@@ -57,7 +57,7 @@ class Measured:
         scores |= {"reward": self.grid(self.rule.reward)} if main_metric(self.rule) == "reward" else {}
         return scores | {name: self.measure(name) for name in NAMES if name in self.candidates[0][0].measures}
 
-    def columns(self) -> Columns:
+    def columns(self) -> MetricColumns:
         """Of the first candidate; `metric@k` is the best among the first k."""
         columns = {name: grid[:, 0] for name, grid in self.scores.items()}
         for name, grid in self.scores.items():
@@ -69,12 +69,12 @@ class Measured:
         """Whether any of the first `count` candidates is a click."""
         return np.asarray(self.scores["bertclick"][:, :count].max(1))
 
-    def picked(self) -> Columns:
+    def picked(self) -> MetricColumns:
         """Of the candidate that a ranker put first; ties go to the earlier one."""
         picks = self.measure(RANK_SCORE).argmax(1)
         return {name: grid[np.arange(len(grid)), picks] for name, grid in self.scores.items()}
 
-    def reference_picks(self) -> dict[str, Columns]:
+    def reference_picks(self) -> dict[str, MetricColumns]:
         """The expected value of a random pick, and the best that any ranker could do."""
         scores = self.scores.items()
         return {"random": {name: g.mean(1) for name, g in scores}, "oracle": {name: g.max(1) for name, g in scores}}

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from offrl.models.sources import anchored, local_source, model_identity
 from offrl.rewards.bleurt import Bleurt
-from offrl.rewards.judges import Judge, Judging, Replies, with_gold
+from offrl.rewards.reply_metric import MetricFunction, Replies, ReplyMetric, with_gold
+from offrl.versions import VERSIONS, versioned
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
@@ -33,63 +34,70 @@ NAMES = {
     "recall_2": "Recall@2",
     "recall_5": "Recall@5",
 }
+FEWEST_DIALOGUES = 10
+"""With fewer held out, a percentile bootstrap is far too sure of itself."""
 SETTINGS = {"perplexity": "evaluate.perplexity", "bleurt": "reward.bleurt"}
 """The key that names each optional metric's model."""
 
 
 @dataclass(frozen=True)
-class Overlap(Judge):
+class Overlap(ReplyMetric):
+    """A measure of the words that a reply shares with the agent's."""
+
     name: str
     """bleu or meteor."""
 
     def version(self) -> Any:
-        return 1
+        return VERSIONS[self.name]
 
-    def open(self, hardware: "Hardware", stack: ExitStack) -> Judging:
+    def open(self, hardware: "Hardware", stack: ExitStack) -> MetricFunction:
         from offrl.evaluation import text_metrics
 
-        return lambda replies: [getattr(text_metrics, self.name)(*pair) for pair in with_gold(replies)]
+        function = {"bleu": text_metrics.bleu, "meteor": text_metrics.meteor}[self.name]
+        return lambda replies: [function(*pair) for pair in with_gold(replies)]
 
 
 @dataclass(frozen=True)
-class Perplexity(Judge):
+class Perplexity(ReplyMetric):
     """Of a reply alone, after the model's start token and with no end token. An empty reply has none."""
 
     source: str
     name: str = "perplexity"
 
     def version(self) -> Any:
-        return model_identity(self.source)
+        return versioned(self.name, model_identity(self.source))
 
-    def open(self, hardware: "Hardware", stack: ExitStack) -> Judging:
+    def open(self, hardware: "Hardware", stack: ExitStack) -> MetricFunction:
         from dataclasses import replace
 
         import torch
         from transformers import AutoTokenizer
 
         from offrl.models.language_model import load_causal, positions_of, pretrained
-        from offrl.models.network import Network, Request
-        from offrl.tokens.markup import plain_tokenizer
-        from offrl.tokens.tree import Row
+        from offrl.models.network import ForwardRequest, Network
+        from offrl.tokens.prompt_format import plain_tokenizer
+        from offrl.tokens.tree import Sample
 
         source = local_source(self.source, stack)
         lm, flat = load_causal(source, replace(hardware, dtype=torch.float32))
         tokenizer = pretrained(AutoTokenizer, source)
-        network, plain, limit = Network(lm, flat), plain_tokenizer(tokenizer), positions_of(lm.config)
+        network = Network(lm, flat)
+        plain = plain_tokenizer(tokenizer)
+        limit = positions_of(lm.config)
         start = (tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id,)
 
-        def judge(replies: Replies) -> list[float]:
+        def metric(replies: Replies) -> list[float]:
             texts = [candidate.text.strip() for _, candidate in replies]
             ids = {text: tuple(plain.encode(text, add_special_tokens=False).ids[:limit]) for text in texts}
-            rows = [Row(start, reply) for reply in sorted(set(filter(None, ids.values())))]
+            rows = [Sample(start, reply) for reply in sorted(set(filter(None, ids.values())))]
             known = {
                 row.reply: math.exp(-total / len(row.reply))
-                for pack, outputs in network.over([rows], Request())
-                for row, total in zip(pack.rows, pack.row_sums(outputs["logprobs"]).tolist(), strict=True)
+                for pack, outputs in network.over([rows], ForwardRequest())
+                for row, total in zip(pack.samples, pack.sample_sums(outputs["logprobs"]).tolist(), strict=True)
             }
             return [known.get(ids[text], math.nan) for text in texts]
 
-        return judge
+        return metric
 
 
 def optional_metrics(perplexity: str | None, bleurt: str | None) -> dict[str, Perplexity | Bleurt | None]:

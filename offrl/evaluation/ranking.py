@@ -9,7 +9,7 @@ import numpy as np
 
 from offrl.corpus.dialogue import LOGGED, RANK_SCORE, Candidate, Dialogue, Example
 from offrl.errors import UserError
-from offrl.evaluation.statistics import Columns, Values
+from offrl.evaluation.statistics import MetricColumns, Values
 from offrl.tokens.pairs import spoken_before
 
 _DEPTHS = (1, 2, 5)
@@ -52,7 +52,8 @@ class Groups:
         groups = cls()
         for number, example in enumerate(examples):
             for turn, found in example.by_turn().items():
-                right, context = _right(found), spoken_before(example.dialogue.messages, turn)
+                right = _right(found)
+                context = spoken_before(example.dialogue.messages, turn)
                 faults = {"an empty context": not context, "no positive": not any(right), "no negative": all(right)}
                 if fault := next((name for name, has in faults.items() if has), None):
                     groups.dropped[f"groups with {fault}"] += 1
@@ -70,7 +71,7 @@ class Groups:
     def _scored(self) -> list[tuple[list[float], list[bool]]]:
         return [([c.measures[RANK_SCORE] for c in group], _right(group)) for group in self.candidates]
 
-    def columns(self) -> Columns:
+    def columns(self) -> MetricColumns:
         rows = [ranking_metrics(*group) for group in self._scored()]
         return {name: np.array([row[name] for row in rows]) for name in rows[0]} if rows else {}
 

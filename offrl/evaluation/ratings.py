@@ -59,13 +59,15 @@ def read_ratings(place: str, items: dict[str, Any], reader: Reader) -> Ratings:
     found: dict[tuple[str, str], tuple[int, str]] = {}
     for where, _, row, *_ in _rows(place, reader):
         item, *cells = (row[_column(list(row), wanted)[0]] for wanted in ("item", *SCALES))
-        if not (item := identifier(item).lower()):
+        item = identifier(item).lower()
+        if not item:
             reader.counts["rows with no item skipped"] += 1
             continue
         if item not in items:
             raise UserError(f"{where}: the item {item!r:.40} is not in {KEY}. It may be from another set of sheets.")
         for scale, cell in zip(SCALES, cells, strict=True):
-            if (rating := _rating(cell, where)) and found.setdefault((item, scale), (rating, where))[0] != rating:
+            rating = _rating(cell, where)
+            if rating and found.setdefault((item, scale), (rating, where))[0] != rating:
                 raise UserError(f"{where} and {found[item, scale][1]} rate the same item differently. Keep one copy.")
     if not found:
         raise UserError(f"No sheet in {place} has a rating yet.")
@@ -88,10 +90,12 @@ def _best_cut(scores: Values, same: Any, near: float) -> float:
 
 def _threshold(scores: Values, same: Any, owners: list[int], current: float) -> dict[str, Any]:
     """A better threshold is named only if, chosen on other dialogues, it matches more ratings."""
-    folds, held_out = np.unique(owners, return_inverse=True)[1] % _FOLDS, np.zeros(len(scores))
+    folds = np.unique(owners, return_inverse=True)[1] % _FOLDS
+    held_out = np.zeros(len(scores))
     for inside in (folds == fold for fold in range(_FOLDS)):
         held_out[inside] = (scores[inside] > _best_cut(scores[~inside], same[~inside], current)) == same[inside]
-    bootstrap, clicks = Bootstrap(owners, _RESAMPLES, 0), scores > current
+    bootstrap = Bootstrap(owners, _RESAMPLES, 0)
+    clicks = scores > current
     matches = (clicks == same).astype(float)
     gain = bootstrap.differences({"": held_out}, {"": matches})[""]
     shares = {"precision": np.where(clicks, same, np.nan), "recall": np.where(same, clicks, np.nan)}
@@ -103,13 +107,15 @@ def summarise_ratings(folder: str, reader: Reader) -> dict[str, Any]:
     if not Folder.at(folder).is_folder() or not Folder.at(folder).has(KEY):
         raise UserError(f"{folder} has no {KEY}. Put the returned sheets in the folder that `offrl sheets` wrote.")
     key = read_versioned(Folder.at(folder), KEY)
-    items, labels = key["items"], key["labels"]
+    items = key["items"]
+    labels = key["labels"]
     ratings = read_ratings(folder, items, reader)
     owner = {item["turn"]: item["dialogue"] for item in items.values()}
     bootstrap = Bootstrap(list(owner.values()), _RESAMPLES, 0)
     found: dict[str, Any] = {"ratings": len(ratings), "unrated": len(SCALES) * len(items) - len(ratings)}
     for scale in SCALES:
-        replies, scores = defaultdict[tuple[int, tuple[str, ...]], list[int]](list), {}
+        replies = defaultdict[tuple[int, tuple[str, ...]], list[int]](list)
+        scores = {}
         for name, item in ((name, item) for name, item in items.items() if (name, scale) in ratings):
             replies[item["turn"], tuple(item["labels"])].append(ratings[name, scale])
             scores[item["turn"], tuple(item["labels"])] = item["bertscore"]
@@ -121,10 +127,8 @@ def summarise_ratings(folder: str, reader: Reader) -> dict[str, Any]:
         agreement = _agreement(list(replies.values()))
         found[scale] = {"methods": bootstrap.intervals(columns), "differences": gaps, "agreement": agreement}
         if scale == "similarity" and replies:
-            same, owners = (
-                np.array([np.mean(given) > _SAME for given in replies.values()]),
-                [owner[t] for t, _ in replies],
-            )
+            same = np.array([np.mean(given) > _SAME for given in replies.values()])
+            owners = [owner[t] for t, _ in replies]
             found["threshold"] = _threshold(np.array(list(scores.values())), same, owners, key["threshold"])
     return found
 
@@ -132,7 +136,8 @@ def summarise_ratings(folder: str, reader: Reader) -> dict[str, Any]:
 def rating_tables(found: dict[str, Any]) -> list[Table]:
     tables = []
     for scale in SCALES:
-        each, rows = found[scale], list[list[Cell]]()
+        each = found[scale]
+        rows = list[list[Cell]]()
         for label, value in each["methods"].items():
             gap = each["differences"].get(label, {})
             tests = (number(gap.get(name), ".2g") for name in ("holm_p", "t_test_p"))

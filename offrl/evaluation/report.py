@@ -12,13 +12,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from offrl.evaluation import figures, tables
 from offrl.evaluation.figures import Chart
 from offrl.evaluation.metrics import NAMES
+from offrl.evaluation.schema import Results
 from offrl.evaluation.table import Table
 from offrl.evaluation.turns import RESULTS, Turns
 from offrl.storage.folder import Folder
 
 _EXAMPLES = 300
 _CONTEXT_MESSAGES = 4
-_SECTIONS: Sequence[Callable[[dict[str, Any]], Sequence[Table | Chart]]] = (
+_SECTIONS: Sequence[Callable[[Results], Sequence[Table | Chart]]] = (
     tables.methods,
     tables.lengths,
     tables.by_length,
@@ -51,9 +52,12 @@ def _disagreements(turns: Turns, labels: list[str]) -> tuple[list[dict[str, Any]
     def reply(label: str, index: int) -> dict[str, Any]:
         known = {name: values[index] for name, values in columns[label].items()}
         hit = bool(known.get("bertclick", known.get("r10_1")))
-        note = f"{known['bertscore']:.2f}{' click' * hit}" if "bertscore" in known else "right" * hit
-        contradicts = hit and not known.get("strict_click", 1)
-        return {"text": turns.replies[label][index], "hit": hit, "note": note + ", contradicts" * contradicts}
+        note = "right" if hit else ""
+        if "bertscore" in known:
+            note = f"{known['bertscore']:.2f} click" if hit else f"{known['bertscore']:.2f}"
+        if hit and not known.get("strict_click", 1):
+            note += ", contradicts"
+        return {"text": turns.replies[label][index], "hit": hit, "note": note}
 
     return [
         {
@@ -69,7 +73,7 @@ def _encoded(content: bytes) -> str:
     return base64.b64encode(content).decode()
 
 
-def write_report(out: Folder, results: dict[str, Any], turns: Turns) -> None:
+def write_report(out: Folder, results: Results, turns: Turns) -> None:
     """results.json goes last, so a folder that has it has the rest."""
     sections = [section for build in _SECTIONS for section in build(results)]
     for folder in ("figures", "tables"):

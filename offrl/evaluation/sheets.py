@@ -42,13 +42,16 @@ def _append(sheet: Any, texts: Sequence[str]) -> None:
     sheet.append([ILLEGAL_CHARACTERS_RE.sub(" ", text)[-_CELL_CHARACTERS:] for text in texts])
     for cell in sheet[sheet.max_row][: len(texts)]:
         # Both, so that a cell which starts like a formula is text now, and still after it has been edited.
-        cell.data_type, cell.quotePrefix = "s", True
-        cell.alignment, cell.font = Alignment(wrap_text=True, vertical="top"), Font(bold=sheet.max_row == 1)
+        cell.data_type = "s"
+        cell.quotePrefix = True
+        cell.alignment = Alignment(wrap_text=True, vertical="top")
+        cell.font = Font(bold=sheet.max_row == 1)
 
 
 def _workbook(rows: Sequence[Sequence[str]]) -> bytes:
     book = openpyxl.Workbook()
-    guide, sheet = book.worksheets[0], book.create_sheet("Ratings")
+    guide = book.worksheets[0]
+    sheet = book.create_sheet("Ratings")
     guide.title = "Guidance"
     _append(
         guide, ["On the sheet Ratings, give each suggestion 1, 2 or 3 on both scales. Leave the Item column as it is."]
@@ -64,7 +67,8 @@ def _workbook(rows: Sequence[Sequence[str]]) -> bytes:
         sheet.column_dimensions[letter].width = width
     sheet.freeze_panes = "A2"
     sheet.add_data_validation(DataValidation("list", '"1,2,3"', sqref=f"E2:F{len(rows) + 1}", showErrorMessage=True))
-    book.save(content := io.BytesIO())
+    content = io.BytesIO()
+    book.save(content)
     return content.getvalue()
 
 
@@ -76,7 +80,8 @@ def write_sheets(
     run: Folder, out: Folder, labels: Sequence[str] | None, examples: int, raters: int, each: int, seed: int
 ) -> list[str]:
     """Every example goes to `each` raters. Methods that wrote the same reply share a row. Returns the names."""
-    (results, turns), draw = read_run(run), random.Random(seed)
+    (results, turns) = read_run(run)
+    draw = random.Random(seed)
     if results["verdict"]["reference"] != BASE:
         raise UserError(f"{run} is not a run whose models write replies.")
     labels = list(dict.fromkeys([BASE, *(labels or results["tests"])]))
@@ -84,7 +89,8 @@ def write_sheets(
         raise UserError(f"{run} has no method `{unknown[0]}`. {suggestion(unknown[0], list(turns.replies))}")
     if out.children():
         raise UserError(f"{out} is not empty, and may hold ratings. Choose another --out.")
-    total, items = len(turns.about["gold"]), dict[str, Any]()
+    total = len(turns.about["gold"])
+    items = dict[str, Any]()
     sheets: list[list[list[list[str]]]] = [[] for _ in range(raters)]
     for place, index in enumerate(draw.sample(range(total), min(examples, total))):
         authors: dict[str, list[str]] = {}

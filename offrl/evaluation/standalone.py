@@ -21,12 +21,12 @@ from offrl.corpus.reading import describe, read_corpus
 from offrl.corpus.splits import cleaned
 from offrl.errors import UserError
 from offrl.evaluation.metrics import NAMES, OVERLAPS, SETTINGS, optional_metrics
-from offrl.generation.decoding import top_k
-from offrl.models.card import Card, SelectorCard
+from offrl.generation.interface import top_k
+from offrl.models.metadata import ModelMetadata, SelectorMetadata
 from offrl.models.sources import require_model
 from offrl.rewards.contradiction import contradiction
 from offrl.rewards.encoders import Encoder
-from offrl.rewards.judges import Panel
+from offrl.rewards.reply_metric import MetricSet
 from offrl.rewards.rule import RewardRule
 from offrl.selection.groups import CUT, Distractors
 from offrl.storage.folder import Folder
@@ -73,7 +73,8 @@ def score_pairs(place: str, reward: Reward, precision: str) -> Iterator[dict[str
 
 def _dialogues(place: str, reader: Reader, cleaning: Cleaning) -> list[Example]:
     dialogues = (cleaned(dialogue, cleaning, reader.counts) for _, dialogue in read_corpus(place, reader))
-    if not (examples := [Example(dialogue) for dialogue in dialogues if dialogue.agent_turns or dialogue.logged]):
+    examples = [Example(dialogue) for dialogue in dialogues if dialogue.agent_turns or dialogue.logged]
+    if not examples:
         raise UserError(f"{place} has no agent turn: no message has the role `assistant`.")
     return examples
 
@@ -81,7 +82,7 @@ def _dialogues(place: str, reader: Reader, cleaning: Cleaning) -> list[Example]:
 def evaluate_model(
     model: Folder, place: str, reader: Reader, reward: Reward, settings: Evaluate, precision: str
 ) -> dict[str, Any]:
-    examples = [e for e in _dialogues(place, reader, Card.read(model).cleaning) if e.dialogue.agent_turns]
+    examples = [e for e in _dialogues(place, reader, ModelMetadata.read(model).cleaning) if e.dialogue.agent_turns]
     if not examples:
         raise UserError(f"{place} has no reply that an agent sent, and so nothing to score against.")
     scorer = _scorer(reward, precision)
@@ -93,26 +94,26 @@ def evaluate_model(
 
     with ExitStack() as stack:
         hardware = Hardware.detect(precision)
-        policy = TreeDecoder(stack.enter_context(model.on_disk()), hardware)
-        panels = [Panel(OVERLAPS, hardware, stack, gold=False)]
-        for judge in filter(None, optional_metrics(settings.perplexity, reward.bleurt).values()):
+        engine = TreeDecoder(stack.enter_context(model.on_disk()), hardware)
+        metric_sets = [MetricSet(OVERLAPS, hardware, stack, gold=False)]
+        for metric in filter(None, optional_metrics(settings.perplexity, reward.bleurt).values()):
             try:
-                require_model(judge.source, SETTINGS[judge.name])
-                panels.append(Panel([judge], hardware, stack, gold=False))
+                require_model(metric.source, SETTINGS[metric.name])
+                metric_sets.append(MetricSet([metric], hardware, stack, gold=False))
             except UserError as error:
-                log.warning("%s is missing: %s", NAMES[judge.name], error)
+                log.warning("%s is missing: %s", NAMES[metric.name], error)
 
-        def judged(batch: list[Example]) -> list[Example]:
-            scored = scorer.settle(scorer.score(propose(policy, batch, top_k(settings.top_k))), reward.threshold)
-            return reduce(lambda found, panel: panel(found), panels, scored)
+        def measure(batch: list[Example]) -> list[Example]:
+            scored = scorer.score_clicks(propose(engine, batch, top_k(settings.top_k)), reward.threshold)
+            return reduce(lambda found, metric_set: metric_set(found), metric_sets, scored)
 
         rule = RewardRule(reward.kind, reward.threshold)
-        measured = Measured.of((e for batch in batches(examples, _DIALOGUES_AT_ONCE) for e in judged(batch)), rule)
+        measured = Measured.of((e for batch in batches(examples, _DIALOGUES_AT_ONCE) for e in measure(batch)), rule)
     return Bootstrap(measured.dialogue_of_turn, settings.resamples, 0).intervals(measured.columns())
 
 
 def evaluate_selector(model: Folder, place: str, reader: Reader, resamples: int, precision: str) -> dict[str, Any]:
-    examples = _dialogues(place, reader, SelectorCard.read(model).cleaning)
+    examples = _dialogues(place, reader, SelectorMetadata.read(model).cleaning)
     examples = Distractors(examples, Negatives().test, 0)(examples)
     from offrl.evaluation.ranking import Groups
     from offrl.evaluation.statistics import Bootstrap

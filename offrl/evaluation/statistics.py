@@ -6,28 +6,36 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
+from offrl.evaluation.schema import Interval
+
 Values = NDArray[np.float64]
 """One for each turn; NaN where a turn has none."""
-Columns = dict[str, Values]
-Interval = dict[str, float]
+MetricColumns = dict[str, Values]
 LEVEL = 0.05
 _POWER = 0.8
 _CELLS = 1 << 22
 
 
 class Bootstrap:
+    """Intervals and paired tests that resample whole dialogues."""
+
     def __init__(self, dialogue_of_turn: Sequence[int], resamples: int, seed: int) -> None:
         self._owner = np.unique(dialogue_of_turn, return_inverse=True)[1]
-        self.dialogues, self._resamples, self._seed = len(set(dialogue_of_turn)), resamples, seed
+        self.dialogues = len(set(dialogue_of_turn))
+        self._resamples = resamples
+        self._seed = seed
 
-    def _means(self, columns: Columns) -> Columns:
+    def _means(self, columns: MetricColumns) -> MetricColumns:
         """Each column's mean over turns in each resample. Every call draws the same resamples."""
-        if not (columns := {name: values for name, values in columns.items() if not np.isnan(values).all()}):
+        columns = {name: values for name, values in columns.items() if not np.isnan(values).all()}
+        if not columns:
             return {}
-        count, random = self.dialogues, np.random.default_rng(self._seed)
+        count = self.dialogues
+        random = np.random.default_rng(self._seed)
         sums = np.stack([np.bincount(self._owner, np.nan_to_num(values)) for values in columns.values()], 1)
         sizes = np.stack([np.bincount(self._owner, ~np.isnan(values)) for values in columns.values()], 1)
-        chunk, means = max(1, _CELLS // count), []
+        chunk = max(1, _CELLS // count)
+        means = []
         for start in range(0, self._resamples, chunk):
             rows = min(chunk, self._resamples - start)
             drawn = random.integers(count, size=(rows, count)) + count * np.arange(rows)[:, None]
@@ -36,14 +44,14 @@ class Bootstrap:
                 means.append(weights @ sums / (weights @ sizes))
         return {name: each[~np.isnan(each)] for name, each in zip(columns, np.concatenate(means).T, strict=True)}
 
-    def intervals(self, columns: Columns) -> dict[str, Interval]:
+    def intervals(self, columns: MetricColumns) -> dict[str, Interval]:
         """A column with no value has no entry."""
         return {name: _interval(columns[name], means) for name, means in self._means(columns).items()}
 
-    def among(self, chosen: NDArray[np.bool_], columns: Columns) -> dict[str, Interval]:
+    def among(self, chosen: NDArray[np.bool_], columns: MetricColumns) -> dict[str, Interval]:
         return self.intervals({name: np.where(chosen, values, np.nan) for name, values in columns.items()})
 
-    def differences(self, columns: Columns, others: Columns) -> dict[str, Interval]:
+    def differences(self, columns: MetricColumns, others: MetricColumns) -> dict[str, Interval]:
         """Paired, with two-sided p-values, and the smallest true difference that would be found four times in five."""
         gaps = {name: values - others[name] for name, values in columns.items() if name in others}
         errors = float(stats.norm.ppf(1 - LEVEL / 2) + stats.norm.ppf(_POWER))
@@ -73,7 +81,8 @@ def t_test(gaps: Values) -> float:
 
 def holm(p_values: dict[str, float]) -> dict[str, float]:
     """Adjusted so that the chance of any false win among them stays at the stated level."""
-    adjusted, floor = {}, 0.0
+    adjusted = {}
+    floor = 0.0
     for place, name in enumerate(sorted(p_values, key=p_values.__getitem__)):
         adjusted[name] = floor = max(floor, min(1.0, (len(p_values) - place) * p_values[name]))
     return adjusted

@@ -10,6 +10,8 @@ from offrl.evaluation.statistics import Interval
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean with its confidence interval."""
+
     mean: float
     low: float
     high: float
@@ -38,6 +40,8 @@ def _inert(text: str) -> str:
 
 @dataclass(frozen=True)
 class Table:
+    """One table of the report."""
+
     name: str
     """Its file's name."""
     title: str

@@ -1,20 +1,17 @@
 """The tables of a report. Each function gives none where the results hold nothing for it."""
 
-from typing import Any
-
 from offrl.evaluation.metrics import NAMES
+from offrl.evaluation.schema import ByMetric, Results, Verdict
 from offrl.evaluation.table import Cell, Table, estimate, number
-
-Results = dict[str, Any]
 
 
 def _table(name: str, title: str, header: list[str], rows: dict[str, list[Cell]]) -> list[Table]:
     return [Table(name, title, ["", *header], [[label, *cells] for label, cells in rows.items()])] if rows else []
 
 
-def _compared(name: str, title: str, results: Results, keys: tuple[str, str], more: list[str]) -> list[Table]:
-    """`keys` name the results' entries and their differences."""
-    (entries, gaps), verdict = (results.get(key, {}) for key in keys), results["verdict"]
+def _compared(
+    name: str, title: str, verdict: Verdict, entries: dict[str, ByMetric], gaps: dict[str, ByMetric], more: list[str]
+) -> list[Table]:
     metric = verdict["metric"]
     others = [one for one in [*more, *NAMES] if one != metric and any(one in entry for entry in entries.values())]
     rows = {
@@ -28,16 +25,18 @@ def _compared(name: str, title: str, results: Results, keys: tuple[str, str], mo
 
 def methods(results: Results) -> list[Table]:
     best = f"{results['verdict']['metric']}@{results['setup'].get('top_k')}"
-    return _compared("methods", "Methods", results, ("methods", "differences"), [best])
+    return _compared("methods", "Methods", results["verdict"], results["methods"], results["differences"], [best])
 
 
 def rankers(results: Results) -> list[Table]:
     title = f"Picks among tf's {results['setup'].get('ranked')} candidates"
-    return _compared("rankers", title, results, ("rankers", "ranker_differences"), [])
+    entries = results.get("rankers", {})
+    return _compared("rankers", title, results["verdict"], entries, results.get("ranker_differences", {}), [])
 
 
 def tests(results: Results) -> list[Table]:
-    keys, verdict = ("p", "holm_p", "t_test_p"), results["verdict"]
+    keys = ("p", "holm_p", "t_test_p")
+    verdict = results["verdict"]
     rows: dict[str, list[Cell]] = {
         label: [*(number(gain[key], ".2g") for key in keys), number(gain["detectable"])]
         for label, gain in results["tests"].items()
@@ -103,7 +102,8 @@ def slices(results: Results) -> list[Table]:
 
 
 def lengths(results: Results) -> list[Table]:
-    parts, costs = results.get("lengths", {}), results.get("cost", {})
+    parts = results.get("lengths", {})
+    costs = results.get("cost", {})
     rows = {
         label: [estimate(part["methods"][label].get("r10_1")) for part in parts.values()]
         + [estimate(parts["long"]["differences"].get(label, {}).get("r10_1"), "+")]
@@ -119,7 +119,8 @@ def lengths(results: Results) -> list[Table]:
 
 
 def by_length(results: Results) -> list[Table]:
-    tables, keys = [], ("r10_1", "r10_2", "r10_5", "mrr", "map", "p_1")
+    tables = []
+    keys = ("r10_1", "r10_2", "r10_5", "mrr", "map", "p_1")
     for name, part in ({"all": results, **results["lengths"]} if "lengths" in results else {}).items():
         rows = {label: [estimate(entry.get(key)) for key in keys] for label, entry in part["methods"].items() if entry}
         tables += _table(f"groups-{name}", f"{name.title()} groups, with intervals", [NAMES[key] for key in keys], rows)
@@ -138,7 +139,8 @@ def tracking(results: Results) -> list[Table]:
 
 
 def selector(results: Results) -> list[Table]:
-    if not (found := results.get("selector")):
+    found = results.get("selector")
+    if not found:
         return []
     rows: dict[str, list[Cell]] = {
         number(band["confidence"]): [number(band["clicks"]), str(band["suggestions"])] for band in found["calibration"]
@@ -172,12 +174,11 @@ def cost(results: Results) -> list[Table]:
 
 
 def savings(results: Results) -> list[Table]:
-    if not (use := results.get("usefulness")):
+    use = results.get("usefulness")
+    if not use:
         return []
-    saved, share = (
-        {label: each["keystrokes_saved"]["mean"] for label, each in use["methods"].items()},
-        use["boilerplate_share"],
-    )
+    saved = {label: each["keystrokes_saved"]["mean"] for label, each in use["methods"].items()}
+    share = use["boilerplate_share"]
     rows = {
         label: [
             f"{saved[label]:.1f}, or {saved[label] / use['keystrokes']:.1%}",
@@ -195,10 +196,13 @@ def savings(results: Results) -> list[Table]:
 
 
 def as_served(results: Results) -> list[Table]:
-    if not (shown := results.get("suggestions")):
+    shown = results.get("suggestions")
+    if not shown:
         return []
     first = next(iter(shown.values()))
-    where = f"{first['turns']:,} {first['split']} turns" + " that also calibrated them" * (first["split"] == "dev")
+    where = f"{first['turns']:,} {first['split']} turns"
+    if first["split"] == "dev":
+        where += " that also calibrated them"
     best = {
         label: [*map(estimate, e["best_of"].values()), estimate(e["over_beams"], "+"), f"{e['guard_fires']['all']:.1%}"]
         for label, e in shown.items()

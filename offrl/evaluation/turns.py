@@ -3,27 +3,31 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 
 from offrl.corpus.dialogue import ASSISTANT, Dialogue
 from offrl.errors import UserError
-from offrl.evaluation.statistics import Columns
+from offrl.evaluation.schema import Results
+from offrl.evaluation.statistics import MetricColumns
 from offrl.storage.folder import Folder
 from offrl.storage.stage import FORMAT, fingerprint, read_versioned
 from offrl.tokens.pairs import spoken_before
 
-TURNS, RESULTS = "turns.parquet", "results.json"
+TURNS = "turns.parquet"
+RESULTS = "results.json"
 _CONTEXT_MESSAGES = 8
 _REPLY = "reply"
 
 
 @dataclass(frozen=True)
 class Turns:
+    """Every model's reply and metrics at each held-out turn."""
+
     about: dict[str, list[Any]]
-    columns: dict[str, Columns]
+    columns: dict[str, MetricColumns]
     """By label."""
     replies: dict[str, list[str]]
 
@@ -62,10 +66,11 @@ class Turns:
         folder.write_table(TURNS, pa.table(table, metadata={"offrl_format": str(FORMAT)}))
 
 
-def read_run(run: Folder) -> tuple[dict[str, Any], Turns]:
+def read_run(run: Folder) -> tuple[Results, Turns]:
     if not (run.has(RESULTS) and run.has(TURNS)):
         raise UserError(f"{run} is not a finished run: it lacks {RESULTS} or {TURNS}.")
-    results, turns = read_versioned(run, RESULTS), Turns({}, {}, {})
+    results = cast(Results, read_versioned(run, RESULTS))
+    turns = Turns({}, {}, {})
     for key, values in run.read_table(TURNS).to_pydict().items():
         label, _, name = key.rpartition("/")
         if not label:

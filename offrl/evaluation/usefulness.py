@@ -20,7 +20,8 @@ _COVERAGES = (1.0, 0.75, 0.5, 0.25, 0.1)
 
 def keystrokes_saved(suggestion: str, sent: str) -> int:
     """Typing `sent`, less one click, a key to remove each wrong run of words, and typing those that are missing."""
-    offered, wanted = suggestion.split(), sent.split()
+    offered = suggestion.split()
+    wanted = sent.split()
     edits = [edit for edit in SequenceMatcher(None, offered, wanted, False).get_opcodes() if edit[0] != "equal"]
     cost = 1 + sum(
         (end > start) + sum(len(word) + 1 for word in wanted[low:high]) for _, start, end, low, high in edits
@@ -37,9 +38,11 @@ def _among(owners: Sequence[int], values: Values, chosen: Any, resampling: tuple
 def usefulness(methods: dict[str, Measured], stock: Collection[str], resampling: tuple[int, int]) -> dict[str, Any]:
     """For each method's first reply. A gold reply is boilerplate if it is among `stock`."""
     first = next(iter(methods.values()))
-    plain, owners = set(map(plainly, stock)), first.dialogue_of_turn
+    plain = set(map(plainly, stock))
+    owners = first.dialogue_of_turn
     boilerplate = np.array([plainly(gold) in plain for gold in first.gold])
-    typed, found = float(np.mean([len(" ".join(gold.split())) for gold in first.gold])), {}
+    typed = float(np.mean([len(" ".join(gold.split())) for gold in first.gold]))
+    found = {}
     for label, measured in methods.items():
         clicks = np.array([(turn[0].bertscore or 0) > measured.rule.threshold for turn in measured.candidates], float)
         saved = clicks * [keystrokes_saved(*pair) for pair in zip(measured.replies, measured.gold, strict=True)]
@@ -79,16 +82,21 @@ class Pooled:
         found = [(chances[index], self._click(pool[index]), pool[index].measures[BLANKS]) for index in chosen]
         return found + [(0.0, False, 0.0)] * (SHOWN - len(found))
 
-    def summary(self, calibration: Calibration, paper: Values | None, resampling: tuple[int, int]) -> dict[str, Any]:
-        """`paper` says for each turn whether the greedy reply or one of two beams was clicked."""
+    def summary(
+        self, calibration: Calibration, beam_clicks: Values | None, resampling: tuple[int, int]
+    ) -> dict[str, Any]:
+        """`beam_clicks` says for each turn whether the greedy reply or one of two beams was clicked."""
         chances, clicks, blanks = np.array([self._shown(pool, calibration) for pool in self.pools]).transpose(2, 0, 1)
-        bootstrap, surest = Bootstrap(self.owners, *resampling), np.argsort(-chances[:, 0], kind="stable")
+        bootstrap = Bootstrap(self.owners, *resampling)
+        surest = np.argsort(-chances[:, 0], kind="stable")
         best = {str(k): clicks[:, :k].max(1) for k in range(1, SHOWN + 1)}
         tops = [surest[: max(1, round(share * len(surest)))] for share in _COVERAGES]
         return {
             "turns": len(self.pools),
             "best_of": bootstrap.intervals(best),
-            "over_beams": None if paper is None else bootstrap.differences({"": best[str(SHOWN)]}, {"": paper})[""],
+            "over_beams": None
+            if beam_clicks is None
+            else bootstrap.differences({"": best[str(SHOWN)]}, {"": beam_clicks})[""],
             "coverage": [
                 {"share": share, "confidence": float(chances[top, 0].min())}
                 | {"clicks": _among(self.owners, clicks[:, 0], top, resampling)}

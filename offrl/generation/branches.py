@@ -53,16 +53,20 @@ class Branches:
     """How many searches shared the last pass."""
 
     def grow(self, paths: Sequence[Ids]) -> "_Growth":
-        length, start = len(self.prompt), self.used
-        tokens, positions = list(self.prompt[start:]), list(range(start, length))
+        length = len(self.prompt)
+        start = self.used
+        tokens = list(self.prompt[start:])
+        positions = list(range(start, length))
         new: dict[Ids, int] = {(): len(tokens) - 1} if tokens else {}
         self.slots.setdefault((), [])
         for path in paths:
-            for prefix in (path[:depth] for depth in range(1, len(path) + 1)) if path not in self.slots else ():
-                if prefix not in self.slots:
-                    self.slots[prefix], new[prefix] = [*self.slots[prefix[:-1]], start + len(tokens)], len(tokens)
-                    tokens.append(prefix[-1])
-                    positions.append(length + len(prefix) - 1)
+            if path not in self.slots:
+                for prefix in (path[:depth] for depth in range(1, len(path) + 1)):
+                    if prefix not in self.slots:
+                        self.slots[prefix] = [*self.slots[prefix[:-1]], start + len(tokens)]
+                        new[prefix] = len(tokens)
+                        tokens.append(prefix[-1])
+                        positions.append(length + len(prefix) - 1)
         self.used += len(tokens)
         visible = np.arange(self.used) <= np.minimum(positions, length - 1)[:, None]
         for path, row in new.items():
@@ -79,19 +83,24 @@ class _Growth:
     mask: Tensor
 
     def attend(self, place: tuple[int, int], query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        stores, end = self.branches.stores, self.branches.used
-        start, store = end - len(self.tokens), stores.get(place)
+        stores = self.branches.stores
+        end = self.branches.used
+        start = end - len(self.tokens)
+        store = stores.get(place)
         if store is None or store.shape[1] < end:
             stores[place] = value.new_empty(2, end + _SPARE_SLOTS, *value.shape[1:])
             stores[place][:, :start] = 0 if store is None else store[:, :start]
             store = stores[place]
-        store[0, start:end], store[1, start:end] = key, value
+        store[0, start:end] = key
+        store[1, start:end] = value
         self.mask = self.mask.to(value.device)
         return masked_attention(query[None], store[:1, :end], store[1:, :end], self.mask, scale, 0)[0]
 
 
 @dataclass(frozen=True)
 class Visit:
+    """Paths to extend in one request's tree."""
+
     branches: Branches
     paths: list[Ids]
     """With none, the prompt is only read."""
@@ -100,10 +109,10 @@ class Visit:
     """Paths of which only the hidden state is wanted."""
 
 
-Search = Generator[Visit, Tensor, T]
+DecodeTask = Generator[Visit, Tensor, T]
 
 
-def together(searches: Sequence[Search[Any]]) -> Search[list[Any]]:
+def together(searches: Sequence[DecodeTask[Any]]) -> DecodeTask[list[Any]]:
     """Searches on one prompt, sharing their passes."""
     results: list[Any] = [None] * len(searches)
     replies: dict[int, Any] = dict.fromkeys(range(len(searches)))
@@ -117,7 +126,8 @@ def together(searches: Sequence[Search[Any]]) -> Search[list[Any]]:
         if not visits:
             return results
         asked = list(visits.values())
-        paths, unscored = [p for v in asked for p in v.paths], [p for v in asked for p in v.unscored]
+        paths = [p for v in asked for p in v.paths]
+        unscored = [p for v in asked for p in v.unscored]
         rows = yield Visit(asked[0].branches, paths, sum(v.searches for v in asked), unscored)
         replies = dict(zip(visits, rows.split_with_sizes([len(visit.paths) for visit in asked]), strict=True))
 
@@ -126,7 +136,10 @@ class ConversationCache:
     """The keys and values of each conversation's last prompt. Only tokens equal to a new prompt's are ever reused."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self.bytes, self.reused, self.read = limit, 0, 0, 0
+        self._limit = limit
+        self.bytes = 0
+        self.reused = 0
+        self.read = 0
         self._kept: OrderedDict[Hashable, tuple[Ids, Stores]] = OrderedDict()
 
     def _take(self, conversation: Hashable) -> tuple[Ids, Stores]:
@@ -137,7 +150,8 @@ class ConversationCache:
     def open(self, conversation: Hashable, prompt: Ids) -> Branches:
         earlier, stores = self._take(conversation)
         shared = min(shared_length(earlier, prompt), len(prompt) - 1)
-        self.reused, self.read = self.reused + shared, self.read + len(prompt) - shared
+        self.reused = self.reused + shared
+        self.read = self.read + len(prompt) - shared
         return Branches(prompt, stores, shared)
 
     def keep(self, conversation: Hashable, branches: Branches) -> None:
@@ -150,14 +164,17 @@ class ConversationCache:
 
 
 class Stepper:
+    """Runs the model for many requests' trees in one pass."""
+
     def __init__(self, model: DecodingModel) -> None:
-        self._model, self._device = model, model.banned.device
-        self._running: list[tuple[Search[Any], Visit, Future[Any]]] = []
+        self._model = model
+        self._device = model.banned.device
+        self._running: list[tuple[DecodeTask[Any], Visit, Future[Any]]] = []
 
     def __len__(self) -> int:
         return len(self._running)
 
-    def _resume(self, search: Search[Any], rows: Any, result: Future[Any]) -> None:
+    def _resume(self, search: DecodeTask[Any], rows: Any, result: Future[Any]) -> None:
         try:
             self._running.append((search, search.send(rows), result))
         except StopIteration as stop:
@@ -166,7 +183,7 @@ class Stepper:
             result.set_exception(error)
 
     @torch.inference_mode()
-    def start(self, search: Search[T], result: Future[T]) -> None:
+    def start(self, search: DecodeTask[T], result: Future[T]) -> None:
         self._resume(search, None, result)
 
     @torch.inference_mode()
@@ -174,7 +191,8 @@ class Stepper:
         """One pass for every running request. Others may start between passes."""
         asked = accumulate(len(visit.paths) for _, visit, _ in self._running)
         count = max(1, sum(rows <= _MOST_ROWS for rows in asked))  # the rest go first in the next pass
-        running, self._running = self._running[:count], self._running[count:]
+        running = self._running[:count]
+        self._running = self._running[count:]
         visits = [visit for _, visit, _ in running]
         try:
             logits = self._flat(visits) if self._model.policy.flat else self._on_trees(visits)
@@ -212,7 +230,8 @@ class Stepper:
             )
             for growth, own in zip(grown, hidden.split_with_sizes(sizes), strict=False):
                 growth.branches.hidden |= {path: own[row] for path, row in growth.new.items()}
-        if not (asked := [visit.branches.hidden[path] for visit in visits for path in visit.paths]):
+        asked = [visit.branches.hidden[path] for visit in visits for path in visit.paths]
+        if not asked:
             return torch.empty(0, self._model.policy.vocabulary, device=self._device)
         states = _filled(torch.stack(asked))
         logits = self._model.policy.lm.get_output_embeddings()(states[:, 0]).float()

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 
 from offrl.corpus.dialogue import Candidate, Example
-from offrl.generation.decoding import Decoding, Policy, Prompt
+from offrl.generation.interface import InferenceEngine, Prompt, SamplingParams
 
 
-def propose(policy: Policy, examples: Sequence[Example], decodings: Sequence[Decoding]) -> list[Example]:
+def propose(engine: InferenceEngine, examples: Sequence[Example], samplings: Sequence[SamplingParams]) -> list[Example]:
     """Each turn gets its gold reply, then the policy's."""
-    renderer, prompts = policy.renderer, []
+    renderer = engine.renderer
+    prompts = []
     for dialogue in (example.dialogue for example in examples):
         contexts = renderer.contexts(dialogue.messages)
         prompts += [
             Prompt(f"{dialogue.id}/{dialogue.key}/{t}", renderer.prompt(contexts[t])) for t in dialogue.agent_turns
         ]
-    replies = iter(policy.generate(prompts, decodings))
+    replies = iter(engine.generate(prompts, samplings))
 
     def candidates(turn: int) -> list[Candidate]:
         found = enumerate(next(replies))

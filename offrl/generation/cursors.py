@@ -18,6 +18,8 @@ _FLAT_ROWS = 8
 
 
 class Cursor(Protocol):
+    """The hypotheses being decoded, and their cached keys and values."""
+
     hidden: Tensor
     """[M, D] at each hypothesis's last token."""
 
@@ -60,7 +62,8 @@ class Prefill:
     @classmethod
     def run(cls, lm: Any, prompts: Sequence[Ids]) -> "Prefill":
         tree = grow(prompts)
-        attention, cache = TreeAttention(tree, lm.device), {}
+        attention = TreeAttention(tree, lm.device)
+        cache = {}
         group_of, nodes, visible, last, tokens, depths = (
             torch.as_tensor(part, device=lm.device)
             for part in (*_groups(tree), [tail[0] for tail in tree.tails], tree.tokens, tree.depths)
@@ -82,8 +85,12 @@ class TreeCursor:
     """
 
     def __init__(self, lm: Any, prefill: Prefill, slots: int) -> None:
-        self._lm, self._prefill, self.hidden = lm, prefill, prefill.hidden
-        self._cache, self._slots, self._used = prefill.cache, slots, 0
+        self._lm = lm
+        self._prefill = prefill
+        self.hidden = prefill.hidden
+        self._cache = prefill.cache
+        self._slots = slots
+        self._used = 0
         self._own: dict[int, tuple[Tensor, Tensor]] = {}
         self._owner = torch.arange(len(prefill.lengths), device=lm.device)
         self._paths = self._owner.new_empty(len(self._owner), 0)
@@ -99,10 +106,12 @@ class TreeCursor:
             return_inverse=True, return_counts=True
         )
         if 3 * len(groups) <= 2 * len(self._held):  # reading finished groups' keys now costs more than a copy
-            kept, self._held = torch.searchsorted(self._held, groups), groups
+            kept = torch.searchsorted(self._held, groups)
+            self._held = groups
             self._cache = {layer: (keys[kept], values[kept]) for layer, (keys, values) in self._cache.items()}
         self._column = torch.arange(len(row), device=row.device) - (counts.cumsum(0) - counts)[row]
-        self._row, self._width = torch.searchsorted(self._held, groups)[row], int(counts.max())
+        self._row = torch.searchsorted(self._held, groups)[row]
+        self._width = int(counts.max())
         self._mask = self._prefill.mask[self._owner][:, None, None]
 
     def advance(self, parents: Tensor, tokens: Tensor) -> None:

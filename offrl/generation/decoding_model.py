@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from offrl.models.card import Card
 from offrl.models.critic import Critic
 from offrl.models.hardware import Hardware, pack_weights
 from offrl.models.language_model import LanguageModel
+from offrl.models.metadata import ModelMetadata
 from offrl.models.network import Network
 
 
@@ -28,6 +28,8 @@ def _tune(model: LanguageModel) -> None:
 
 @dataclass(frozen=True)
 class DecodingModel:
+    """A policy as the decoder runs it, with its critic if it has one."""
+
     policy: LanguageModel
     critic: Critic | None
     eta: float
@@ -37,10 +39,11 @@ class DecodingModel:
 
     @classmethod
     def load(cls, path: Path, hardware: Hardware) -> "DecodingModel":
-        card = Card.read(path)
-        policy, eta = LanguageModel.load(path, card.markup, hardware), card.guide.eta if card.guide else 0
+        metadata = ModelMetadata.read(path)
+        policy = LanguageModel.load(path, metadata.prompt_format, hardware)
+        eta = metadata.guide.eta if metadata.guide else 0
         banned = torch.tensor(policy.renderer.banned(policy.vocabulary), device=hardware.device)
-        critic = Critic.load(path, card.markup, hardware) if eta else None
+        critic = Critic.load(path, metadata.prompt_format, hardware) if eta else None
         loaded = cls(policy, critic, eta, banned, Network(policy.lm, policy.flat))
         for trunk in (trunk for trunk in loaded.trunks if not trunk.flat):
             _tune(trunk)

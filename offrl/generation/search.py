@@ -21,7 +21,9 @@ class Frontier(Protocol):
 
 
 @dataclass(frozen=True)
-class Limits:
+class SearchLimits:
+    """Where a search must stop."""
+
     end: int
     length: int
     device: torch.device
@@ -41,7 +43,7 @@ def draw(logits: Tensor, uniforms: Tensor) -> Tensor:
 
 
 def unroll(
-    frontier: Frontier, choose: Callable[[int, Tensor], Tensor], shape: tuple[int, int], limits: Limits
+    frontier: Frontier, choose: Callable[[int, Tensor], Tensor], shape: tuple[int, int], limits: SearchLimits
 ) -> list[Ids]:
     """Independent replies for `shape`, which is (prompts, count).
 
@@ -49,7 +51,8 @@ def unroll(
     """
     live = torch.arange(shape[0] * shape[1], device=limits.device)
     tokens = live.new_full((len(live), limits.length), limits.end)
-    parents, ended = live // shape[1], torch.zeros_like(live, dtype=torch.bool)
+    parents = live // shape[1]
+    ended = torch.zeros_like(live, dtype=torch.bool)
     for step in range(limits.length):
         chosen = choose(step, live.view(shape) if step == 0 else live[:, None]).flatten()
         tokens[live, step] = chosen
@@ -67,18 +70,20 @@ def _take(rows: Tensor, index: Tensor) -> Tensor:
     return rows.take_along_dim(index[:, :, None], 1)
 
 
-def beam_search(frontier: Frontier, prompts: int, beams: int, limits: Limits) -> list[Ids]:
+def beam_search(frontier: Frontier, prompts: int, beams: int, limits: SearchLimits) -> list[Ids]:
     """Each prompt's `beams` replies, best first: those of transformers' search with a length penalty of 1."""
     live = torch.arange(prompts, device=limits.device)
     results = live.new_full((prompts, beams, limits.length), limits.end)
     result_scores = torch.full((prompts, beams), -torch.inf, device=limits.device)
-    running, scores = results[:, :1].clone(), torch.zeros(prompts, 1, device=limits.device)
+    running = results[:, :1].clone()
+    scores = torch.zeros(prompts, 1, device=limits.device)
     settled = torch.zeros(prompts, 1, dtype=torch.bool, device=limits.device)
     for step in range(limits.length):
         # Twice as many as needed, so that enough go on even if every beam could end here.
         logprobs, tokens = (part.view(len(live), running.shape[1], -1) for part in frontier.best(2 * beams))
         totals, picked = (scores[:, :, None] + logprobs).flatten(1).topk(2 * beams)
-        parents, tokens = picked // logprobs.shape[2], tokens.flatten(1).gather(1, picked)
+        parents = picked // logprobs.shape[2]
+        tokens = tokens.flatten(1).gather(1, picked)
         first = torch.arange(len(live), device=limits.device)[:, None] * running.shape[1]
         running = _take(running, parents)
         running[:, :, step] = tokens
@@ -86,10 +91,13 @@ def beam_search(frontier: Frontier, prompts: int, beams: int, limits: Limits) ->
 
         finishing = (totals / (step + 1)).masked_fill(~stops | settled, -torch.inf)[:, :beams]
         kept_scores, kept = torch.cat([result_scores[live], finishing], 1).topk(beams)
-        results[live], result_scores[live] = _take(torch.cat([results[live], running[:, :beams]], 1), kept), kept_scores
+        results[live] = _take(torch.cat([results[live], running[:, :beams]], 1), kept)
+        result_scores[live] = kept_scores
 
         scores, going = totals.masked_fill(stops, -torch.inf).topk(beams)
-        running, parents, tokens = _take(running, going), first + parents.gather(1, going), tokens.gather(1, going)
+        running = _take(running, going)
+        parents = first + parents.gather(1, going)
+        tokens = tokens.gather(1, going)
         settled |= scores[:, :1] / (step + 1) <= kept_scores[:, -1:]
         if limits.prunes_after(step):
             state = (live, scores, running, parents, tokens, settled)

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from offrl.generation.cursors import Cursor, FlatCursor, Prefill, TreeCursor
-from offrl.generation.decoding import Decoding, Prompt
 from offrl.generation.decoding_model import DecodingModel
-from offrl.generation.search import Limits, beam_search, draw, unroll
+from offrl.generation.interface import Prompt, SamplingParams
+from offrl.generation.search import SearchLimits, beam_search, draw, unroll
 from offrl.models.checksum import checksum
 from offrl.models.hardware import Hardware, held_weights
 from offrl.models.memory import in_halves
-from offrl.models.network import Request
+from offrl.models.network import ForwardRequest
 from offrl.storage.stage import stable_seed
-from offrl.tokens.tree import Ids, Row, shared_length
+from offrl.tokens.tree import Ids, Sample, shared_length
 
 _CPU_BYTES = 600 << 20
 _GUIDED_TOP = 20
@@ -25,7 +25,9 @@ _GUIDED_TOP = 20
 
 class _Frontier:
     def __init__(self, cursors: list[Cursor], logits: Callable[[list[Cursor]], Tensor], banned: Tensor) -> None:
-        self._cursors, self._logits, self._banned = cursors, logits, banned
+        self._cursors = cursors
+        self._logits = logits
+        self._banned = banned
 
     def allowed(self) -> Tensor:
         return self._logits(self._cursors).index_fill_(1, self._banned, -torch.inf)
@@ -41,28 +43,37 @@ class _Frontier:
 
 
 class TreeDecoder:
+    """The built-in inference engine, which computes each shared prefix once."""
+
     def __init__(self, path: Path, hardware: Hardware, cache_bytes: int | None = None) -> None:
-        self._hardware, self._cache_bytes = hardware, cache_bytes
+        self._hardware = hardware
+        self._cache_bytes = cache_bytes
         self.load_weights(path)
 
     def load_weights(self, path: Path) -> None:
         self._model = DecodingModel.load(path, self._hardware)
         self._models = self._model.trunks
-        self.renderer, self._network = self._model.policy.renderer, self._model.network
-        self._limits = Limits(self.renderer.end, self.renderer.markup.max_new_tokens, self._hardware.device)
+        self.renderer = self._model.policy.renderer
+        self._network = self._model.network
+        self._limits = SearchLimits(
+            self.renderer.end, self.renderer.prompt_format.max_new_tokens, self._hardware.device
+        )
 
     def checksum(self) -> int:
         return checksum(held_weights(self._model.policy.lm))
 
-    def logprobs(self, rows: Sequence[Row]) -> list[list[float]]:
-        return [row for pack, out in self._network.over([rows], Request()) for row in pack.by_row(out["logprobs"])]
+    def logprobs(self, rows: Sequence[Sample]) -> list[list[float]]:
+        return [
+            row for pack, out in self._network.over([rows], ForwardRequest()) for row in pack.by_sample(out["logprobs"])
+        ]
 
     def _logits(self, cursors: list[Cursor]) -> Tensor:
         return self._model.guided(cursors[0].logits(), cursors[-1].hidden)
 
     def _batches(self, prompts: Sequence[Prompt], width: int) -> Iterator[Sequence[Prompt]]:
         """Runs of prompts whose keys, values and logits fit the budget."""
-        model, budget = self._models[0], self._cache_bytes or self._hardware.spare_bytes(_CPU_BYTES)
+        model = self._models[0]
+        budget = self._cache_bytes or self._hardware.spare_bytes(_CPU_BYTES)
         token = 2 * model.lm.config.num_hidden_layers * model.hidden_size * self._hardware.dtype.itemsize
         hypothesis = token * self._limits.length + 8 * model.vocabulary
         start = used = 0
@@ -72,43 +83,45 @@ class TreeDecoder:
             used += len(self._models) * (2 * token * (len(prompt.tokens) - shared) + width * hypothesis)
             if used >= budget or index == len(prompts) - 1:
                 yield prompts[start : index + 1]
-                start, used = index + 1, 0
+                start = index + 1
+                used = 0
 
     @torch.inference_mode()
-    def generate(self, prompts: Sequence[Prompt], decodings: Sequence[Decoding]) -> list[list[Ids]]:
-        batches = self._batches(prompts, max(decoding.count for decoding in decodings))
-        return [found for batch in batches for found in in_halves(partial(self._decode, decodings), batch, "prompt")]
+    def generate(self, prompts: Sequence[Prompt], samplings: Sequence[SamplingParams]) -> list[list[Ids]]:
+        batches = self._batches(prompts, max(sampling.count for sampling in samplings))
+        return [found for batch in batches for found in in_halves(partial(self._decode, samplings), batch, "prompt")]
 
-    def _decode(self, decodings: Sequence[Decoding], batch: Sequence[Prompt]) -> list[list[Ids]]:
+    def _decode(self, samplings: Sequence[SamplingParams], batch: Sequence[Prompt]) -> list[list[Ids]]:
         tokens = [prompt.tokens for prompt in batch]
         prefills = [None if model.flat else Prefill.run(model.lm, tokens) for model in self._models]
         found: list[list[Ids]] = [[] for _ in batch]
-        for decoding in decodings:
-            slots = len(batch) * decoding.count * self._limits.length
+        for sampling in samplings:
+            slots = len(batch) * sampling.count * self._limits.length
             cursors: list[Cursor] = [
                 TreeCursor(model.lm, prefill, slots) if prefill else FlatCursor(model.lm, tokens)
                 for model, prefill in zip(self._models, prefills, strict=True)
             ]
             for index, reply in enumerate(
-                self._search(_Frontier(cursors, self._logits, self._model.banned), batch, decoding)
+                self._search(_Frontier(cursors, self._logits, self._model.banned), batch, sampling)
             ):
-                found[index // decoding.count].append(reply)
+                found[index // sampling.count].append(reply)
         return found
 
-    def _search(self, frontier: _Frontier, prompts: Sequence[Prompt], decoding: Decoding) -> list[Ids]:
-        limits, shape = self._limits, (len(prompts), decoding.count)
-        if decoding.search == "beam":
+    def _search(self, frontier: _Frontier, prompts: Sequence[Prompt], sampling: SamplingParams) -> list[Ids]:
+        limits = self._limits
+        shape = (len(prompts), sampling.count)
+        if sampling.search == "beam":
             return beam_search(frontier, *shape, limits)
-        if decoding.search == "greedy":
+        if sampling.search == "greedy":
             return unroll(
                 frontier, lambda _, live: frontier.allowed().argmax(1)[:, None].expand_as(live), shape, limits
             )
-        generators = (torch.Generator().manual_seed(stable_seed(decoding.seed, prompt.id)) for prompt in prompts)
-        uniforms = torch.cat([1 - torch.rand(decoding.count, limits.length, generator=g) for g in generators])
+        generators = (torch.Generator().manual_seed(stable_seed(sampling.seed, prompt.id)) for prompt in prompts)
+        uniforms = torch.cat([1 - torch.rand(sampling.count, limits.length, generator=g) for g in generators])
         uniforms = uniforms.to(limits.device)
 
         def sample(step: int, live: Tensor) -> Tensor:
-            logits = frontier.allowed().div_(decoding.temperature)
+            logits = frontier.allowed().div_(sampling.temperature)
             if self._model.critic:
                 logits.masked_fill_(logits < logits.topk(_GUIDED_TOP).values[:, -1:], -torch.inf)
             return draw(logits, uniforms[live, step])

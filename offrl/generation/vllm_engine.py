@@ -10,22 +10,23 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from offrl.errors import UserError
-from offrl.generation.decoding import Decoding, Engine, Prompt
-from offrl.generation.search import Limits, beam_search
+from offrl.generation.interface import EngineConfig, Prompt, SamplingParams
+from offrl.generation.search import SearchLimits, beam_search
 from offrl.generation.vllm_worker import WorkerExtension
-from offrl.models.card import Card
 from offrl.models.hardware import Hardware
 from offrl.models.language_model import positions_of, pretrained
 from offrl.models.memory import parameter_count, vllm_share
+from offrl.models.metadata import ModelMetadata
 from offrl.storage.stage import stable_seed
 from offrl.tokens.chat import renderer_for
-from offrl.tokens.tree import Ids, Row
+from offrl.tokens.tree import Ids, Sample
 
 _ON_A_CPU = {
     "gpu_memory_utilization": 0.1,
     "enforce_eager": True,
     "kv_cache_memory_bytes": 1 << 30,
     "block_size": 32,  # the cache shares whole blocks, and most prompts are shorter than its default
+    "enable_chunked_prefill": False,  # a seeded request whose prompt is split would crash it
 }
 
 
@@ -52,7 +53,9 @@ class _Frontier:
         self._rows = [(*self._rows[p], token) for p, token in zip(parents.tolist(), tokens.tolist(), strict=True)]
 
 
-def launch_options(config: Any, length: int, hardware: Hardware, engine: Engine, gpu_bytes: int) -> dict[str, Any]:
+def launch_options(
+    config: Any, length: int, hardware: Hardware, engine: EngineConfig, gpu_bytes: int
+) -> dict[str, Any]:
     """The arguments of `vllm.LLM`. `length` is that of the longest prompt and reply."""
     options: dict[str, Any] = {
         "dtype": str(hardware.dtype).removeprefix("torch."),
@@ -78,7 +81,7 @@ def launch_options(config: Any, length: int, hardware: Hardware, engine: Engine,
 class VllmEngine:
     """A model folder served by vLLM inside this process."""
 
-    def __init__(self, path: Path, hardware: Hardware, engine: Engine) -> None:
+    def __init__(self, path: Path, hardware: Hardware, engine: EngineConfig) -> None:
         os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # an engine never spans nodes
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
@@ -88,12 +91,12 @@ class VllmEngine:
         import vllm
 
         config = pretrained(AutoConfig, path)
-        markup = Card.read(path).markup
-        self.renderer = renderer_for(pretrained(AutoTokenizer, path), markup, positions_of(config))
+        prompt_format = ModelMetadata.read(path).prompt_format
+        self.renderer = renderer_for(pretrained(AutoTokenizer, path), prompt_format, positions_of(config))
         self.vocabulary = config.vocab_size
         self.banned = set(self.renderer.banned(config.vocab_size))
         self._sampling = vllm.SamplingParams
-        length = min(self.renderer.positions, 2 * (markup.window + markup.max_new_tokens))
+        length = min(self.renderer.positions, 2 * (prompt_format.window + prompt_format.max_new_tokens))
         gpu_bytes = torch.cuda.mem_get_info(hardware.device)[1] if hardware.is_gpu else 0
         try:
             self._llm = vllm.LLM(str(path), **launch_options(config, length, hardware, engine, gpu_bytes))
@@ -110,17 +113,17 @@ class VllmEngine:
         settings = [self._sampling(detokenize=False, seed=seed, **sampling) for seed in seeds or [None] * len(rows)]
         return list(self._llm.generate([{"prompt_token_ids": list(row)} for row in rows], settings, use_tqdm=False))
 
-    def _search(self, prompts: Sequence[Prompt], decoding: Decoding) -> list[Ids]:
-        limits = Limits(self.renderer.end, self.renderer.markup.max_new_tokens, torch.device("cpu"))
+    def _search(self, prompts: Sequence[Prompt], sampling: SamplingParams) -> list[Ids]:
+        limits = SearchLimits(self.renderer.end, self.renderer.prompt_format.max_new_tokens, torch.device("cpu"))
         rows = [prompt.tokens for prompt in prompts]
-        if decoding.search == "beam":
-            return beam_search(_Frontier(self, rows), len(rows), decoding.count, limits)
-        sampled = decoding.search == "sample"
+        if sampling.search == "beam":
+            return beam_search(_Frontier(self, rows), len(rows), sampling.count, limits)
+        sampled = sampling.search == "sample"
         outputs = self.ask(
             rows,
-            [stable_seed(decoding.seed, prompt.id) for prompt in prompts] if sampled else None,
-            n=decoding.count,
-            temperature=decoding.temperature if sampled else 0,
+            [stable_seed(sampling.seed, prompt.id) for prompt in prompts] if sampled else None,
+            n=sampling.count,
+            temperature=sampling.temperature if sampled else 0,
             max_tokens=limits.length,
             stop_token_ids=[limits.end],
             logit_bias=self._bias,
@@ -130,16 +133,16 @@ class VllmEngine:
             raise UserError("vLLM wrote a marker inside a reply. Use vLLM 0.32, or set compute.engine=tree.")
         return replies
 
-    def generate(self, prompts: Sequence[Prompt], decodings: Sequence[Decoding]) -> list[list[Ids]]:
+    def generate(self, prompts: Sequence[Prompt], samplings: Sequence[SamplingParams]) -> list[list[Ids]]:
         replies: list[list[Ids]] = [[] for _ in prompts]
         if not prompts:
             return replies
-        for decoding in decodings:
-            for index, reply in enumerate(self._search(prompts, decoding)):
-                replies[index // decoding.count].append(reply)
+        for sampling in samplings:
+            for index, reply in enumerate(self._search(prompts, sampling)):
+                replies[index // sampling.count].append(reply)
         return replies
 
-    def logprobs(self, rows: Sequence[Row]) -> list[list[float]]:
+    def logprobs(self, rows: Sequence[Sample]) -> list[list[float]]:
         outputs = self.ask([row.prompt + row.reply for row in rows], max_tokens=1, temperature=0, prompt_logprobs=0)
         return [
             [

@@ -1,1 +1,1 @@
-"""The training methods, one file each: rows to train on, a pure loss, and an inference rule."""
+"""The training methods, one file each: the samples to train on, and a pure loss."""

@@ -9,33 +9,47 @@ from torch import Tensor
 
 from offrl.corpus.dialogue import GOLD, Candidate
 from offrl.methods.method import Method
-from offrl.models.network import Outputs, Request
-from offrl.tokens.packing import Pack, Turn
+from offrl.tokens.packing import SampleGroup
 from offrl.tokens.tree import Ids
-from offrl.training.objective import Totals
+from offrl.training.objective import Loss, LossInputs, Totals
 
 if TYPE_CHECKING:
     from offrl.config import methods as config  # noqa: F401
 
 
 def dpo_loss(log_ratios: Tensor, beta: float) -> Tensor:
-    """From [pairs, 2] summed log-ratios to the base model, the winner's first."""
+    """From [pairs, 2] summed log-ratios to the reference model, the chosen reply's first."""
     return -F.logsigmoid(beta * (log_ratios[:, 0] - log_ratios[:, 1]))
 
 
-class Dpo(Method["config.Dpo"]):
-    def rows(self, context: Ids, candidates: list[Candidate]) -> Turn:
-        """Winners and losers alternate. A reply that is in several pairs still has one branch of the tree."""
-        distinct, score = {c.text.strip(): c for c in reversed(candidates)}.values(), self.rule.score
-        clicked = [c for c in distinct if c.rank == GOLD or score(c) > self.rule.threshold]
-        pairs = [(w, x) for w, x in product(clicked, distinct) if x not in clicked and score(w) > score(x)]
+class DpoMethod(Method["config.Dpo"]):
+    """Raises each chosen reply above a rejected one, relative to the reference model."""
+
+    needs_ref_logprobs = True
+
+    def _pairs(self, candidates: list[Candidate]) -> list[tuple[Candidate, Candidate]]:
+        """Those with the widest gaps in score."""
+        score = self.rule.score
+        distinct = {c.text.strip(): c for c in reversed(candidates)}.values()
+        chosen = [c for c in distinct if c.rank == GOLD or score(c) > self.rule.threshold]
+        rejected = [c for c in distinct if c not in chosen]
+        pairs = [(better, worse) for better, worse in product(chosen, rejected) if score(better) > score(worse)]
         pairs.sort(key=lambda pair: score(pair[1]) - score(pair[0]))
-        rendered = (self.fitting(self.row(context, c) for c in pair) for pair in pairs[: self.settings.pairs])
-        return [row for rows in rendered if len(rows) == 2 for row in rows]
+        return pairs[: self.settings.pairs]
 
-    def totals(self, turns: Sequence[Turn]) -> Totals:
-        return {"units": sum(map(len, turns)) // 2}
+    def samples(self, context: Ids, candidates: list[Candidate]) -> SampleGroup:
+        """Chosen and rejected alternate. A reply that is in several pairs still has one branch of the tree."""
+        group: SampleGroup = []
+        for pair in self._pairs(candidates):
+            rendered = super().samples(context, list(pair))
+            if len(rendered) == 2:
+                group += rendered
+        return group
 
-    def loss(self, outputs: Outputs, pack: Pack, totals: Totals) -> dict[str, Tensor]:
-        log_ratios = pack.row_sums(outputs["logprobs"] - self.reference(pack, Request())["logprobs"]).view(-1, 2)
-        return {"loss": dpo_loss(log_ratios, self.settings.beta), "pair_accuracy": (log_ratios.diff() < 0).float()}
+    def totals(self, groups: Sequence[SampleGroup]) -> Totals:
+        return Totals(sum(map(len, groups)) // 2)
+
+    def loss(self, inputs: LossInputs) -> Loss:
+        predictions = inputs.predictions
+        log_ratios = inputs.pack.sample_sums(predictions.logprobs - predictions.ref_logprobs).view(-1, 2)
+        return Loss(dpo_loss(log_ratios, self.settings.beta), {"pair_accuracy": (log_ratios.diff() < 0).float()})

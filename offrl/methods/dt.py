@@ -3,19 +3,18 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-from torch import Tensor
 
 from offrl.corpus.dialogue import Candidate
 from offrl.corpus.shards import Shard
 from offrl.errors import UserError
 from offrl.methods.method import Method
-from offrl.models.card import Card
-from offrl.tokens.markup import Markup
-from offrl.tokens.packing import Turn
+from offrl.methods.samples import measure_all
+from offrl.models.metadata import ModelMetadata
+from offrl.tokens.packing import SampleGroup
+from offrl.tokens.prompt_format import PromptFormat
 from offrl.tokens.tree import Ids
 
 if TYPE_CHECKING:
@@ -37,29 +36,36 @@ def bin_of(score: float, edges: Sequence[float]) -> int:
     return bisect_left(edges, score)
 
 
-class Dt(Method[Settings]):
+class DtMethod(Method[Settings]):
+    """Learns every reply after its reward's token, and is then prompted with the best token."""
+
     @classmethod
-    def markup(cls, settings: Any, base: Markup) -> Markup:
+    def prompt_format(cls, settings: Any, base: PromptFormat) -> PromptFormat:
         return replace(base, bins=settings.bins, mark_history=settings.mark_history)
 
     def prepare(self, shards: Sequence[Shard]) -> None:
-        bins, threshold = self.settings.bins, self.settings.threshold
+        bins = self.settings.bins
+        threshold = self.settings.threshold
         if self.settings.edges == "quantile":
-            self.edges = quantile_edges(self.values(shards, self.rule.score), bins)
+            self.edges = quantile_edges(measure_all(shards, self.uses, self.rule.score), bins)
         elif bins == 2:
             self.edges = (self.rule.threshold if threshold is None else threshold,)
         else:
             self.edges = tuple(index / bins for index in range(1, bins))
-        if not any(score > self.edges[-1] for shard in shards for score in self.values([shard], self.rule.score)):
+        scores = (score for shard in shards for score in measure_all([shard], self.uses, self.rule.score))
+        if not any(score > self.edges[-1] for score in scores):
             raise UserError(
                 f"No reply scores above {self.edges[-1]:g}, so the top reward token would never be trained. "
                 "Lower `threshold`, or set `edges: quantile`."
             )
 
-    def rows(self, context: Ids, candidates: list[Candidate]) -> Turn:
-        # Counted from the top, so that the best bin has the top token even when equal edges have merged.
-        places = (bin_of(self.rule.score(candidate), self.edges) - len(self.edges) - 1 for candidate in candidates)
-        return self.fitting(self.row(context, c, place) for c, place in zip(candidates, places, strict=True))
+    def _bin_from_top(self, candidate: Candidate) -> int:
+        """As a negative index, so that the best bin has the top token even when equal edges have merged."""
+        return bin_of(self.rule.score(candidate), self.edges) - len(self.edges) - 1
 
-    def export(self, weights: dict[str, Tensor], path: Path, card: Card) -> None:
-        super().export(weights, path, replace(card, edges=self.edges))
+    def samples(self, context: Ids, candidates: list[Candidate]) -> SampleGroup:
+        builder = self.builder
+        return builder.group(builder.sample(context, c, self.rule.reward(c), self._bin_from_top(c)) for c in candidates)
+
+    def metadata(self, base: ModelMetadata) -> ModelMetadata:
+        return replace(base, edges=self.edges)

@@ -1,38 +1,57 @@
 """Group relative policy optimisation (Shao et al. 2024): a reply's advantage is its standing among its turn's."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from offrl.methods.on_policy import OnPolicy, clipped_policy_loss
-from offrl.models.network import Outputs
-from offrl.tokens.packing import Pack, Turn
-from offrl.training.objective import Totals
+from offrl.methods.on_policy import Advantages, OnPolicyMethod, clipped_policy_loss
+from offrl.training.objective import Loss, LossInputs
+from offrl.training.rollouts import RolloutGroup
 
 if TYPE_CHECKING:
     from offrl.config import methods as config  # noqa: F401
 
+_NEARLY_ALL = 0.9
+
 
 def group_advantages(rewards: Sequence[float]) -> list[float]:
-    mean, spread = fmean(rewards), stdev(rewards)
+    mean = fmean(rewards)
+    spread = stdev(rewards)
     return [(reward - mean) / (spread + 1e-4) for reward in rewards]
 
 
-class Grpo(OnPolicy["config.Grpo"]):
-    def credit(self, turns: Sequence[Turn], kl: float) -> dict[str, float]:
-        for turn in turns:
-            for row, advantage in zip(turn, group_advantages([row.reward for row in turn]), strict=True):
-                row.per_token["advantages"] = [advantage] * len(row.reply)
-        return {"tied_groups": fmean(len({row.reward for row in turn}) == 1 for turn in turns)}
+def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """Of KL(policy ‖ reference) at each sampled token. It is unbiased and never negative (Schulman 2020)."""
+    log_ratio = ref_logprobs - logprobs
+    return log_ratio.exp() - log_ratio - 1
 
-    def loss(self, outputs: Outputs, pack: Pack, totals: Totals) -> dict[str, Tensor]:
-        old, base, advantages = map(pack.per_token, ("logprobs", "base", "advantages"))
-        terms = clipped_policy_loss(outputs["logprobs"], old, advantages, self.settings.ratio_clip)
-        gap = base - outputs["logprobs"]
-        return terms | {"loss": terms["loss"] + self.settings.kl * (gap.exp() - gap - 1)}
 
-    def advice(self, figures: dict[str, float]) -> list[str]:
-        tied = "Nearly all groups tie on reward, and teach nothing. Set `continuous: true`, or raise `samples`."
-        return super().advice(figures) + [tied] * (figures["tied_groups"] > 0.9)
+class GrpoMethod(OnPolicyMethod["config.Grpo"]):
+    """A clipped policy gradient with no value head, and a KL penalty in the loss."""
+
+    def compute_advantages(self, groups: Sequence[RolloutGroup], kl: float) -> Advantages:
+        credited = []
+        for group in groups:
+            pairs = zip(group, group_advantages([rollout.reward for rollout in group]), strict=True)
+            credited.append([replace(rollout, advantages=[value] * len(rollout.reply)) for rollout, value in pairs])
+        tied = fmean(len({rollout.reward for rollout in group}) == 1 for group in groups)
+        return Advantages(credited, {"tied_groups": tied})
+
+    def loss(self, inputs: LossInputs) -> Loss:
+        logprobs = inputs.predictions.logprobs
+        old_logprobs = inputs.pack.per_token(lambda rollout: rollout.old_logprobs)
+        ref_logprobs = inputs.pack.per_token(lambda rollout: rollout.ref_logprobs)
+        advantages = inputs.pack.per_token(lambda rollout: rollout.advantages)
+        policy = clipped_policy_loss(logprobs, old_logprobs, advantages, self.settings.ratio_clip)
+        return Loss(policy.values + self.settings.kl * kl_estimate(logprobs, ref_logprobs), policy.metrics)
+
+    def health_warnings(self, metrics: dict[str, float]) -> list[str]:
+        warnings = super().health_warnings(metrics)
+        if metrics["tied_groups"] > _NEARLY_ALL:
+            warnings.append(
+                "Nearly all groups tie on reward, and teach nothing. Set `continuous: true`, or raise `samples`."
+            )
+        return warnings

@@ -1,7 +1,7 @@
 """Minimum risk training (Shen et al. 2016): the expected reward over a turn's distinct candidates."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,10 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from offrl.corpus.dialogue import GOLD, Candidate
 from offrl.methods.method import Method
-from offrl.models.network import Outputs
-from offrl.tokens.packing import Pack, Turn
-from offrl.tokens.tree import Ids, Row
-from offrl.training.objective import Totals
+from offrl.tokens.packing import Pack, SampleGroup
+from offrl.tokens.tree import Ids, Sample
+from offrl.training.objective import Loss, LossInputs, Totals
 
 if TYPE_CHECKING:
     from offrl.config import methods as config  # noqa: F401
@@ -24,28 +23,47 @@ def expected_reward(logprobs: Tensor, rewards: Tensor, sharpness: float) -> Tens
     return ((sharpness * logprobs).softmax(1) * rewards).sum(1)
 
 
-class Mrt(Method["config.Mrt"]):
-    def row(self, context: Ids, candidate: Candidate, reward_bin: int = -1) -> Row | None:
-        row, share = super().row(context, candidate), self.settings.blend
-        return row and replace(row, reward=(1 - share) * row.reward + share * max(0, self.rule.score(candidate)))
+@dataclass(frozen=True)
+class _Anchor(Sample):
+    """The gold reply, whose likelihood keeps the model fluent. It takes no part in the expected reward."""
 
-    def rows(self, context: Ids, candidates: list[Candidate]) -> Turn:
+
+def _anchor_weights(sample: Sample) -> list[float]:
+    weight = 1 / len(sample.reply) if isinstance(sample, _Anchor) else 0.0
+    return [weight] * len(sample.reply)
+
+
+def _by_group(pack: Pack, values: Tensor, padding: float = 0) -> Tensor:
+    """[groups, most samples] from a value for each sample."""
+    return pad_sequence(list(values.split([len(group) for group in pack.groups])), True, padding)
+
+
+class MrtMethod(Method["config.Mrt"]):
+    """Moves probability among a turn's candidates toward those with more reward."""
+
+    def _blended(self, context: Ids, candidates: Sequence[Candidate]) -> SampleGroup:
+        blend = self.settings.blend
+        rewards = [(1 - blend) * self.rule.reward(c) + blend * max(0, self.rule.score(c)) for c in candidates]
+        return self.builder.group(self.builder.sample(context, *pair) for pair in zip(candidates, rewards, strict=True))
+
+    def samples(self, context: Ids, candidates: list[Candidate]) -> SampleGroup:
         """The gold reply is in the list only if the model wrote it too. Otherwise it is only the anchor."""
-        listed = {c.text.strip(): c for c in reversed(candidates) if c.rank != GOLD}.values()
-        rows = self.fitting(self.row(context, c) for c in listed)
-        gold = self.fitting(self.row(context, c) for c in candidates if c.rank == GOLD)
-        anchors = [replace(row, per_token={"anchor": [1 / len(row.reply)] * len(row.reply)}) for row in gold]
-        return [replace(row, per_token={"anchor": [0.0] * len(row.reply)}) for row in rows] + anchors if rows else []
+        distinct = {c.text.strip(): c for c in reversed(candidates) if c.rank != GOLD}
+        listed = self._blended(context, list(distinct.values()))
+        gold = self._blended(context, [c for c in candidates if c.rank == GOLD])
+        if not listed:
+            return []
+        return [*listed, *(_Anchor(sample.prompt, sample.reply, sample.reward) for sample in gold)]
 
-    def totals(self, turns: Sequence[Turn]) -> Totals:
-        return {"units": len(turns)}
+    def totals(self, groups: Sequence[SampleGroup]) -> Totals:
+        return Totals(len(groups))
 
-    def loss(self, outputs: Outputs, pack: Pack, totals: Totals) -> dict[str, Tensor]:
-        def by_turn(values: Tensor, padding: float = 0) -> Tensor:
-            return pad_sequence(list(values.split([len(turn) for turn in pack.turns])), True, padding)
-
-        logprobs, anchor = outputs["logprobs"], pack.per_token("anchor")
-        listed = pack.row_sums(logprobs).masked_fill(pack.row_sums(anchor) > 0, -torch.inf)
-        reward = expected_reward(by_turn(listed, -torch.inf), by_turn(pack.rewards), self.settings.sharpness)
-        gold_loss = by_turn(pack.row_sums(-logprobs * anchor)).sum(1)
-        return {"loss": self.settings.anchor * gold_loss - reward, "expected_reward": reward, "gold_loss": gold_loss}
+    def loss(self, inputs: LossInputs) -> Loss:
+        pack = inputs.pack
+        logprobs = inputs.predictions.logprobs
+        anchor_weights = pack.per_token(_anchor_weights)
+        listed = pack.sample_sums(logprobs).masked_fill(pack.sample_sums(anchor_weights) > 0, -torch.inf)
+        rewards = _by_group(pack, pack.rewards)
+        reward = expected_reward(_by_group(pack, listed, -torch.inf), rewards, self.settings.sharpness)
+        gold_loss = _by_group(pack, pack.sample_sums(-logprobs * anchor_weights)).sum(1)
+        return Loss(self.settings.anchor * gold_loss - reward, {"expected_reward": reward, "gold_loss": gold_loss})

@@ -1,85 +1,111 @@
 """Proximal policy optimisation (Schulman et al. 2017), with the KL control of Ziegler et al. (2019)."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offrl.methods.on_policy import OnPolicy, clipped_policy_loss
+from offrl.methods.on_policy import Advantages, OnPolicyMethod, clipped_policy_loss
 from offrl.models.heads import ValueHead
-from offrl.models.network import Outputs
-from offrl.tokens.packing import Pack, Turn
-from offrl.training.objective import Totals
+from offrl.models.language_model import LanguageModel
+from offrl.rewards.rule import RewardRule
+from offrl.training.objective import Loss, LossInputs, Totals
+from offrl.training.rollouts import Rollout, RolloutGroup
 
 if TYPE_CHECKING:
-    from offrl.config import methods as config  # noqa: F401
+    from offrl.config import methods as config
 
 
-def token_rewards(reward: float, old: Sequence[float], base: Sequence[float], beta: float) -> list[float]:
-    penalties = [-beta * (mine - theirs) for mine, theirs in zip(old, base, strict=True)]
+def token_rewards(reward: float, logprobs: Sequence[float], ref_logprobs: Sequence[float], beta: float) -> list[float]:
+    """A KL penalty at every token, and the reply's reward at its last."""
+    penalties = [-beta * (logprob - ref) for logprob, ref in zip(logprobs, ref_logprobs, strict=True)]
     return [*penalties[:-1], penalties[-1] + reward]
 
 
 def gae(rewards: Sequence[float], values: Sequence[float], gamma: float, lam: float) -> list[float]:
-    advantages, later, next_value = [], 0.0, 0.0
+    """Generalised advantage estimation (Schulman et al. 2016)."""
+    advantages = []
+    advantage = 0.0
+    next_value = 0.0
     for reward, value in zip(reversed(rewards), reversed(values), strict=True):
-        later, next_value = reward + gamma * next_value - value + gamma * lam * later, value
-        advantages.append(later)
+        advantage = reward + gamma * next_value - value + gamma * lam * advantage
+        advantages.append(advantage)
+        next_value = value
     return advantages[::-1]
 
 
 def whitened(advantages: Tensor, totals: Totals) -> Tensor:
     """By the mean and variance of the whole step, over all workers."""
-    count, mean = totals["units"], totals["sum"] / totals["units"]
-    if count < 2:
+    if totals.units < 2:
         return advantages
-    return (advantages - mean) * (max(0.0, totals["squares"] - count * mean**2) / (count - 1) + 1e-8) ** -0.5
+    mean = totals.advantages / totals.units
+    variance = max(0.0, totals.squared_advantages - totals.units * mean**2) / (totals.units - 1)
+    return (advantages - mean) * (variance + 1e-8) ** -0.5
 
 
-def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> Tensor:
-    return torch.maximum((values - returns) ** 2, (values.clamp(old - clip, old + clip) - returns) ** 2) / 2
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    clipped = values.clamp(old_values - clip, old_values + clip)
+    return torch.maximum((values - returns) ** 2, (clipped - returns) ** 2) / 2
 
 
-def adapted(beta: float, kl: float, target: float, replies: int, horizon: int) -> float:
+def adapted_kl_weight(beta: float, kl: float, target: float, replies: int, horizon: int) -> float:
     return beta * (1 + min(0.2, max(-0.2, kl / target - 1)) * min(1, replies / horizon))
 
 
-class Ppo(OnPolicy["config.Ppo"]):
-    def __init__(self, *parts: Any) -> None:
-        super().__init__(*parts)
-        self._beta = self.settings.kl
+class PpoMethod(OnPolicyMethod["config.Ppo"]):
+    """A clipped policy gradient with a value head, and a KL penalty in the reward."""
 
-    def head(self) -> nn.Module:
-        return ValueHead(self.model.hidden_size)
+    def __init__(self, settings: "config.Ppo", rule: RewardRule, model: LanguageModel) -> None:
+        super().__init__(settings, rule, model)
+        self._kl_weight = settings.kl
 
-    def credit(self, turns: Sequence[Turn], kl: float) -> dict[str, float]:
-        settings, beta, rows = self.settings, self._beta, [row for turn in turns for row in turn]
-        for row in rows:
-            rewards = token_rewards(row.reward, row.per_token["logprobs"], row.per_token["base"], beta)
-            row.per_token["advantages"] = gae(rewards, row.per_token["value"], settings.gamma, settings.lam)
+    def build_head(self, model: LanguageModel) -> nn.Module:
+        return ValueHead(model.hidden_size)
+
+    def _with_advantages(self, rollout: Rollout) -> Rollout:
+        rewards = token_rewards(rollout.reward, rollout.old_logprobs, rollout.ref_logprobs, self._kl_weight)
+        return replace(rollout, advantages=gae(rewards, rollout.old_values, self.settings.gamma, self.settings.lam))
+
+    def compute_advantages(self, groups: Sequence[RolloutGroup], kl: float) -> Advantages:
+        settings = self.settings
+        credited = [list(map(self._with_advantages, group)) for group in groups]
+        rollouts = list(chain.from_iterable(credited))
+        errors = np.concatenate([rollout.advantages for rollout in rollouts])
+        returns = errors + np.concatenate([rollout.old_values for rollout in rollouts])
+        explained = float(1 - errors.var() / (returns.var() + 1e-12))
+        metrics = {"kl_weight": self._kl_weight, "explained_variance": explained}
         if settings.kl_target:
-            self._beta = adapted(beta, kl, settings.kl_target, len(rows), settings.kl_horizon)
-        errors, values = (np.concatenate([row.per_token[name] for row in rows]) for name in ("advantages", "value"))
-        return {"kl_weight": beta, "explained_variance": float(1 - errors.var() / ((errors + values).var() + 1e-12))}
+            self._kl_weight = adapted_kl_weight(
+                self._kl_weight, kl, settings.kl_target, len(rollouts), settings.kl_horizon
+            )
+        return Advantages(credited, metrics)
 
-    def totals(self, turns: Sequence[Turn]) -> Totals:
-        found = [value for turn in turns for row in turn for value in row.per_token["advantages"]]
-        return {"units": len(found), "sum": sum(found), "squares": sum(value**2 for value in found)}
+    def totals(self, groups: Sequence[Any]) -> Totals:
+        advantages = [value for group in groups for rollout in group for value in rollout.advantages]
+        return Totals(len(advantages), sum(advantages), sum(value**2 for value in advantages))
 
-    def loss(self, outputs: Outputs, pack: Pack, totals: Totals) -> dict[str, Tensor]:
-        old, old_values, advantages = map(pack.per_token, ("logprobs", "value", "advantages"))
-        terms = clipped_policy_loss(outputs["logprobs"], old, whitened(advantages, totals), self.settings.ratio_clip)
-        critic = value_loss(outputs["value"], old_values, advantages + old_values, self.settings.value_clip)
-        return terms | {"loss": terms["loss"] + self.settings.value_weight * critic, "value_loss": critic}
+    def loss(self, inputs: LossInputs) -> Loss:
+        settings = self.settings
+        old_logprobs = inputs.pack.per_token(lambda rollout: rollout.old_logprobs)
+        old_values = inputs.pack.per_token(lambda rollout: rollout.old_values)
+        advantages = inputs.pack.per_token(lambda rollout: rollout.advantages)
+        white = whitened(advantages, inputs.totals)
+        policy = clipped_policy_loss(inputs.predictions.logprobs, old_logprobs, white, settings.ratio_clip)
+        critic = value_loss(inputs.predictions.values, old_values, advantages + old_values, settings.value_clip)
+        return Loss(policy.values + settings.value_weight * critic, policy.metrics | {"value_loss": critic})
 
-    def advice(self, figures: dict[str, float]) -> list[str]:
-        useless = "The value head predicts returns worse than a constant. Lower `lr`, or raise `dialogues`."
-        return super().advice(figures) + [useless] * (figures["explained_variance"] < -1)
+    def health_warnings(self, metrics: dict[str, float]) -> list[str]:
+        warnings = super().health_warnings(metrics)
+        if metrics["explained_variance"] < -1:
+            warnings.append("The value head predicts returns worse than a constant. Lower `lr`, or raise `dialogues`.")
+        return warnings
 
     def state(self) -> dict[str, Any]:
-        return {"beta": self._beta}
+        return {"beta": self._kl_weight}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._beta = state["beta"]
+        self._kl_weight = state["beta"]

@@ -2,25 +2,25 @@
 
 from typing import Any
 
-from offrl.methods.dpo import Dpo
-from offrl.methods.dt import Dt
-from offrl.methods.grpo import Grpo
-from offrl.methods.ilql import Ilql
+from offrl.methods.dpo import DpoMethod
+from offrl.methods.dt import DtMethod
+from offrl.methods.grpo import GrpoMethod
+from offrl.methods.ilql import IlqlMethod
 from offrl.methods.method import Method
-from offrl.methods.mrt import Mrt
-from offrl.methods.ppo import Ppo
-from offrl.methods.quark import Quark
-from offrl.methods.tf import Tf, TfAll, TfTop
+from offrl.methods.mrt import MrtMethod
+from offrl.methods.ppo import PpoMethod
+from offrl.methods.quark import QuarkMethod
+from offrl.methods.tf import TfAllMethod, TfMethod, TfTopMethod
 
 METHODS: dict[str, type[Method[Any]]] = {
-    "tf": Tf,
-    "tf_all": TfAll,
-    "tf_top": TfTop,
-    "dt": Dt,
-    "ilql": Ilql,
-    "dpo": Dpo,
-    "mrt": Mrt,
-    "quark": Quark,
-    "ppo": Ppo,
-    "grpo": Grpo,
+    "tf": TfMethod,
+    "tf_all": TfAllMethod,
+    "tf_top": TfTopMethod,
+    "dt": DtMethod,
+    "ilql": IlqlMethod,
+    "dpo": DpoMethod,
+    "mrt": MrtMethod,
+    "quark": QuarkMethod,
+    "ppo": PpoMethod,
+    "grpo": GrpoMethod,
 }

@@ -55,7 +55,8 @@ def masked_attention(
     """All of [batch, tokens, heads, head size], with an additive mask of [batch, 1, queries, keys]."""
     groups = query.shape[2] // key.shape[2]
     if groups > 1:  # the fused GPU kernel that takes a mask has no grouped heads
-        key, value = key.repeat_interleave(groups, 2), value.repeat_interleave(groups, 2)
+        key = key.repeat_interleave(groups, 2)
+        value = value.repeat_interleave(groups, 2)
     query, key, value = (part.to(value.dtype).transpose(1, 2) for part in (query, key, value))
     return F.scaled_dot_product_attention(query, key, value, mask.to(value.dtype), dropout, scale=scale).transpose(1, 2)
 
@@ -72,7 +73,8 @@ class TreeAttention:
     """
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
-        size, step = len(tree), _WIDTH_STEP[device.type]
+        size = len(tree)
+        step = _WIDTH_STEP[device.type]
         block = -(-size // -(-size // _BLOCK))
         by_width: dict[int, list[tuple[int, np.ndarray]]] = defaultdict(list)
         for start in range(0, size, block):
@@ -86,7 +88,8 @@ class TreeAttention:
             for part in (order, np.concatenate(needs), tree.ends, np.argsort(order)[:size])
         )
         # Spare queries in the last block repeat the last node, so that no row of a mask is empty.
-        self._queries, self._keys = queries.clamp(max=size - 1), keys.clamp(max=size - 1)
+        self._queries = queries.clamp(max=size - 1)
+        self._keys = keys.clamp(max=size - 1)
         self._shapes = [(len(blocks), block, width) for width, blocks in by_width.items()]
         self._masks = [
             additive((seen[:, None] <= asking[:, :, None]) & (asking[:, :, None] < end[:, None]))[:, None]

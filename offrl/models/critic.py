@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from offrl.models.card import CRITIC
 from offrl.models.hardware import Hardware
 from offrl.models.heads import CriticHeads
 from offrl.models.language_model import LanguageModel
-from offrl.tokens.markup import Markup
+from offrl.models.metadata import CRITIC
+from offrl.tokens.prompt_format import PromptFormat
 
 _HEADS = "heads.safetensors"
 
@@ -23,13 +23,15 @@ def save_critic(path: Path, model: LanguageModel, trunk: dict[str, Tensor], head
 
 @dataclass(frozen=True)
 class Critic:
+    """ILQL's own transformer and heads."""
+
     model: LanguageModel
     heads: CriticHeads
     """Its Q heads are the Polyak targets."""
 
     @classmethod
-    def load(cls, path: Path, markup: Markup, hardware: Hardware) -> "Critic":
-        model = LanguageModel.load(path / CRITIC, markup, hardware)
+    def load(cls, path: Path, prompt_format: PromptFormat, hardware: Hardware) -> "Critic":
+        model = LanguageModel.load(path / CRITIC, prompt_format, hardware)
         heads = CriticHeads(model.hidden_size, model.vocabulary)
         heads.load_state_dict(load_file(path / CRITIC / _HEADS))
         return cls(model, heads.to(hardware.device, hardware.dtype))

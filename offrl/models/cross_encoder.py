@@ -45,22 +45,28 @@ def _reduced(values: Tensor, real: Tensor, how: str) -> Tensor:
 
 
 class CrossEncoder(nn.Module):
+    """An encoder that scores a chat and a reply together."""
+
     def __init__(self, source: str | Path, length: int) -> None:
         """`source` is a pretrained encoder, or a selector's folder."""
         super().__init__()
         self.encoder: Any = pretrained(AutoModel, source, dtype=torch.float32)
-        self._tokenizer, config = pretrained(AutoTokenizer, source), self.encoder.config
+        self._tokenizer = pretrained(AutoTokenizer, source)
+        config = self.encoder.config
         if None in (self._tokenizer.cls_token_id, self._tokenizer.sep_token_id):
             raise UserError(f"{source} is not a BERT-style encoder: its tokenizer has no start and separator tokens.")
-        if length > (most := encoder_positions(self.encoder)):
+        most = encoder_positions(self.encoder)
+        if length > most:
             raise UserError(f"{source} reads at most {most} tokens. Set `length` to that or less.")
-        self.renderer, self.head = PairRenderer(self._tokenizer), _Head(config.hidden_size)
+        self.renderer = PairRenderer(self._tokenizer)
+        self.head = _Head(config.hidden_size)
         if Path(source, _HEAD).is_file():
             self.head.load_state_dict(load_file(Path(source, _HEAD)))
 
     def vectors(self, windows: Sequence[Window]) -> Tensor:
         """[windows, D] the pooled first token, or the token itself where there is no pooler."""
-        ids, config = padded([ids for ids, _ in windows], self.encoder.device), self.encoder.config
+        ids = padded([ids for ids, _ in windows], self.encoder.device)
+        config = self.encoder.config
         inputs = {"input_ids": ids.where(ids >= 0, self._tokenizer.pad_token_id), "attention_mask": (ids >= 0).long()}
         places = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
         if getattr(config, "type_vocab_size", 0) > 1:

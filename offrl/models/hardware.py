@@ -15,11 +15,14 @@ from transformers.pytorch_utils import Conv1D
 
 from offrl.models.memory import free_bytes
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """A device, and the precision to compute in."""
+
     device: torch.device
     dtype: torch.dtype
 
@@ -32,7 +35,8 @@ class Hardware:
             torch.backends.cuda.enable_cudnn_sdp(False)
             fast = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
-            device, fast = torch.device("cpu"), torch.cpu._is_avx512_bf16_supported()
+            device = torch.device("cpu")
+            fast = torch.cpu._is_avx512_bf16_supported()
         return cls(device, torch.bfloat16 if precision == "bf16" or (precision == "auto" and fast) else torch.float32)
 
     @property

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from offrl.models.network import Outputs, Request
-from offrl.models.output_layer import Columns, Reduce, at_targets, reduce_chunks, restrict
+from offrl.models.network import ForwardRequest, Outputs
+from offrl.models.output_layer import Reduce, VocabSample, at_targets, reduce_chunks, restrict
 from offrl.tokens.packing import Pack
 
 
 class ValueHead(nn.Module):
+    """V(s) from a hidden state."""
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(size, 2 * size), nn.ReLU(), nn.Linear(2 * size, 1))
@@ -16,8 +18,8 @@ class ValueHead(nn.Module):
         for parameter in self.layers[-1].parameters():
             nn.init.zeros_(parameter)
 
-    def forward(self, hidden: Tensor, pack: Pack, request: Request) -> Outputs:
-        return {"value": self.layers(_scaled(hidden))[:, 0].float()[pack.state]}
+    def forward(self, hidden: Tensor, pack: Pack, request: ForwardRequest) -> Outputs:
+        return {"values": self.layers(_scaled(hidden))[:, 0].float()[pack.state]}
 
 
 def _scaled(hidden: Tensor) -> Tensor:
@@ -26,6 +28,8 @@ def _scaled(hidden: Tensor) -> Tensor:
 
 
 class QHead(nn.Module):
+    """Q(s, a) for every token, from a hidden state."""
+
     def __init__(self, size: int, vocabulary: int) -> None:
         super().__init__()
         self.inner = nn.Sequential(nn.Linear(size, 2 * size), nn.ReLU())
@@ -33,12 +37,12 @@ class QHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(vocabulary))
 
     def forward(
-        self, hidden: Tensor, pack: Pack, reduce: Reduce | None = None, columns: Columns | None = None
+        self, hidden: Tensor, pack: Pack, reduce: Reduce | None = None, vocab_sample: VocabSample | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Q at the actions taken [T], and what `reduce` makes of each state's Q over the vocabulary."""
         inner = self.inner(_scaled(hidden))
         taken = at_targets(inner, self.weight, self.bias, pack.state, pack.target)
-        return taken, reduce_chunks(inner, *restrict(self.weight, self.bias, columns), reduce) if reduce else None
+        return taken, reduce_chunks(inner, *restrict(self.weight, self.bias, vocab_sample), reduce) if reduce else None
 
     def every_action(self, hidden: Tensor) -> Tensor:
         return nn.functional.linear(self.inner(_scaled(hidden)), self.weight, self.bias).float()
@@ -56,9 +60,9 @@ class CriticHeads(nn.Module):
     def twins(self) -> list[QHead]:
         return [head for head in self.q if isinstance(head, QHead)]
 
-    def forward(self, hidden: Tensor, pack: Pack, request: Request) -> Outputs:
+    def forward(self, hidden: Tensor, pack: Pack, request: ForwardRequest) -> Outputs:
         taken, reduced = zip(
-            *(head(hidden, pack, request.head_reduce, request.columns) for head in self.q), strict=True
+            *(head(hidden, pack, request.head_reduce, request.vocab_sample) for head in self.q), strict=True
         )
         outputs = {"q": torch.stack(taken), "hidden": hidden.detach(), **self.v(hidden, pack, request)}
         return outputs | ({"regulariser": torch.stack(reduced)[:, pack.state]} if request.head_reduce else {})

@@ -16,7 +16,7 @@ from offrl.models.hardware import Hardware, fuse_activations
 from offrl.models.lora import Adapter
 from offrl.models.network import flat_forward, tree_forward
 from offrl.tokens.chat import renderer_for
-from offrl.tokens.markup import Markup, Renderer
+from offrl.tokens.prompt_format import PromptFormat, Renderer
 from offrl.tokens.tree import grow
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,8 @@ def _runs_on_trees(lm: Any) -> bool:
     """Compare a tiny tree with its flat rows, and leave the model on whichever attention is right."""
     tree = grow([(1, 2, 3, 4), (1, 2, 5, 6, 7), (1, 8)])
     nodes = torch.arange(len(tree))
-    stock, expected = lm.config._attn_implementation, flat_forward(lm, tree, nodes)[1]
+    stock = lm.config._attn_implementation
+    expected = flat_forward(lm, tree, nodes)[1]
     try:
         lm.set_attn_implementation(IMPLEMENTATION)
         found = lm.get_output_embeddings()(tree_forward(lm, tree, nodes))
@@ -57,9 +58,9 @@ def _runs_on_trees(lm: Any) -> bool:
     return False
 
 
-def _add_markers(lm: Any, tokenizer: Any, markup: Markup) -> None:
+def _add_markers(lm: Any, tokenizer: Any, prompt_format: PromptFormat) -> None:
     known = min(len(tokenizer), lm.get_input_embeddings().num_embeddings)
-    tokenizer.add_tokens(markup.markers, special_tokens=True)
+    tokenizer.add_tokens(prompt_format.markers, special_tokens=True)
     if len(tokenizer) == known:
         return
     if len(tokenizer) > lm.get_input_embeddings().num_embeddings:
@@ -96,6 +97,8 @@ def load_causal(source: str | Path, hardware: Hardware) -> tuple[Any, bool]:
 
 @dataclass(frozen=True)
 class LanguageModel:
+    """A causal model with its tokenizer and prompt format."""
+
     lm: Any
     tokenizer: Any
     renderer: Renderer
@@ -103,28 +106,31 @@ class LanguageModel:
     adapter: Adapter | None = None
 
     @classmethod
-    def load(cls, source: str | Path, markup: Markup, hardware: Hardware) -> "LanguageModel":
+    def load(cls, source: str | Path, prompt_format: PromptFormat, hardware: Hardware) -> "LanguageModel":
         """The model comes in eval mode, with any of the markup's markers that it lacked."""
         tokenizer = pretrained(AutoTokenizer, source)
-        if markup.template and not tokenizer.chat_template:
+        if prompt_format.template and not tokenizer.chat_template:
             raise UserError(f"context.template: {source} has no chat template.")
-        markup = replace(markup, template=bool(tokenizer.chat_template) and markup.template is not False)
+        prompt_format = replace(
+            prompt_format, template=bool(tokenizer.chat_template) and prompt_format.template is not False
+        )
         lm = pretrained(AutoModelForCausalLM, source, dtype=torch.float32)
-        _add_markers(lm, tokenizer, markup)
+        _add_markers(lm, tokenizer, prompt_format)
         fuse_activations(lm)
-        positions, sliding = positions_of(lm.config), _sliding_window(lm.config)
+        positions = positions_of(lm.config)
+        sliding = _sliding_window(lm.config)
         # A window that no row outgrows changes nothing.
-        short = sliding is not None and sliding < min(positions, markup.window + markup.max_new_tokens)
+        short = sliding is not None and sliding < min(positions, prompt_format.window + prompt_format.max_new_tokens)
         flat = short or not _runs_on_trees(lm)
         if flat:
             log.warning("%s gives other results on a token tree, so it runs on flat rows, which is slower", source)
         elif sliding:
             positions = min(positions, sliding)
         _placed(lm, hardware)
-        return cls(lm, tokenizer, renderer_for(tokenizer, markup, positions), flat)
+        return cls(lm, tokenizer, renderer_for(tokenizer, prompt_format, positions), flat)
 
     def adapted(self, rank: int, alpha: int) -> "LanguageModel":
-        markers = self.tokenizer.convert_tokens_to_ids(self.renderer.markup.markers)
+        markers = self.tokenizer.convert_tokens_to_ids(self.renderer.prompt_format.markers)
         return replace(self, adapter=Adapter(self.lm, rank, alpha, markers))
 
     @property
@@ -141,7 +147,7 @@ class LanguageModel:
         self.lm.generation_config = GenerationConfig(
             eos_token_id=end,
             pad_token_id=end,
-            max_new_tokens=self.renderer.markup.max_new_tokens,
+            max_new_tokens=self.renderer.prompt_format.max_new_tokens,
             suppress_tokens=self.renderer.banned(self.vocabulary),
         )
         if self.adapter and weights:
@@ -152,7 +158,8 @@ class LanguageModel:
 
     def train_only_top(self, count: int) -> None:
         """Freeze all but the last `count` layers and what follows them. The backward pass then stops there."""
-        trunk, depth = self.lm.base_model, self.lm.config.num_hidden_layers
+        trunk = self.lm.base_model
+        depth = self.lm.config.num_hidden_layers
         children = list(trunk.children())
         place = next(i for i, c in enumerate(children) if isinstance(c, torch.nn.ModuleList) and len(c) == depth)
         self.lm.requires_grad_(False)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from offrl.errors import UserError
-from offrl.models.network import Network, Outputs, Request
-from offrl.models.output_layer import Columns
+from offrl.models.network import ForwardRequest, Network, Outputs
+from offrl.models.output_layer import VocabSample
 from offrl.tokens.packing import Pack
 
 ADAPTER = "adapter"
@@ -21,14 +21,18 @@ _NAME = "default"
 
 
 class Adapter:
+    """LoRA on a model, which can be switched off or merged."""
+
     def __init__(self, lm: Any, rank: int, alpha: int, markers: Sequence[int]) -> None:
         """The embeddings of `markers` are trained too."""
         if not find_spec("peft"):
             raise UserError("`lora` needs peft. Run: pip install 'offrl[train]'")
         from peft import LoraConfig, get_peft_model
 
-        inputs, outputs = lm.get_input_embeddings(), lm.get_output_embeddings()
-        self._lm, self._tied = lm, inputs.weight is outputs.weight
+        inputs = lm.get_input_embeddings()
+        outputs = lm.get_output_embeddings()
+        self._lm = lm
+        self._tied = inputs.weight is outputs.weight
         # Names of their own for the same memory, which ZeRO-3 leaves whole.
         weight, bias = (None if p is None else nn.Parameter(p.detach(), False) for p in (outputs.weight, outputs.bias))
         self.frozen_output = SimpleNamespace(weight=weight, bias=bias)
@@ -59,10 +63,12 @@ class Adapter:
         for name, module in self._lm.named_modules():
             if hasattr(module, "lora_A") and f"{name}.lora_A.{_NAME}.weight" in weights:
                 up, down = (weights[f"{name}.lora_{part}.{_NAME}.weight"].float() for part in "BA")
-                change, own = up @ down * module.scaling[_NAME], merged[f"{name}.weight"]
+                change = up @ down * module.scaling[_NAME]
+                own = merged[f"{name}.weight"]
                 merged[f"{name}.weight"] = (own + (change.T if module.fan_in_fan_out else change)).to(own.dtype)
             elif (rows := weights.get(f"{name}.token_adapter.trainable_tokens_delta.{_NAME}")) is not None:
-                own, ids = merged[f"{name}.weight"], module.token_adapter.token_indices[_NAME]
+                own = merged[f"{name}.weight"]
+                ids = module.token_adapter.token_indices[_NAME]
                 merged[f"{name}.weight"] = own.index_copy(0, torch.tensor(ids), rows.to(own))
         return {
             name: value for name, value in merged.items() if not (self._tied and name == f"{self._output_name}.weight")
@@ -82,10 +88,10 @@ class Unadapted(Network):
         super().__init__(lm, flat, output=adapter.frozen_output)
         self._adapter = adapter
 
-    def forward(self, pack: Pack, request: Request) -> Outputs:
+    def forward(self, pack: Pack, request: ForwardRequest) -> Outputs:
         with self._adapter.off():
             return super().forward(pack, request)
 
-    def logits_of(self, pack: Pack, columns: Columns | None = None) -> Any:
+    def logits_of(self, pack: Pack, vocab_sample: VocabSample | None = None) -> Any:
         with self._adapter.off():
-            return super().logits_of(pack, columns)
+            return super().logits_of(pack, vocab_sample)

@@ -69,7 +69,8 @@ def tokens_that_fit(config: Any, free: int, itemsize: int, training: bool, recom
 
 def pack_budget(lm: Any, training: bool = False, recompute: bool = False, device: torch.device | None = None) -> int:
     """Tree nodes for one pass of a model that is already on its device, or is offloaded from `device`."""
-    if (device := device or lm.device).type != "cuda":
+    device = device or lm.device
+    if device.type != "cuda":
         return _CPU_TOKENS
     # Gradients and Adam's two moments are allocated at the first step.
     later = 12 * sum(each.numel() for each in lm.parameters() if each.requires_grad) if training else 0

@@ -11,21 +11,21 @@ from torch import Tensor, nn
 
 from offrl.models.attention import TreeAttention, run_trunk
 from offrl.models.memory import in_halves, pack_budget
-from offrl.models.output_layer import Columns, OutputLayer, Reduce, restrict
-from offrl.tokens.packing import Pack, Turn, pack, partition
-from offrl.tokens.tree import Row, Tree
+from offrl.models.output_layer import OutputLayer, Reduce, VocabSample, restrict
+from offrl.tokens.packing import Pack, SampleGroup, pack, partition
+from offrl.tokens.tree import Sample, Tree
 
 Outputs = dict[str, Tensor]
 """Named tensors: a plain dictionary, because ZeRO-3 must find them to set its backward hooks."""
 
 
 @dataclass(frozen=True)
-class Request:
+class ForwardRequest:
     """What a loss wants from the forward pass."""
 
     logprobs: bool = True
     temperature: float = 1.0
-    columns: Columns | None = None
+    vocab_sample: VocabSample | None = None
     reduce: Reduce | None = None
     """Applied to the output layer's logits; the result is the output `reduced`."""
     head_reduce: Reduce | None = None
@@ -43,7 +43,8 @@ def flat_forward(lm: Any, tree: Tree, nodes: Tensor) -> tuple[Tensor, Tensor]:
     rows = np.zeros((len(paths), max(map(len, paths))), np.int64)  # padding comes last, so nothing sees it
     row_of = np.zeros(len(tree), np.int64)
     for index, path in enumerate(paths):
-        rows[index, : len(path)], row_of[path] = tree.tokens[path], index
+        rows[index, : len(path)] = tree.tokens[path]
+        row_of[path] = index
     output = lm(input_ids=torch.as_tensor(rows, device=nodes.device), use_cache=False, output_hidden_states=True)
     places = tuple(torch.as_tensor(index, device=nodes.device)[nodes] for index in (row_of, tree.depths))
     return output.hidden_states[-1][places], output.logits[places].float()
@@ -55,13 +56,17 @@ def tree_forward(lm: Any, tree: Tree, nodes: Tensor) -> Tensor:
 
 
 class Network(nn.Module):
+    """A language model and any head, run on a pack of token trees."""
+
     def __init__(self, lm: Any, flat: bool, head: nn.Module | None = None, output: Any = None) -> None:
         """`flat` is for models that cannot run on trees. `head` maps (hidden, pack, request) to outputs."""
         super().__init__()
-        self.lm, self.flat, self.head = lm, flat, head
+        self.lm = lm
+        self.flat = flat
+        self.head = head
         self.output = OutputLayer(output or lm.get_output_embeddings())
 
-    def forward(self, pack: Pack, request: Request) -> Outputs:
+    def forward(self, pack: Pack, request: ForwardRequest) -> Outputs:
         logprobs = reduced = None
         if self.flat:
             hidden, logits = flat_forward(self.lm, pack.tree, pack.nodes)
@@ -71,28 +76,29 @@ class Network(nn.Module):
             hidden = tree_forward(self.lm, pack.tree, pack.nodes)
             if request.logprobs:
                 logprobs, reduced = self.output(
-                    hidden, pack.state, pack.target, request.temperature, request.columns, request.reduce
+                    hidden, pack.state, pack.target, request.temperature, request.vocab_sample, request.reduce
                 )
         outputs = {"logprobs": logprobs, "reduced": reduced, **(self.head(hidden, pack, request) if self.head else {})}
         return {name: value for name, value in outputs.items() if value is not None}
 
     @torch.no_grad()
-    def over(self, dialogues: Sequence[Sequence[Row]], request: Request) -> Iterator[tuple[Pack, Outputs]]:
-        """Outputs for each dialogue's rows, in order, a pack at a time."""
+    def over(self, dialogues: Sequence[Sequence[Sample]], request: ForwardRequest) -> Iterator[tuple[Pack, Outputs]]:
+        """Outputs for each dialogue's samples, in order, a pack at a time."""
 
-        def run(turns: Sequence[Turn]) -> list[tuple[Pack, Outputs]]:
-            packed = pack(turns, self.lm.device)
+        def run(groups: Sequence[SampleGroup]) -> list[tuple[Pack, Outputs]]:
+            packed = pack(groups, self.lm.device)
             return [(packed, self(packed, request))]
 
-        for turns in partition([[[row] for row in rows] for rows in dialogues], pack_budget(self.lm)):
-            yield from in_halves(run, turns, "reply")
+        alone = [[[sample] for sample in samples] for samples in dialogues]
+        for groups in partition(alone, pack_budget(self.lm)):
+            yield from in_halves(run, groups, "reply")
 
     @torch.no_grad()
-    def logits_of(self, pack: Pack, columns: Columns | None = None) -> Callable[[slice | Tensor], Tensor]:
+    def logits_of(self, pack: Pack, vocab_sample: VocabSample | None = None) -> Callable[[slice | Tensor], Tensor]:
         """For a frozen reference: its logits at any few of the pack's states, never all at once."""
         if self.flat:
             logits = flat_forward(self.lm, pack.tree, pack.nodes)[1]
-            return lambda states: logits[states] if columns is None else logits[states][:, columns.ids]
+            return lambda states: logits[states] if vocab_sample is None else logits[states][:, vocab_sample.ids]
         hidden = tree_forward(self.lm, pack.tree, pack.nodes)
-        weight, bias = restrict(self.output.weight, self.output.bias, columns)
+        weight, bias = restrict(self.output.weight, self.output.bias, vocab_sample)
         return lambda states: F.linear(hidden[states], weight, bias).float()

@@ -19,7 +19,7 @@ Reduce = Callable[[Tensor, slice], Tensor]
 
 
 @dataclass(frozen=True)
-class Columns:
+class VocabSample:
     """A sample of the vocabulary that stands in for all of it."""
 
     ids: Tensor
@@ -49,7 +49,8 @@ class _LogNormaliser(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, keep: int) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
-        ctx.kept, parts = {}, []
+        ctx.kept = {}
+        parts = []
         for index, chunk in enumerate(chunks(hidden, len(weight))):
             mass, total, normaliser = _softmax(hidden[chunk], weight.to(hidden.dtype), bias)
             parts.append(normaliser)
@@ -66,7 +67,8 @@ class _LogNormaliser(torch.autograd.Function):
         to_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for index, chunk in enumerate(chunks(hidden, len(weight))):
             mass, total = ctx.kept.pop(index, None) or _softmax(hidden[chunk], weight, bias)[:2]
-            mass, scale = mass.to(hidden.dtype), (upstream[chunk] / total)[:, None]
+            mass = mass.to(hidden.dtype)
+            scale = (upstream[chunk] / total)[:, None]
             to_hidden[chunk] = (mass @ weight) * scale
             if to_weight is not None:
                 to_weight.addmm_(mass.T, (hidden[chunk] * scale).to(hidden.dtype))
@@ -81,10 +83,10 @@ def at_targets(hidden: Tensor, weight: Tensor, bias: Tensor | None, state: Tenso
     return values if bias is None else values + bias[target]
 
 
-def restrict(weight: Tensor, bias: Tensor | None, columns: Columns | None) -> tuple[Tensor, Tensor | None]:
-    if columns is None:
+def restrict(weight: Tensor, bias: Tensor | None, vocab_sample: VocabSample | None) -> tuple[Tensor, Tensor | None]:
+    if vocab_sample is None:
         return weight, bias
-    return weight.index_select(0, columns.ids), None if bias is None else bias[columns.ids]
+    return weight.index_select(0, vocab_sample.ids), None if bias is None else bias[vocab_sample.ids]
 
 
 def reduce_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, reduce: Reduce) -> Tensor:
@@ -114,25 +116,27 @@ class OutputLayer(nn.Module):
         state: Tensor,
         target: Tensor,
         temperature: float = 1.0,
-        columns: Columns | None = None,
+        vocab_sample: VocabSample | None = None,
         reduce: Reduce | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Log-probabilities [T], and what `reduce` makes of each state's logits."""
         weight = self.weight
         if self.rows is not None:
             weight = weight.index_copy(0, target.new_tensor(self._row_ids), self.rows.to(weight.dtype))
-        weight, bias = restrict(weight, self.bias, columns)
+        weight, bias = restrict(weight, self.bias, vocab_sample)
         if torch.is_autocast_enabled(hidden.device.type):
             hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
         if temperature != 1:
-            hidden, bias = hidden / temperature, None if bias is None else bias / temperature
-        if columns is not None:
-            target = torch.searchsorted(columns.ids, target)
-            bias = columns.log_weights if bias is None else bias + columns.log_weights
+            hidden = hidden / temperature
+            bias = None if bias is None else bias / temperature
+        if vocab_sample is not None:
+            target = torch.searchsorted(vocab_sample.ids, target)
+            bias = vocab_sample.log_weights if bias is None else bias + vocab_sample.log_weights
         if hidden.dtype != torch.float32:
             # Softmax ignores a shift, and GPT-2's logits sit near -100, where bf16 steps by 0.5.
             weight = weight - weight.detach().mean(0)
-        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+        weight = weight.to(hidden.dtype)
+        bias = None if bias is None else bias.to(hidden.dtype)
         keep = _KEPT_CHUNKS if torch.is_grad_enabled() else 0
         normaliser = _LogNormaliser.apply(hidden, weight, bias, keep)
         logprobs = at_targets(hidden, weight, bias, state, target) - normaliser[state]

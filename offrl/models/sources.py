@@ -29,7 +29,8 @@ def local_source(name: str, stack: ExitStack) -> str:
 
 def model_identity(name: str) -> Any:
     """A folder is known by its files, and a hub's model by its name."""
-    if not (folder := folder_of(name)):
+    folder = folder_of(name)
+    if not folder:
         return name
     digests = {}
     for file in (file for file in folder.sizes() if "/" not in file and file != "README.md"):

@@ -26,13 +26,16 @@ _UPLOAD_SECONDS = 30.0
 class _Display(logging.Handler):
     def __init__(self, bars: Bars, boards: Path | None) -> None:
         super().__init__()
-        self._bars, self._boards = bars, boards
+        self._bars = bars
+        self._boards = boards
         self._title = ""
         self._writer: Any = None
 
     def _begin(self, progress: Progress) -> None:
         self.close()
-        self._title, self._first, self._began = progress.title, progress.done / progress.total, time.monotonic()
+        self._title = progress.title
+        self._first = progress.done / progress.total
+        self._began = time.monotonic()
         self._printed = self._began
         self._bar = self._bars.add_task(progress.title, total=1, status="")
         if self._boards:
@@ -44,13 +47,15 @@ class _Display(logging.Handler):
         progress: Progress = record.__dict__["progress"]
         if progress.total and (progress.title != self._title or not progress.done):
             self._begin(progress)
-        for name, value in progress.metrics.items() if self._writer else ():
-            self._writer.add_scalar(name, value, progress.step)
+        if self._writer:
+            for name, value in progress.metrics.items():
+                self._writer.add_scalar(name, value, progress.step)
         if progress.total:
             self._show(progress)
 
     def _show(self, progress: Progress) -> None:
-        now, share = time.monotonic(), progress.done / progress.total
+        now = time.monotonic()
+        share = progress.done / progress.total
         status = f"{progress.done:,.0f}/{progress.total:,.0f} {progress.unit}"
         if share > self._first and now > self._began:
             pace = (share - self._first) / (now - self._began)
@@ -97,7 +102,8 @@ def _mirrored(boards: Folder) -> Iterator[Path]:
 
 @contextmanager
 def showing_progress(boards: Folder | None) -> Iterator[None]:
-    console, source = Console(stderr=True), logging.getLogger("offrl.progress")
+    console = Console(stderr=True)
+    source = logging.getLogger("offrl.progress")
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[status]}")
     with ExitStack() as stack:
         bars = stack.enter_context(

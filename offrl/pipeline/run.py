@@ -1,124 +1,141 @@
-"""Running a job: check everything, do what is not done, and report."""
+"""Running a job: check everything, take the lease, run what is not yet stored, and report."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import ExitStack
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from offrl.config.job import AnyJob, Job, Regeneration, Selection
 from offrl.config.loading import dump_job, load_job
-from offrl.corpus.reading import describe
-from offrl.distributed.startup import announce_accepted, is_submitted, require_training_extra
-from offrl.errors import Unavailable, storage_fault
-from offrl.models.sources import folder_of
-from offrl.pipeline.execution import Execution
-from offrl.pipeline.preparing import JobSource, Prepared, module_folders, prepared
-from offrl.pipeline.regeneration import Regenerator
+from offrl.config.section import suggestion
+from offrl.distributed.startup import announce_accepted, is_submitted
+from offrl.errors import MetricUnavailable, UserError, storage_fault
+from offrl.evaluation.metrics import NAMES
+from offrl.evaluation.schema import Results
+from offrl.pipeline import preflight
+from offrl.pipeline.recipes.generate import run_regeneration
+from offrl.pipeline.recipes.select import SelectPlan, select_recipe
+from offrl.pipeline.recipes.sweep import points_of, summarise_sweep
+from offrl.pipeline.recipes.train import TrainPlan, train_recipe
+from offrl.pipeline.scheduler import run_stages
 from offrl.pipeline.session import Session
-from offrl.pipeline.stages import Stages, identity_of
-from offrl.pipeline.sweeping import points_of, summarise_sweep
+from offrl.pipeline.stages.ingest import Data, ingest
 from offrl.storage.folder import Folder
 from offrl.storage.lease import lease
-from offrl.storage.stage import RUN, write_versioned
+from offrl.storage.run_file import RunFile
 
 log = logging.getLogger(__name__)
+JobSource = str | os.PathLike[str] | Mapping[str, Any]
+Plan = TrainPlan | SelectPlan
 
 
-def _store_dialogues(plan: Stages, folder: Folder) -> None:
-    stored = folder.sizes()
-    for split in [*plan.splits.values(), *plan.samples.values()]:
-        sizes = split.folder.sizes()
-        split.folder.copy_to(folder, [s.name for s in split.shards if stored.get(s.name) != sizes[s.name]])
+def run(source: JobSource, overrides: Sequence[str] = (), redo: Sequence[str] = ()) -> dict[str, Any]:
+    return run_job(load_job(source, overrides), module_folders(source), redo)
 
 
-def execute(ready: Prepared) -> None:
-    """The stages, without the report."""
-    plan, job = ready.plan, ready.plan.job
-    out, pending = Folder.at(job.out), [work for work in plan.works if not work.finished()]
-    log.info("Read %s", describe(ready.splitter.reader.counts))
-    for pair, count in ready.splitter.overlap.items():
-        log.warning("%s dialogue(s) are in both %s, which flatters every model", f"{count:,}", pair)
-    log.info("%d of %d stages are already done", len(plan.works) - len(pending), len(plan.works))
-    if not out.has(RUN):
-        write_versioned(out, RUN, {})
-    out.write("job.yaml", dump_job(job))
-    _store_dialogues(plan, out / "dialogues")
-    if pending:
-        with ready.session.runner(out) as runner:
-            while not ready.plan.finished():
-                try:
-                    Execution(ready.plan, ready.session.resources, runner).run()
-                    return
-                except Unavailable as error:
-                    ready.go_without(error.args[1], str(error))
+def run_job(job: AnyJob, folders: tuple[str, ...], redo: Sequence[str] = ()) -> dict[str, Any]:
+    """`folders` may hold the modules of reward functions. `redo` names models to train again."""
+    with ExitStack() as stack:
+        if is_submitted():
+            from offrl.distributed.cluster import joined
+
+            stack.enter_context(joined(job.compute.verbose))
+            preflight.check_cluster(job)
+        try:
+            if not isinstance(job, Regeneration):
+                return dict(_run_experiment(job, folders, redo))
+            if redo:
+                raise UserError("--redo names a model to train again, and this job trains none. Choose a new `out`.")
+            return run_regeneration(job)
+        except OSError as error:
+            raise storage_fault(error) from error
 
 
-def _train(job: Job | Selection, folders: tuple[str, ...]) -> dict[str, Any]:
-    points, out = points_of(job), Folder.at(job.out)
-    with prepared(job, folders) as ready:
-        ready.require_models()
+def _run_experiment(job: Job | Selection, folders: tuple[str, ...], redo: Sequence[str] = ()) -> Results:
+    out = Folder.at(job.out)
+    points = points_of(job)
+    with planned(job, folders) as (data, plan):
+        session = Session.of(job)
+        redone = stages_to_redo(plan, redo)
+        missing = preflight.check_models(job, data, plan) if redone or not plan.graph.finished() else {}
         with lease(out):
             announce_accepted()
-            execute(ready)
-            from offrl.evaluation.report import write_report
-            from offrl.pipeline.reporting import gather_results
+            _begin_run(job, data, redone)
+            plan = execute(job, data, folders, missing, session)
 
-            results, turns = gather_results(ready.plan, ready.splitter.reader.counts)
-            write_report(out, results, turns)
+            from offrl.pipeline.report import report
+
+            results, write = report(plan, data)
+            write(results)
             if points:
-                results["sweep"] = summarise_sweep(
-                    job, results["verdict"]["metric"], [(point, _train(point.job, folders)) for point in points]
-                )
-                write_report(out, results, turns)
+                found = [(point, _run_experiment(point.job, folders)) for point in points]
+                results["sweep"] = summarise_sweep(job, results["verdict"]["metric"], found)
+                write(results)
     for warning in results["warnings"]:
         log.warning("%s", warning)
     log.info("The report is %s/report.html, and the models are in %s/models", out, out)
     return results
 
 
-def _check_cluster(job: AnyJob) -> None:
-    """Before the chats are read, which may take long."""
-    from offrl.distributed.cluster import check_client, check_nodes
-
-    check_client()
-    device = Session.of(job).resources.device
-    named = {"model": job.model} | ({} if isinstance(job, Selection) else {"reward.encoder": job.reward.encoder})
-    files = {key: (folder, "config.json") for key, name in named.items() if (folder := folder_of(name))}
-    files |= {f"reuse.{n}": (Folder.at(other), RUN) for n, other in enumerate(getattr(job, "reuse", ()))}
-    check_nodes(Folder.at(job.out), files, device, job.compute)
+def make_plan(job: Job | Selection, data: Data, folders: tuple[str, ...], missing: dict[str, str]) -> Plan:
+    """`missing` says why each metric that cannot run cannot."""
+    return select_recipe(job, data) if isinstance(job, Selection) else train_recipe(job, data, folders, missing)
 
 
-def run(source: JobSource, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    return run_job(load_job(source, overrides), module_folders(source))
+@contextmanager
+def planned(job: Job | Selection, folders: tuple[str, ...]) -> Iterator[tuple[Data, Plan]]:
+    """Reads the chats and plans the stages. It needs neither Ray nor a model, and writes nothing to the run folder."""
+    preflight.check_folders(job)
+    with ingest(job) as data:
+        yield data, make_plan(job, data, folders, {})
 
 
-def run_job(job: AnyJob, folders: tuple[str, ...]) -> dict[str, Any]:
-    with ExitStack() as stack:
-        if is_submitted():
-            from offrl.distributed.cluster import joined
+def execute(
+    job: Job | Selection, data: Data, folders: tuple[str, ...], missing: dict[str, str], session: Session
+) -> Plan:
+    """Runs every stage that is not stored. Returns the plan that it ended with."""
+    plan = make_plan(job, data, folders, missing)
+    data.store()
+    done = sum(stage.finished() for stage in plan.graph.stages)
+    log.info("%d of %d stages are already done", done, len(plan.graph.stages))
+    if done == len(plan.graph.stages):
+        return plan
+    with session.runner(Folder.at(job.out)) as runner:
+        while True:
+            try:
+                run_stages(plan.graph.stages, session.resources, runner)
+                return plan
+            except MetricUnavailable as error:
+                log.warning("%s is missing: %s", NAMES[error.metric], error.reason)
+                missing = missing | {error.metric: error.reason}
+                plan = make_plan(job, data, folders, missing)
 
-            stack.enter_context(joined(job.compute.verbose))
-            _check_cluster(job)
-        try:
-            if not isinstance(job, Regeneration):
-                return _train(job, folders)
-            require_training_extra()
-            return Regenerator(job).run(Session.of(job))
-        except OSError as error:
-            raise storage_fault(error) from error
+
+def stages_to_redo(plan: Plan, labels: Sequence[str]) -> list[str]:
+    """The keys of those models' stages. One that is unfinished is left to resume."""
+    trained = plan.trained()
+    keys = []
+    for label in labels:
+        stages = [stage for name, stage in trained.items() if label in (name, name.split(".")[0])]  # every seed
+        if not stages:
+            raise UserError(f"--redo: the job has no model `{label}`. {suggestion(label, list(trained))}")
+        keys += [stage.key for stage in stages if stage.finished()]
+    return keys
 
 
-def describe_job(source: JobSource, overrides: Sequence[str] = ()) -> str:
-    """What a run would do. A job that asks for more than this machine has is taken to be meant for a cluster."""
-    job = load_job(source, overrides)
-    if isinstance(job, Regeneration):
-        return Regenerator(job).describe(Session.supposed(job))
-    points, folders = points_of(job), module_folders(source)
-    with prepared(job, folders, supposing=True) as ready:
-        lines, known = [ready.describe()], set(map(identity_of, ready.plan.works))
-    for point in points:
-        existing = tuple(home for home in point.job.reuse if Folder.at(home).has(RUN))
-        with prepared(point.job.model_copy(update={"reuse": existing}), folders, supposing=True) as ready:
-            lines += [f"\nwith {point.name}:", *(ready.stages(known) or ["nothing more"])]
-            known |= set(map(identity_of, ready.plan.works))
-    return "\n".join(lines)
+def _begin_run(job: Job | Selection, data: Data, redone: Sequence[str]) -> None:
+    out = Folder.at(job.out)
+    data.log_reading()
+    run_file = RunFile.read(out)
+    for key in redone:
+        run_file.redo(key)
+    run_file.write(out)
+    out.write("job.yaml", dump_job(job))
+
+
+def module_folders(source: JobSource) -> tuple[str, ...]:
+    if isinstance(source, Mapping):
+        return (str(Path.cwd()),)
+    return str(Path.cwd()), str(Path(source).resolve().parent)

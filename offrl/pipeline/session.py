@@ -6,59 +6,55 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from offrl.config.job import AnyJob
-from offrl.distributed.resources import Resources, Supply, local_supply, plan_resources
+from offrl.distributed.resources import ClusterResources, ResourcePlan, local_resources, plan_resources
 from offrl.distributed.runner import InProcess, Runner
 from offrl.distributed.startup import embedded, is_connected
-from offrl.errors import UserError
 from offrl.pipeline.display import showing_progress
 from offrl.storage.folder import Folder
 
 log = logging.getLogger(__name__)
 
 
-def check_apart(job: AnyJob) -> None:
-    out, path = Folder.at(job.out), job.data.path
-    if path and not path.startswith(("http://", "https://")) and f"{out}/".startswith(f"{Folder.at(path)}/"):
-        raise UserError(f"out: {out} lies inside data.path, where its files would be read as chats. Choose another.")
-
-
 @dataclass(frozen=True)
 class Session:
+    """The runner that a job will use, and the resources that it has there."""
+
     on_ray: bool
-    supply: Supply
-    resources: Resources
+    cluster: ClusterResources
+    resources: ResourcePlan
 
     @classmethod
     def of(cls, job: AnyJob) -> "Session":
         on_ray = job.compute.runner == "ray"
         if on_ray and is_connected():
-            from offrl.distributed.autoscaling import cluster_supply
+            from offrl.distributed.autoscaling import cluster_resources
 
-            supply = cluster_supply(job.compute)
+            cluster = cluster_resources(job.compute)
         else:
-            supply = local_supply(job.compute)
-        resources = plan_resources(job.compute, supply, job.task == "generate")
-        return cls(on_ray, supply, resources)
+            cluster = local_resources(job.compute)
+        resources = plan_resources(job.compute, cluster, job.task == "generate")
+        return cls(on_ray, cluster, resources)
 
     @classmethod
     def supposed(cls, job: AnyJob) -> "Session":
         wanted = job.compute.gpus or 0
-        if wanted <= local_supply(job.compute).gpus:
+        if wanted <= local_resources(job.compute).gpus:
             return cls.of(job)
         log.warning("compute.gpus asks for %d GPU(s), which this machine lacks. The plan supposes a cluster", wanted)
-        supply = Supply((8,) * wanted, wanted, supposed=True)
-        return cls(True, supply, plan_resources(job.compute, supply, job.task == "generate"))
+        cluster = ClusterResources((8,) * wanted, wanted, supposed=True)
+        return cls(True, cluster, plan_resources(job.compute, cluster, job.task == "generate"))
 
     @contextmanager
     def runner(self, out: Folder, boards: bool = True) -> Iterator[Runner]:
-        compute, device = self.resources.compute, self.resources.device
+        compute = self.resources.compute
+        device = self.resources.device
         if not (self.on_ray and is_connected()):  # a cluster's GPUs are on its other nodes
             device.check("This machine")
         with ExitStack() as stack:
             stack.enter_context(showing_progress(out / "tensorboard" if boards else None))
             runner: Runner = InProcess()
             if self.on_ray:
-                stack.enter_context(embedded(sum(self.supply.cores), self.supply.gpus, compute.verbose))
+                stack.enter_context(embedded(sum(self.cluster.cores), self.cluster.gpus, compute.verbose))
                 from offrl.distributed.on_ray import OnRay
                 from offrl.distributed.relay import relay
 

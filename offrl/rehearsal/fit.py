@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 from offrl.config.job import Job, Regeneration
 from offrl.config.loading import varied
-from offrl.distributed.resources import Resources, Supply, plan_resources
+from offrl.distributed.resources import ClusterResources, ResourcePlan, plan_resources
 from offrl.errors import UserError
 from offrl.rehearsal.memory_plan import GB, MemoryPlan, MemoryPlanner, ModelShape
 
@@ -16,10 +16,12 @@ _CORES_FOR_EACH_GPU = 8
 _MOST_CHANGES = 8
 
 
-def supposed_resources(job: Any) -> Resources:
+def supposed_resources(job: Any) -> ResourcePlan:
     """The plan on a cluster that has the GPUs which the job asks for."""
     gpus = job.compute.gpus
-    return plan_resources(job.compute, Supply((_CORES_FOR_EACH_GPU,) * gpus, gpus, True), job.task == "generate")
+    return plan_resources(
+        job.compute, ClusterResources((_CORES_FOR_EACH_GPU,) * gpus, gpus, True), job.task == "generate"
+    )
 
 
 def _remedies(job: Job | Regeneration) -> Iterator[dict[str, Any]]:
@@ -76,7 +78,8 @@ class Fit:
             except UserError:  # such as a layout that needs more GPUs
                 continue
             if excess < least:
-                best, least = changes, excess
+                best = changes
+                least = excess
         return best
 
     def _advice(self, job: Job | Regeneration) -> str:

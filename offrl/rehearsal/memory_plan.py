@@ -10,10 +10,10 @@ from transformers.pytorch_utils import Conv1D
 
 from offrl.config import methods as config
 from offrl.config.job import BASE, Job, Regeneration
-from offrl.distributed.resources import Resources, Role
-from offrl.generation.decoding import Decoding
+from offrl.distributed.resources import ResourcePlan, Role
+from offrl.generation.interface import SamplingParams
 from offrl.models import memory
-from offrl.pipeline.settings import decoding_of, rollout_decoding
+from offrl.pipeline.settings import rollout_sampling, sampling_of
 
 GB = 10**9
 _CUDA_CONTEXT = 1 * GB
@@ -76,18 +76,12 @@ class MemoryPlan:
         return max(self.gpus, key=lambda use: use.total)
 
 
-def _has_reference(settings: config.Training) -> bool:
-    if isinstance(settings, config.Quark):
-        return bool(settings.kl or settings.entropy)
-    return isinstance(settings, config.Dpo | config.OnPolicy | config.Ilql)
-
-
 @dataclass(frozen=True)
 class MemoryPlanner:
     """Applies the sums to one job on one kind of node."""
 
     job: Job | Regeneration
-    resources: Resources
+    resources: ResourcePlan
     model: ModelShape
     encoder_weights: int
     longest_row: int
@@ -100,7 +94,9 @@ class MemoryPlanner:
 
     def learner_state(self, settings: config.Training, workers: int) -> int:
         """Weights, gradients and optimiser state."""
-        zero, itemsize, model = self.resources.zero, self._itemsize, self.model
+        zero = self.resources.zero
+        itemsize = self._itemsize
+        model = self.model
         offload = self.job.compute.offload
         heads = model.heads(settings)
         trained = model.trained(settings) + heads
@@ -113,8 +109,10 @@ class MemoryPlanner:
         return weights + gradients + (0 if offload else optimiser)
 
     def _learner(self, settings: config.Training, workers: int) -> int:
-        compute, itemsize, model = self.job.compute, self._itemsize, self.model
-        reference = model.weights * itemsize if _has_reference(settings) and not settings.lora else 0
+        compute = self.job.compute
+        itemsize = self._itemsize
+        model = self.model
+        reference = model.weights * itemsize if settings.needs_ref_model and not settings.lora else 0
         targets = 4 * model.heads(settings) if isinstance(settings, config.Ilql) else 0
         # Unless it is set, a pack is as large as free memory allows, so only the smallest must fit.
         tokens = compute.pack_tokens or max(_SMALLEST_PACK, self.longest_row)
@@ -128,9 +126,9 @@ class MemoryPlanner:
         weights = (self.model.weights + self.model.output_layer) * self._itemsize
         return _CUDA_CONTEXT + weights + memory.OUTPUT_LAYER_BYTES + memory.SMALLEST_CACHE_BYTES
 
-    def _generator(self, role: Role, decoding: Decoding) -> tuple[str, int]:
-        engine = self.resources.engine_of(role, [decoding])
-        if engine.name == "tree":
+    def _generator(self, role: Role, sampling: SamplingParams) -> tuple[str, int]:
+        engine = self.resources.engine_of(role, [sampling])
+        if not engine.kind.reserves_memory:
             return "tree decoder", self._tree_decoder()
         weights = self.model.weights * self._itemsize // engine.devices
         needed = weights + memory.VLLM_WORKING_BYTES + memory.SMALLEST_CACHE_BYTES
@@ -148,21 +146,21 @@ class MemoryPlanner:
 
     def _of_regeneration(self) -> list[GpuUse]:
         generators = self.resources.overlapped[0]
-        name, size = self._generator(generators, decoding_of(self.job.candidates, 0))
+        name, size = self._generator(generators, sampling_of(self.job.candidates, 0))
         return self._together("generate", {name: size, "scorer": self._scorer()}, generators.gpus < 1)
 
     def _of_training(self, job: Job) -> list[GpuUse]:
         resources = self.resources
         uses = []
         for label, settings in _trained(job).items():
-            if decoding := rollout_decoding(job, settings, 0):
-                name, size = self._generator(resources.generator, decoding)
+            if sampling := rollout_sampling(job, settings, 0):
+                name, size = self._generator(resources.generator, sampling)
                 learner = self._learner(settings, resources.loop_learner.workers)
                 roles = {"learner": learner, name: size, "scorer": self._scorer()}
                 uses += self._together(f"train {label}", roles, job.compute.layout == "shared")
             else:
                 uses.append(GpuUse(f"train {label}", {"learner": self._learner(settings, resources.learner.workers)}))
-        uses.append(GpuUse("generate", dict([self._generator(resources.generating, Decoding())])))
+        uses.append(GpuUse("generate", dict([self._generator(resources.generating, SamplingParams())])))
         uses.append(GpuUse("beams, ranking and indexing", {"tree decoder": self._tree_decoder()}))
         uses.append(GpuUse("score", {"scorer": self._scorer()}))
         return uses

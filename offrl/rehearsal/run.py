@@ -14,11 +14,11 @@ from offrl.config.parts import Reward
 from offrl.distributed.environment import environment
 from offrl.distributed.startup import require_training_extra
 from offrl.errors import UserError
-from offrl.models.card import Card
 from offrl.models.language_model import pretrained
-from offrl.pipeline.preparing import JobSource, check_folders, module_folders
-from offrl.pipeline.run import run_job
-from offrl.pipeline.sweeping import points_of
+from offrl.models.metadata import ModelMetadata
+from offrl.pipeline.preflight import check_folders
+from offrl.pipeline.recipes.sweep import points_of
+from offrl.pipeline.run import JobSource, module_folders, run_job
 from offrl.rehearsal.fit import Fit, supposed_resources
 from offrl.rehearsal.memory_plan import GB, ModelShape, encoder_weights
 from offrl.rehearsal.scaling import ScaledJob
@@ -27,7 +27,7 @@ from offrl.rewards.encoders import Encoder
 from offrl.storage.folder import Folder
 
 log = logging.getLogger(__name__)
-_ABOUT_THE_SAMPLE = ("offrl.pipeline", "offrl.online")
+_ABOUT_THE_SAMPLE = ("offrl.pipeline", "offrl.rl")
 """Their warnings judge the results, which for a random model on a few chats mean nothing."""
 
 
@@ -61,7 +61,7 @@ def _with_gpu_count(job: AnyJob) -> AnyJob:
 
 
 def _reward(job: Job | Regeneration) -> Reward:
-    return job.reward if isinstance(job, Job) else job.reward.over(Card.read(Folder.at(job.model)).reward)
+    return job.reward if isinstance(job, Job) else job.reward.over(ModelMetadata.read(Folder.at(job.model)).reward)
 
 
 def fit_of(job: Job | Regeneration, gpu_memory: float, gpus_per_node: int, scratch: Path) -> Fit:
@@ -69,7 +69,7 @@ def fit_of(job: Job | Regeneration, gpu_memory: float, gpus_per_node: int, scrat
     encoder = Encoder.named(reward.encoder, reward.layer, reward.baseline)
     model_config = pretrained(AutoConfig, without_weights(job.model, "model", scratch))
     encoder_config = pretrained(AutoConfig, without_weights(encoder.name, "reward.encoder", scratch))
-    lengths = job.context if isinstance(job, Job) else Card.read(Folder.at(job.model)).markup
+    lengths = job.context if isinstance(job, Job) else ModelMetadata.read(Folder.at(job.model)).prompt_format
     return Fit(
         ModelShape(model_config),
         encoder_weights(encoder_config, encoder.layer),

@@ -16,10 +16,11 @@ from offrl.corpus.dataset import StoredCandidates
 from offrl.corpus.dialogue import Dialogue
 from offrl.corpus.formats.names import Reader
 from offrl.corpus.public import read_named, schema_of
-from offrl.distributed.resources import Resources, vllm_runs_on_cpu
+from offrl.distributed.resources import ResourcePlan, vllm_runs_on_cpu
 from offrl.errors import UserError
-from offrl.models.card import Card
+from offrl.generation.interface import VLLM
 from offrl.models.hardware import CPU
+from offrl.models.metadata import ModelMetadata
 from offrl.rehearsal.tiny_models import LAYERS, without_weights, write_tiny
 from offrl.rewards.bertscore import BertScore
 from offrl.rewards.encoders import Encoder
@@ -37,7 +38,7 @@ Settings = dict[str, Any]
 class ScaledJob:
     """A job's settings on their way to being small, and what the user is to be told."""
 
-    def __init__(self, job: AnyJob, reward: Reward | None, resources: Resources, scratch: Path) -> None:
+    def __init__(self, job: AnyJob, reward: Reward | None, resources: ResourcePlan, scratch: Path) -> None:
         self._real = job
         self._scratch = scratch
         self._settings: Settings = job.model_dump(mode="json") | {"out": str(scratch / "run")}
@@ -98,9 +99,11 @@ class ScaledJob:
             if section.get(name) and not section.get("trained"):
                 section[name] = self._tiny(section[name], key, other_loader)
         if isinstance(self._real, Regeneration):
-            card = Card.read(Path(settings["model"]))
-            markup = replace(card.markup, max_new_tokens=min(_MOST_TOKENS, card.markup.max_new_tokens))
-            replace(card, markup=markup, guide=None).write(Path(settings["model"]))
+            metadata = ModelMetadata.read(Path(settings["model"]))
+            prompt_format = replace(
+                metadata.prompt_format, max_new_tokens=min(_MOST_TOKENS, metadata.prompt_format.max_new_tokens)
+            )
+            replace(metadata, prompt_format=prompt_format, guide=None).write(Path(settings["model"]))
 
     def _shrink_encoder(self, reward: Reward, dialogues: list[Dialogue]) -> None:
         """A random encoder's scores have their own range, so the threshold moves to the middle of it."""
@@ -136,7 +139,7 @@ class ScaledJob:
         self.scaled_down.append(f"training, to one epoch or {_MOST_ROUNDS} rounds, with filters that any reply passes")
         self.scaled_down.append(f"replies, to {_MOST_REPLIES} of {_MOST_TOKENS} tokens for each turn")
 
-    def _fit_compute(self, resources: Resources) -> None:
+    def _fit_compute(self, resources: ResourcePlan) -> None:
         compute = self._settings["compute"]
         real = self._real.compute
         _cap(compute, workers=2, actors=2, scorers=2)
@@ -156,7 +159,7 @@ class ScaledJob:
         if real.tensor_parallel > 1:
             compute["tensor_parallel"] = 1
             self.not_tried.append("compute.tensor_parallel")
-        if resources.engine == "vllm" and not vllm_runs_on_cpu():
+        if resources.engine == VLLM and not vllm_runs_on_cpu():
             compute["engine"] = "tree"
             self.not_tried.append("vLLM, which has no build for the CPU here; the tree decoder stood in for it")
 

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from offrl.errors import UserError
-from offrl.models.card import CARD
 from offrl.models.language_model import pretrained
+from offrl.models.metadata import METADATA
 from offrl.models.sources import folder_of, require_model
 from offrl.storage.folder import Folder
 
@@ -62,6 +62,6 @@ def write_tiny(source: str, loader: Any, target: Path) -> str:
         raise UserError(f"Cannot build a tiny {config.model_type} model: {str(error).splitlines()[0]}") from error
     model.save_pretrained(target)
     pretrained(AutoTokenizer, source).save_pretrained(target)
-    if Path(source, CARD).is_file():
-        shutil.copy(Path(source, CARD), target)
+    if Path(source, METADATA).is_file():
+        shutil.copy(Path(source, METADATA), target)
     return str(target)

@@ -28,6 +28,8 @@ _CACHED_TEXTS = 30_000
 
 @dataclass(frozen=True)
 class Embedded:
+    """A text's token embeddings."""
+
     vectors: Tensor
     """[tokens, D], of unit length."""
     counted: Tensor
@@ -43,6 +45,8 @@ def greedy_f1(cosines: Tensor, counted: tuple[Tensor, Tensor]) -> Tensor:
 
 
 class BertScore:
+    """BERTScore (Zhang et al. 2020), which embeds each distinct text once."""
+
     def __init__(self, encoder: Encoder, hardware: Hardware, cache_bytes: int | None = None) -> None:
         config = pretrained(AutoConfig, encoder.name)
         if encoder.layer > config.num_hidden_layers:
@@ -54,7 +58,8 @@ class BertScore:
         pack_weights(self._model)
         self._tokenizer = pretrained(AutoTokenizer, encoder.name, split_special_tokens=True)
         self._limit = min(_MAX_TOKENS, encoder_positions(self._model))
-        self._baseline, self._device = encoder.baseline, hardware.device
+        self._baseline = encoder.baseline
+        self._device = hardware.device
         self._budget = pack_budget(self._model) if hardware.is_gpu else _CPU_BATCH_TOKENS
         self._cache: OrderedDict[str, Embedded] = OrderedDict()
         self._room = cache_bytes or hardware.spare_bytes(_CPU_CACHE_BYTES)
@@ -66,7 +71,8 @@ class BertScore:
         return found["input_ids"], found["special_tokens_mask"]
 
     def _embed(self, wanted: Iterable[str]) -> None:
-        if not (texts := [text for text in wanted if text not in self._cache]):
+        texts = [text for text in wanted if text not in self._cache]
+        if not texts:
             return
         ids, added = self.tokenise(texts)
 
@@ -118,7 +124,8 @@ class BertScore:
         """[candidates, golds], for stripped texts. One product serves a whole block of pairs."""
         texts = dict.fromkeys([*golds, *candidates])
         self._embed(texts)
-        raw, across = torch.zeros(len(candidates), len(golds)), self._blocks(golds)
+        raw = torch.zeros(len(candidates), len(golds))
+        across = self._blocks(golds)
         for rows, left, in_left, counted_left in self._blocks(candidates):
             for columns, right, in_right, counted_right in across:
                 cosines = torch.einsum("cid,gjd->cgij", left, right)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from offrl.errors import UserError
 from offrl.models.sources import local_source, model_identity
-from offrl.rewards.judges import Judge, Judging, Replies, with_gold
+from offrl.rewards.reply_metric import MetricFunction, Replies, ReplyMetric, with_gold
+from offrl.versions import versioned
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
@@ -15,14 +16,16 @@ _MAX_TOKENS = 512
 
 
 @dataclass(frozen=True)
-class Bleurt(Judge):
+class Bleurt(ReplyMetric):
+    """BLEURT (Sellam et al. 2020), a learned measure of likeness to the agent's reply."""
+
     source: str
     name: str = "bleurt"
 
     def version(self) -> Any:
-        return model_identity(self.source)
+        return versioned(self.name, model_identity(self.source))
 
-    def open(self, hardware: "Hardware", stack: ExitStack) -> Judging:
+    def open(self, hardware: "Hardware", stack: ExitStack) -> MetricFunction:
         import torch
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -35,7 +38,8 @@ class Bleurt(Judge):
         )
         if loading["missing_keys"] or model.config.num_labels != 1:
             raise UserError(f"{self.source} is not a BLEURT checkpoint: it has no trained head with one output.")
-        tokenizer, model = pretrained(AutoTokenizer, source, split_special_tokens=True), model.to(hardware.device)
+        tokenizer = pretrained(AutoTokenizer, source, split_special_tokens=True)
+        model = model.to(hardware.device)
         limit = min(_MAX_TOKENS, positions_of(model.config))
         options = {"truncation": True, "max_length": limit, "return_token_type_ids": True}
 
@@ -44,7 +48,7 @@ class Bleurt(Judge):
             batch = tokenizer.pad(list(rows), return_tensors="pt").to(hardware.device)
             return list(model(**batch).logits[:, 0].tolist())
 
-        def judge(replies: Replies) -> list[float]:
+        def metric(replies: Replies) -> list[float]:
             pairs = with_gold(replies)
             distinct = list(dict.fromkeys(pairs))
             rows = [tokenizer([gold], [text], **options) for text, gold in distinct]
@@ -53,4 +57,4 @@ class Bleurt(Judge):
             known = dict(zip(distinct, found, strict=True))
             return [known[pair] for pair in pairs]
 
-        return judge
+        return metric

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
 
 _SMALL = "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
@@ -94,7 +93,3 @@ def stands_for(reply: str, gold: str) -> bool:
     """It agrees with the gold reply, and states no number, date or name of its own."""
     added = _numbers(reply) - _numbers(gold) or _dates(reply) - _dates(gold) or _names(reply, gold)
     return not added and _denies(reply) == _denies(gold)
-
-
-def consistent(context: Any, candidate: str, gold: str) -> float:
-    return float(contradiction(candidate, gold) is None)

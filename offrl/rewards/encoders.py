@@ -13,6 +13,8 @@ _COMMON_LAYERS = {"roberta-large": 17, "roberta-base": 10, "distilroberta-base":
 
 @dataclass(frozen=True)
 class Encoder:
+    """The model, layer and baseline that define a BERTScore."""
+
     name: str
     layer: int
     baseline: float
@@ -40,7 +42,8 @@ def _tuned_layer(name: str, short: str) -> int:
 def _baseline(name: str, short: str, layer: int) -> float:
     tables = Path(str(distribution("bert-score").locate_file("bert_score/rescale_baseline/en")))
     for table in (tables / f"{name.lstrip('/')}.tsv", tables / f"{short}.tsv"):
-        for row in csv.DictReader(table.read_text().splitlines()) if table.is_file() else ():
-            if int(row["LAYER"]) == layer:
-                return float(row["F"])
+        if table.is_file():
+            for row in csv.DictReader(table.read_text().splitlines()):
+                if int(row["LAYER"]) == layer:
+                    return float(row["F"])
     raise UserError(f"BERTScore has no baseline for layer {layer} of {name}. Give its `baseline`; 0 leaves scores raw.")

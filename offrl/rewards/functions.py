@@ -13,11 +13,13 @@ from typing import Any
 
 from offrl.corpus.dialogue import GOLD, Candidate, Dialogue
 from offrl.errors import UserError
-from offrl.rewards.judges import Judge, Judging
+from offrl.rewards.reply_metric import MetricFunction, ReplyMetric
 
 
 @dataclass(frozen=True)
-class RewardFunction(Judge):
+class RewardFunction(ReplyMetric):
+    """A user's function of the chat, the reply and the agent's reply."""
+
     name: str
     folders: tuple[str, ...] = ()
     """Where to look for the module, before the usual places."""
@@ -41,7 +43,7 @@ class RewardFunction(Judge):
         source = sys.modules[self.name.split(":")[0]].__file__
         return hashlib.sha256(Path(source).read_bytes()).hexdigest() if source else ""
 
-    def open(self, hardware: Any, stack: ExitStack) -> Judging:
+    def open(self, hardware: Any, stack: ExitStack) -> MetricFunction:
         function = self.load()
         return lambda replies: [_value(self.name, function, *reply) for reply in replies]
 

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from offrl.corpus.dialogue import LOGGED, Candidate
 
 CONSISTENT = "offrl.rewards.contradiction:consistent"
-"""The function behind `strict_click`."""
+"""The stored name of the measure behind `strict_click`. It is only a key, and stays if the code moves."""
 LEARNED = "learned"
 _FROM_BERTSCORE = {"bertclick", "bertscore", "strict_click"}
 
 
 @dataclass(frozen=True)
 class RewardRule:
+    """Turns a candidate's stored scores into its reward."""
+
     terms: dict[str, float]
     """The weights of built-in rewards and users' functions."""
     threshold: float
@@ -20,7 +22,8 @@ class RewardRule:
         if LOGGED in candidate.measures:
             return candidate.measures[LOGGED]
         known = dict(candidate.measures)
-        if (score := candidate.bertscore) is not None:
+        score = candidate.bertscore
+        if score is not None:
             known |= {"bertscore": score, "bertclick": float(score > self.threshold) if click else score}
             known["strict_click"] = known["bertclick"] if known.get(CONSISTENT) else min(0, known["bertclick"])
         return sum(weight * known[term] for term, weight in self.terms.items())
@@ -34,7 +37,8 @@ class RewardRule:
 
     @property
     def functions(self) -> list[str]:
-        return [term for term in self.terms if ":" in term] + [CONSISTENT] * ("strict_click" in self.terms)
+        """Those of the user."""
+        return [term for term in self.terms if ":" in term]
 
     @property
     def needs_encoder(self) -> bool:

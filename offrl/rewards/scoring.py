@@ -1,4 +1,4 @@
-"""BERTScore for candidates, in the hardware's precision, with close calls settled in fp32."""
+"""BERTScore for candidates, in the hardware's precision, with close calls scored again in fp32."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -30,8 +30,12 @@ def _rescored(
 
 
 class Scorer:
+    """Gives candidates their BERTScore against the agent's reply."""
+
     def __init__(self, encoder: Encoder, hardware: Hardware) -> None:
-        self._encoder, self._hardware, self.rough = encoder, hardware, hardware.dtype != torch.float32
+        self._encoder = encoder
+        self._hardware = hardware
+        self.rough = hardware.dtype != torch.float32
 
     @cached_property
     def fast(self) -> BertScore:
@@ -48,14 +52,18 @@ class Scorer:
     def score(self, examples: Sequence[Example]) -> list[Example]:
         return _rescored(examples, lambda _: True, lambda: self.fast, self.rough)
 
-    def settle(self, examples: Sequence[Example], threshold: float) -> list[Example]:
+    def rescore(self, examples: Sequence[Example], threshold: float) -> list[Example]:
         def in_doubt(candidate: Candidate) -> bool:
             return candidate.approximate and abs((candidate.bertscore or 0) - threshold) < _MARGIN
 
         return _rescored(examples, in_doubt, lambda: self._exact, False)
 
+    def score_clicks(self, examples: Sequence[Example], threshold: float) -> list[Example]:
+        """Scores that are on the right side of `threshold`, whatever the precision."""
+        return self.rescore(self.score(examples), threshold)
+
     def pairs(self, pairs: Sequence[tuple[str, str]], threshold: float) -> list[float]:
-        """Settled scores for (candidate, gold) texts."""
+        """As `score_clicks`, for (candidate, gold) texts."""
         scores = self.fast(pairs)
         if doubtful := [index for index, score in enumerate(scores) if self.rough and abs(score - threshold) < _MARGIN]:
             for index, score in zip(doubtful, self._exact([pairs[index] for index in doubtful]), strict=True):

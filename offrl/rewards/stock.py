@@ -31,14 +31,15 @@ def sampled_replies(shards: Sequence[Shard]) -> list[tuple[int, str]]:
     return list(islice(((n, text) for n, example in enumerate(chosen) for text in _golds(example) if text), _SAMPLED))
 
 
-class Stock:
+class StockReplies:
     """The replies that serve more than one dialogue, as a click that adds no fact, by the turns that they serve."""
 
     def __init__(self, metric: BertScore, replies: Iterable[tuple[int, str]], threshold: float) -> None:
         said: dict[str, list[int]] = {}
         for dialogue, text in replies:
             said.setdefault(text, []).append(dialogue)
-        texts, served = list(said), {}
+        texts = list(said)
+        served = {}
         for text, scores in zip(texts, metric.table(texts, texts), strict=True):
             golds = (texts[index] for index in (scores > threshold).nonzero()[:, 0].tolist())
             served[text] = [dialogue for gold in golds if stands_for(text, gold) for dialogue in said[gold]]
@@ -48,7 +49,8 @@ class Stock:
                 "candidates.search: no reply in the logs would be a click in another dialogue. "
                 "Raise candidates.share, or use `beam`."
             )
-        self._metric, self._threshold = metric, threshold
+        self._metric = metric
+        self._threshold = threshold
 
     def _best(self, gold: str, scores: Tensor, count: int) -> list[int]:
         """The replies that serve it, and then the nearest misses. DPO and DT need at least one of those."""

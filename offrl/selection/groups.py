@@ -8,7 +8,10 @@ from offrl.corpus.dialogue import GOLD, LOGGED, Candidate, Dialogue, Example
 from offrl.errors import UserError
 from offrl.storage.stage import stable_seed
 
-CHANCE, READ, WHOLE, CUT = "chance", "tokens_read", "whole_length", "response_cut"
+CHANCE = "chance"
+READ = "tokens_read"
+WHOLE = "whole_length"
+CUT = "response_cut"
 """What a selector notes of each candidate, beside its score."""
 _POOL = 200_000
 _TRIES = 50
@@ -30,11 +33,15 @@ class Distractors:
 
     def __init__(self, split: Iterable[Example], count: int, seed: int) -> None:
         replies = ((e.dialogue.group, e.dialogue.messages[t].content) for e in split for t in e.dialogue.agent_turns)
-        self._pool, self._count, self._seed = list(islice(replies, _POOL)), count, seed
+        self._pool = list(islice(replies, _POOL))
+        self._count = count
+        self._seed = seed
 
     def _filled(self, dialogue: Dialogue, group: list[Candidate]) -> list[Candidate]:
-        turn, found = group[0].turn, list(group)
-        draw, seen = random.Random(stable_seed(self._seed, dialogue.key, turn)), {_plain(c.text) for c in group}
+        turn = group[0].turn
+        found = list(group)
+        draw = random.Random(stable_seed(self._seed, dialogue.key, turn))
+        seen = {_plain(c.text) for c in group}
         for most in (_TRIES * self._count, len(self._pool)):
             for owner, text in draw.sample(self._pool, min(most, len(self._pool))):
                 if len(found) > self._count:
@@ -52,7 +59,8 @@ class Distractors:
     def _grouped(self, dialogue: Dialogue) -> Example:
         groups = Example(dialogue, tuple(dialogue.logged)).by_turn()
         for turn in dialogue.agent_turns:
-            gold, group = dialogue.messages[turn].content, groups.get(turn, [])
+            gold = dialogue.messages[turn].content
+            group = groups.get(turn, [])
             if all(candidate.text != gold for candidate in group):
                 group.insert(0, Candidate(turn, GOLD, gold, measures={LOGGED: 1.0}))
             groups[turn] = self._filled(dialogue, group)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from offrl.corpus.dialogue import RANK_SCORE, Example, Message
-from offrl.models.card import SelectorCard
 from offrl.models.cross_encoder import CrossEncoder
 from offrl.models.hardware import Hardware, pack_weights
 from offrl.models.memory import in_batches, pack_budget
+from offrl.models.metadata import SelectorMetadata
 from offrl.selection.groups import CHANCE, CUT, READ, WHOLE
 from offrl.tokens.pairs import Pair, Window
 from offrl.tokens.truncation import Strategy
@@ -20,9 +20,11 @@ _REMEMBERED = 30_000
 
 
 class Selector:
+    """A trained cross-encoder, which scores replies."""
+
     def __init__(self, path: Path, hardware: Hardware) -> None:
-        self.card = SelectorCard.read(path)
-        self._model = CrossEncoder(path, self.card.strategy.length).to(hardware.device).eval()
+        self.metadata = SelectorMetadata.read(path)
+        self._model = CrossEncoder(path, self.metadata.strategy.length).to(hardware.device).eval()
         pack_weights(self._model.encoder.to(hardware.dtype))
         self._budget = pack_budget(self._model.encoder)
         self._vectors: dict[Window, Tensor] = {}
@@ -41,16 +43,18 @@ class Selector:
         self._vectors.update(zip(new, found, strict=True))
         vectors = torch.stack([self._vectors[window] for window in windows])
         logits: Tensor = self._model.head(vectors, [len(pair.windows) for pair in pairs], strategy)
-        return logits - self.card.offset
+        return logits - self.metadata.offset
 
     def chances(self, asks: Sequence[tuple[Sequence[Message], int, str]]) -> list[float]:
         """For each chat, turn and reply: the chance of a click, which is also the learned reward."""
-        strategy, render = self.card.strategy, self._model.renderer.pairs
+        strategy = self.metadata.strategy
+        render = self._model.renderer.pairs
         pairs = [pair for messages, turn, text in asks for pair in render(strategy, messages, turn, [text.strip()])]
         return self._logits(pairs, strategy).sigmoid().tolist()
 
     def rank(self, examples: Sequence[Example], strategy: Strategy | None = None) -> list[Example]:
-        strategy, render = strategy or self.card.strategy, self._model.renderer.pairs
+        strategy = strategy or self.metadata.strategy
+        render = self._model.renderer.pairs
         groups = [(e.dialogue, turn, found) for e in examples for turn, found in e.by_turn().items()]
         pairs = [p for d, t, found in groups for p in render(strategy, d.messages, t, [c.text.strip() for c in found])]
         logits = self._logits(pairs, strategy)

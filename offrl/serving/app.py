@@ -23,26 +23,30 @@ from offrl.serving.feedback_log import FeedbackLog
 from offrl.serving.gate import Gate
 from offrl.serving.metrics import Metrics
 from offrl.serving.pilot import WITHHELD, group_of
-from offrl.suggestion.suggester import MAX_SUGGESTIONS, MAX_TYPED, Ask
+from offrl.suggestion.suggester import MAX_SUGGESTIONS, MAX_TYPED, SuggestRequest
 
 _Name = Annotated[str, Field(min_length=1, max_length=200)]
 _Amount = Annotated[float, Field(ge=0)]
 _PAGE_POLICY = "default-src 'none'; connect-src 'self'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 
 
-class _Turn(BaseModel):
+class _ChatRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
     messages: list[dict[str, Any]] = Field(description="The chat so far, each with `role` and `content`.")
     model: _Name | None = Field(None, description="One of the names in /health; the first by default.")
 
 
-class Question(_Turn):
+class Question(_ChatRequest):
+    """A request for suggestions."""
+
     k: int = Field(3, ge=1, le=MAX_SUGGESTIONS)
     typed: str = Field("", max_length=MAX_TYPED, description="What the agent has typed so far.")
     conversation: _Name | None = None
 
 
 class Suggestion(BaseModel):
+    """One suggested reply."""
+
     text: str
     confidence: float | None = Field(description="The chance of a click.")
     blanks: int = Field(description="Facts left for the agent to fill in.")
@@ -50,11 +54,15 @@ class Suggestion(BaseModel):
 
 
 class Answer(BaseModel):
+    """The suggestions for a chat, best first."""
+
     suggestions: list[Suggestion]
     withheld: bool | None = Field(default=None, description="In a pilot: whether this conversation gets none.")
 
 
-class Outcome(_Turn):
+class Outcome(_ChatRequest):
+    """What an agent was shown, and what they did."""
+
     conversation: _Name
     shown: list[str] = Field([], max_length=MAX_SUGGESTIONS)
     used: int | None = Field(None, ge=0, description="The index in `shown` that the agent picked.")
@@ -68,13 +76,14 @@ def _refusal(status: int, message: str, **headers: str) -> JSONResponse:
     return JSONResponse({"detail": message.encode(errors="replace").decode()}, status, headers)
 
 
-def _parsed(turn: _Turn) -> Sequence[Message]:
+def _parsed(turn: _ChatRequest) -> Sequence[Message]:
     return [Message(m.role, m.content) for m in parse_messages(turn.messages, "messages", Reader(Reading()))]
 
 
 def create_app(batcher: Batcher, log: FeedbackLog | None, pilot: float, token: str | None) -> FastAPI:
     # The documentation pages would load scripts from the internet.
-    app, metrics = FastAPI(title="offrl", version="1", docs_url=None, redoc_url=None), Metrics(batcher)
+    app = FastAPI(title="offrl", version="1", docs_url=None, redoc_url=None)
+    metrics = Metrics(batcher)
     app.add_middleware(Gate, token=token, count=metrics.count)
     app.exception_handler(UserError)(lambda _, error: _refusal(422, str(error)))
     app.exception_handler(Overloaded)(lambda *_: _refusal(429, "The server is full.", **{"Retry-After": "1"}))
@@ -86,14 +95,15 @@ def create_app(batcher: Batcher, log: FeedbackLog | None, pilot: float, token: s
             return _refusal(422, "body: send JSON, with the header `Content-Type: application/json`.")
         return _refusal(422, f"{'.'.join(map(str, fault['loc'][1:]))[:80] or 'body'}: {fault['msg']}.")
 
-    def model_of(turn: _Turn) -> str:
+    def model_of(turn: _ChatRequest) -> str:
         if turn.model is not None and turn.model not in batcher.models:
             raise UserError(f"model: choose from {', '.join(batcher.models)}.")
         return turn.model or next(iter(batcher.models))
 
     @app.post("/suggest", response_model_exclude_unset=True)
     async def suggest(asking: Question) -> Answer:
-        began, ask = time.monotonic(), Ask(_parsed(asking), asking.k, asking.typed, asking.conversation)
+        began = time.monotonic()
+        ask = SuggestRequest(_parsed(asking), asking.k, asking.typed, asking.conversation)
         if pilot and not ask.conversation:
             raise UserError("conversation: a pilot needs it, to keep each conversation in one group.")
         if pilot and group_of(ask.conversation or "", pilot) == WITHHELD:
@@ -109,7 +119,8 @@ def create_app(batcher: Batcher, log: FeedbackLog | None, pilot: float, token: s
         for text in (outcome.conversation, outcome.sent or "", *outcome.shown):
             checked_text(text, "The feedback")
         model = model_of(outcome)
-        cleaning, messages = batcher.models[model]._cleaning, _parsed(outcome)
+        cleaning = batcher.models[model].cleaning
+        messages = _parsed(outcome)
         if log:
             turn = {
                 "conversation": outcome.conversation,

@@ -7,21 +7,26 @@ from typing import Any
 
 from offrl.models.hardware import release_memory
 from offrl.suggestion.pool import AT_ONCE
-from offrl.suggestion.suggester import Ask, Suggester
+from offrl.suggestion.suggester import Suggester, SuggestRequest
 
 Suggestions = list[dict[str, Any]]
 _PASSES_A_RELEASE = 100
 
 
 class Overloaded(Exception):
-    pass
+    """The server has as many requests as it takes."""
 
 
 class Batcher:
+    """Decodes all waiting requests together, a step at a time."""
+
     def __init__(self, models: dict[str, Suggester], capacity: int) -> None:
         """`capacity` bounds the requests that are running or waiting."""
-        self.models, self._room = models, threading.BoundedSemaphore(capacity)
-        self._waiting: queue.SimpleQueue[tuple[Suggester, Ask, Future[Suggestions]] | None] = queue.SimpleQueue()
+        self.models = models
+        self._room = threading.BoundedSemaphore(capacity)
+        self._waiting: queue.SimpleQueue[tuple[Suggester, SuggestRequest, Future[Suggestions]] | None] = (
+            queue.SimpleQueue()
+        )
         self.passes = self.batched = 0
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -30,29 +35,37 @@ class Batcher:
     def alive(self) -> bool:
         return self._thread.is_alive()
 
-    def submit(self, model: str, ask: Ask) -> Future[Suggestions]:
+    def submit(self, model: str, request: SuggestRequest) -> Future[Suggestions]:
         if not self._room.acquire(blocking=False):
             raise Overloaded
         result: Future[Suggestions] = Future()
         result.add_done_callback(lambda _: self._room.release())
-        self._waiting.put((self.models[model], ask, result))
+        self._waiting.put((self.models[model], request, result))
         return result
 
     def close(self) -> None:
         self._waiting.put(None)
         self._thread.join()
 
-    def _run(self) -> None:
-        engines = [model._pools.engine for model in self.models.values()]
+    def _admit(self) -> bool:
+        """Starts waiting requests while there is room, and blocks only if none is running. False once closed."""
         while True:
-            while (running := sum(map(len, engines))) < AT_ONCE and not (running and self._waiting.empty()):
-                if (request := self._waiting.get()) is None:
-                    return
-                model, ask, result = request
-                if result.set_running_or_notify_cancel():
-                    model._pools.engine.start(model._search(ask), result)
-            for engine in filter(len, engines):
-                self.passes, self.batched = self.passes + 1, self.batched + len(engine)
-                engine.step()
-                if self.passes % _PASSES_A_RELEASE == 0:
-                    release_memory()
+            running = sum(model.running for model in self.models.values())
+            if running >= AT_ONCE or (running and self._waiting.empty()):
+                return True
+            waiting = self._waiting.get()
+            if waiting is None:
+                return False
+            model, request, result = waiting
+            if result.set_running_or_notify_cancel():
+                model.start(request, result)
+
+    def _run(self) -> None:
+        while self._admit():
+            for model in self.models.values():
+                if model.running:
+                    self.passes += 1
+                    self.batched += model.running
+                    model.step()
+                    if self.passes % _PASSES_A_RELEASE == 0:
+                        release_memory()

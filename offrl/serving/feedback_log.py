@@ -14,11 +14,14 @@ from offrl.storage.stage import FORMAT
 
 
 class FeedbackLog:
+    """Appends feedback to a file that a later job can train on."""
+
     def __init__(self, path: Path) -> None:
         if path.suffix != ".jsonl":
             raise UserError(f"--log: {path} must end in .jsonl, so that `offrl run` can read it.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._path, self._lock = path, threading.Lock()
+        self._path = path
+        self._lock = threading.Lock()
         self._file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -36,7 +39,8 @@ class FeedbackLog:
             return
         with mmap.mmap(self._file, 0, access=mmap.ACCESS_READ) as content:
             start = f'{{"format": {FORMAT}, "event": '.encode()
-            ours, whole = start.startswith(content[: len(start)]), content.rfind(b"\n") + 1
+            ours = start.startswith(content[: len(start)])
+            whole = content.rfind(b"\n") + 1
         if not ours:
             os.close(self._file)
             raise UserError(f"--log: {self._path} is not a feedback log of this offrl. Choose another file.")

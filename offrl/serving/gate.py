@@ -26,6 +26,8 @@ def is_loopback(host: str) -> bool:
 
 @dataclass
 class Gate:
+    """Checks each request's token, host and size before the app sees it."""
+
     app: ASGIApp
     token: str | None
     count: Callable[[str, int], None]
@@ -47,7 +49,8 @@ class Gate:
         async def bounded() -> Any:
             nonlocal received
             message = await receive()
-            if (received := received + len(message.get("body", b""))) > MOST_BYTES:
+            received = received + len(message.get("body", b""))
+            if received > MOST_BYTES:
                 raise HTTPException(413, _TOO_LARGE)
             return message
 

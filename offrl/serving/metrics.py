@@ -12,8 +12,11 @@ _ROUTES = ("/suggest", "/feedback")
 
 
 class Metrics:
+    """The server's Prometheus metrics."""
+
     def __init__(self, batcher: Batcher) -> None:
-        self._batcher, self.registry = batcher, CollectorRegistry()
+        self._batcher = batcher
+        self.registry = CollectorRegistry()
         self._requests = Counter("offrl_requests", "Requests.", ["route", "status"], registry=self.registry)
         self.feedback = Counter("offrl_feedback", "Turns with feedback.", ["outcome"], registry=self.registry)
         self.latency = Histogram("offrl_suggest_seconds", "Time to suggest.", registry=self.registry)
@@ -24,7 +27,8 @@ class Metrics:
         self._requests.labels(path if path in _ROUTES else "other", status).inc()
 
     def collect(self) -> Iterator[Any]:
-        batcher, caches = self._batcher, [model._pools.cache for model in self._batcher.models.values()]
+        batcher = self._batcher
+        caches = [model.cache for model in self._batcher.models.values()]
         yield CounterMetricFamily("offrl_passes", "Passes of a model.", batcher.passes)
         yield CounterMetricFamily("offrl_batched_requests", "Requests, summed over passes.", batcher.batched)
         yield CounterMetricFamily("offrl_cached_tokens", "Prompt tokens reused.", sum(c.reused for c in caches))

@@ -73,7 +73,8 @@ def compare_groups(place: str) -> dict[str, Any]:
 
 def pilot_table(found: dict[str, Any]) -> Table:
     def row(name: str, entry: dict[str, Any]) -> list[Cell]:
-        low, high = entry["low"], entry["high"]
+        low = entry["low"]
+        high = entry["high"]
         verdict = "too few or all equal" if low is None else "no clear difference" if low <= 0 <= high else "clear"
         interval = "" if low is None else f" [{low:+.2f}, {high:+.2f}]"
         return [_MEASURES[name], *(f"{entry[g]:.2f}" for g in GROUPS), f"{entry['difference']:+.2f}{interval}", verdict]

@@ -25,6 +25,8 @@ _KERNELS = 128
 
 @dataclass(frozen=True)
 class Service:
+    """How a server is set up."""
+
     host: str
     port: int
     log: Path | None
@@ -51,7 +53,7 @@ def serve(models: Sequence[str], service: Service, options: dict[str, Any]) -> N
     from offrl.models.hardware import tune_process
     from offrl.serving.app import create_app
     from offrl.serving.batcher import Batcher
-    from offrl.suggestion.suggester import Ask
+    from offrl.suggestion.suggester import SuggestRequest
 
     tune_process(torch.get_num_threads(), _KERNELS)
     loaded = {name: Suggester(model, **options) for name, model in zip(_names(models), models, strict=True)}
@@ -59,7 +61,7 @@ def serve(models: Sequence[str], service: Service, options: dict[str, Any]) -> N
         feedback = stack.enter_context(closing(FeedbackLog(service.log))) if service.log else None
         batcher = stack.enter_context(closing(Batcher(loaded, service.capacity)))
         for name in loaded:  # builds the tables that the first request would wait for
-            batcher.submit(name, Ask((), typed="a")).result()
+            batcher.submit(name, SuggestRequest((), typed="a")).result()
         family = socket.AF_INET6 if ":" in service.host else socket.AF_INET
         listener = stack.enter_context(socket.create_server((service.host, service.port), family=family, backlog=1024))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -52,6 +52,8 @@ def _naming_a_full_disk(path: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Folder:
+    """A folder on a disk or in object storage."""
+
     uri: str
 
     @classmethod
@@ -160,7 +162,8 @@ class Folder:
     def remove(self, name: str) -> None:
         system, path = self._locate(name)
         with suppress(FileNotFoundError):
-            if (kind := system.get_file_info(path).type) == fs.FileType.File:
+            kind = system.get_file_info(path).type
+            if kind == fs.FileType.File:
                 system.delete_file(path)
             elif kind == fs.FileType.Directory:
                 system.delete_dir(path)

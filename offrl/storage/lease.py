@@ -59,14 +59,16 @@ def lease(folder: Folder, patience: float = 30.0) -> Iterator[None]:
     mine = {"id": uuid.uuid4().hex, "host": socket.gethostname(), "pid": os.getpid()}
     folder.write_json(_FILE, mine)
     time.sleep(patience / 150)  # of two drivers that start together, the later writer wins
-    if (holder := _read(folder)) and holder["id"] != mine["id"]:
+    holder = _read(folder)
+    if holder and holder["id"] != mine["id"]:
         raise _refusal(folder, holder)
     released = threading.Event()
 
     def renew() -> None:
         while not released.wait(patience / 10):
             with suppress(OSError):  # an outage is reported by the stage that it stops
-                if (holder := _read(folder)) and holder["id"] != mine["id"]:
+                holder = _read(folder)
+                if holder and holder["id"] != mine["id"]:
                     log.warning("This driver stalled, and another has taken over: %s", _refusal(folder, holder))
                     _thread.interrupt_main()
                     return

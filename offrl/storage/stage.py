@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from offrl.errors import UserError
 
-if TYPE_CHECKING:  # the tensor code reads a model's card, and must run without PyArrow
+if TYPE_CHECKING:  # the tensor code reads a model's metadata, and must run without PyArrow
     from offrl.storage.folder import Folder
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 POINTER = "checkpoint.json"
 RUN = "run.json"
-"""Marks a run folder, and says which stage each folder under models/ came from."""
 
 
 def fingerprint(*parts: Any) -> str:
@@ -45,8 +44,10 @@ def write_versioned(folder: "Folder | Path", name: str, content: dict[str, Any])
 
 
 @dataclass(frozen=True)
-class Stage:
-    title: str = field(compare=False)  # methods that share a stage each have their own name for it
+class StageFolder:
+    """Where a stage keeps its result. Its manifest, written last, marks it finished."""
+
+    title: str = field(compare=False)
     folder: "Folder"
 
     @property

@@ -16,17 +16,18 @@ from torch import Tensor
 from offrl.corpus.batching import batches
 from offrl.corpus.dialogue import Dialogue
 from offrl.models.language_model import LanguageModel
-from offrl.models.network import Network, Request
+from offrl.models.network import ForwardRequest, Network
 from offrl.storage.stage import read_versioned, write_versioned
 from offrl.suggestion.drafting import Drafter, recurring_openings, recurring_runs
 from offrl.suggestion.facts import Guard, drafted_guard
 from offrl.suggestion.recurring import recurring_replies
 from offrl.suggestion.wording import likeness, pieces, plainly
 from offrl.tokens.packing import padded
-from offrl.tokens.tree import Ids, Row
+from offrl.tokens.tree import Ids, Sample
 
 T = TypeVar("T")
-_NEIGHBOURS, _NEAR = 64, 16
+_NEIGHBOURS = 64
+_NEAR = 16
 _SAME_REPLY = 0.5
 """A rare reply at least this like a recurring one counts toward it."""
 _MOST_REPLIES = 10_000
@@ -49,13 +50,16 @@ class Neighbours:
 
 @dataclass(frozen=True)
 class Bank:
+    """The agents' frequent replies, indexed by the contexts that they were sent in."""
+
     replies: dict[str, int]
     tensors: dict[str, Tensor]
     guard: Guard
 
     @classmethod
     def load(cls, path: Path) -> "Bank":
-        saved, tensors = read_versioned(path, "bank.json"), load_file(path / "bank.safetensors")
+        saved = read_versioned(path, "bank.json")
+        tensors = load_file(path / "bank.safetensors")
         guard = Guard(saved["allowed"], frozenset(saved["ordinary"]))
         return cls(saved["replies"], tensors | {"keys": tensors["keys"].float()}, guard)
 
@@ -108,16 +112,21 @@ def _states(model: LanguageModel, dialogues: Sequence[Dialogue]) -> Tensor:
     """[turns, D] where each agent turn is about to begin."""
 
     class Keep(torch.nn.Module):
-        def forward(self, hidden: Tensor, pack: object, request: Request) -> dict[str, Tensor]:
+        def forward(self, hidden: Tensor, pack: object, request: ForwardRequest) -> dict[str, Tensor]:
             return {"hidden": hidden}
 
-    renderer, network, parts = model.renderer, Network(model.lm, model.flat, Keep()), []
+    renderer = model.renderer
+    network = Network(model.lm, model.flat, Keep())
+    parts = []
     for batch in batches(dialogues, 64):
         contexts = [renderer.contexts(dialogue.messages) for dialogue in batch]
         rows = [
-            [Row(renderer.prompt(own[t]), (0,)) for t in d.agent_turns] for d, own in zip(batch, contexts, strict=True)
+            [Sample(renderer.prompt(own[t]), (0,)) for t in d.agent_turns]
+            for d, own in zip(batch, contexts, strict=True)
         ]
-        parts += [out["hidden"][pack.state].float().cpu() for pack, out in network.over(rows, Request(logprobs=False))]
+        parts += [
+            out["hidden"][pack.state].float().cpu() for pack, out in network.over(rows, ForwardRequest(logprobs=False))
+        ]
     return torch.cat(parts)
 
 
@@ -127,7 +136,8 @@ def _nearest_recurring(texts: list[str], recurring: list[str]) -> Tensor:
     if not recurring:
         return torch.full((len(texts),), -1)
     counter = CountVectorizer(analyzer=pieces)
-    known, found = counter.fit_transform(recurring), []
+    known = counter.fit_transform(recurring)
+    found = []
     for batch in batches(texts, 1024):
         sizes = np.array([len(pieces(text)) for text in batch])[:, None] + np.asarray(known.sum(1)).T
         alike = 2 * (counter.transform(batch) @ known.T).toarray() / sizes
@@ -138,11 +148,12 @@ def _nearest_recurring(texts: list[str], recurring: list[str]) -> Tensor:
 def build_bank(model: LanguageModel, dialogues: Sequence[Dialogue], written: Sequence[Sequence[Ids]]) -> Bank:
     """`written` has the model's greedy replies in the first few dialogues. They foretell it better than the agents'."""
     texts = [[dialogue.messages[turn].content for turn in dialogue.agent_turns] for dialogue in dialogues]
-    length = model.renderer.markup.max_new_tokens
+    length = model.renderer.prompt_format.max_new_tokens
     fitting = ((t, n) for t, n in recurring_replies(dialogues).items() if len(model.renderer.reply(t)) <= length)
     replies = dict(list(fitting)[:_MOST_REPLIES])
     states = _states(model, dialogues)
-    centre, spread = states.mean(0), states.std(0, correction=0) + 1e-3
+    centre = states.mean(0)
+    spread = states.std(0, correction=0) + 1e-3
     tensors = {
         "keys": F.normalize((states - centre) / spread, dim=1).half(),
         "centre": centre,

@@ -8,13 +8,15 @@ import numpy as np
 
 from offrl.suggestion.wording import likeness
 
-FIRST, BLANKS = "first", "blanks"
+FIRST = "first"
+BLANKS = "blanks"
 _FLOOR = -40.0
-_UNRELATED, _EQUIVALENT = 0.1, 0.6
+_UNRELATED = 0.1
+_EQUIVALENT = 0.6
 """Between these likenesses, two replies go from never to always winning the same clicks."""
 
 
-def signs(logprob: float, length: int, agreement: tuple[float, float], recurrences: int) -> dict[str, float]:
+def click_features(logprob: float, length: int, agreement: tuple[float, float], recurrences: int) -> dict[str, float]:
     """What is known about a reply before it is shown. None depends on the other replies, so nor does its confidence."""
     return {
         "logprob": max(_FLOOR, logprob),
@@ -27,7 +29,7 @@ def signs(logprob: float, length: int, agreement: tuple[float, float], recurrenc
     }
 
 
-SIGNS = (*signs(0, 1, (0, 0), 0), FIRST, BLANKS)
+CLICK_FEATURES = (*click_features(0, 1, (0, 0), 0), FIRST, BLANKS)
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,14 @@ class Calibration:
 
         if len(set(clicks)) < 2:
             return cls({}, math.log((sum(clicks) + 0.5) / (len(clicks) - sum(clicks) + 0.5)))
-        table = np.array([[reply[name] for name in SIGNS] for reply in replies])
-        centre, spread = table.mean(0), table.std(0) + 1e-3
+        table = np.array([[reply[name] for name in CLICK_FEATURES] for reply in replies])
+        centre = table.mean(0)
+        spread = table.std(0) + 1e-3
         fitted = LogisticRegression(max_iter=1000).fit((table - centre) / spread, clicks)
         weights = fitted.coef_[0] / spread
-        return cls(dict(zip(SIGNS, weights.tolist(), strict=True)), float(fitted.intercept_[0] - weights @ centre))
+        return cls(
+            dict(zip(CLICK_FEATURES, weights.tolist(), strict=True)), float(fitted.intercept_[0] - weights @ centre)
+        )
 
     def chance(self, reply: Mapping[str, float]) -> float:
         return (1 + math.tanh((self.bias + sum(weight * reply[name] for name, weight in self.weights.items())) / 2)) / 2
@@ -55,7 +60,8 @@ class Calibration:
 
 def covering(texts: Sequence[str], chances: Sequence[float], count: int, first: int | None = None) -> list[int]:
     """Each next reply is the one likeliest to be clicked when those before it are not."""
-    gains, chosen = dict(enumerate(chances)), list[int]()
+    gains = dict(enumerate(chances))
+    chosen = list[int]()
     while gains and len(chosen) < count:
         chosen.append(first if first is not None and not chosen else max(gains, key=gains.__getitem__))
         del gains[chosen[-1]]

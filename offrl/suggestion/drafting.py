@@ -23,7 +23,8 @@ def recurring_runs(*sources: Sequence[Sequence[Ids]]) -> Tensor:
     """
     common: list[tuple[int, Ids]] = []
     for source in sources:
-        counts, known = Counter[Ids](), {run[:-1] for _, run in common}
+        counts = Counter[Ids]()
+        known = {run[:-1] for _, run in common}
         for dialogue in source:
             padded = [(_START, *reply) for reply in dialogue]
             counts.update(
@@ -46,6 +47,8 @@ def recurring_openings(replies: Sequence[Sequence[Ids]]) -> list[Ids]:
 
 
 class Drafter:
+    """Guesses the next tokens from the agents' n-grams, for the model to verify in one pass."""
+
     def __init__(self, runs: Tensor) -> None:
         self.tokens = runs[:, _ORDER].unique().long()
         """Those that recur in replies."""
@@ -66,7 +69,8 @@ class Drafter:
         for reply, weight in expected.items():
             if reply[: len(path)] == path and len(reply) > len(path):
                 following[reply[len(path)]] += weight**2  # type: ignore[assignment]
-        if not (total := following.total()):
+        total = following.total()
+        if not total:
             return chances
         return {
             token: 0.3 * chances.get(token, 0) + 0.65 * following[token] / total for token in {*chances, *following}
@@ -80,7 +84,8 @@ class Drafter:
         while frontier and len(found) <= _MOST_DRAFTS:
             chance, _, node = heapq.heappop(frontier)
             found.append(node)
-            for token, share in self._likely(node, expected).items() if len(node) + 1 < limit else ():
-                if token != end and -chance * share >= least:
-                    heapq.heappush(frontier, (chance * share, next(order), (*node, token)))
+            if len(node) + 1 < limit:
+                for token, share in self._likely(node, expected).items():
+                    if token != end and -chance * share >= least:
+                        heapq.heappush(frontier, (chance * share, next(order), (*node, token)))
         return found[1:]

@@ -69,6 +69,8 @@ def phrases(listed: Sequence[str]) -> re.Pattern[str]:
 
 @dataclass(frozen=True)
 class Guard:
+    """Finds the facts in a reply that its chat does not support."""
+
     allowed: Sequence[str] = ()
     """Phrases within which a fact needs no support."""
     ordinary: frozenset[str] | None = None
@@ -100,6 +102,8 @@ class Guard:
 
 @dataclass(frozen=True)
 class Check:
+    """A guard, applied to one chat."""
+
     guard: Guard
     known: set[str]
 
@@ -129,16 +133,23 @@ def _in_its_phrase(text: str, fact: re.Match[str]) -> str:
 
 def drafted_guard(dialogues: Iterable[Dialogue]) -> Guard:
     """From what agents write in many dialogues without the chat having given it to them."""
-    policies, unprompted, used, total = Counter[str](), Counter[str](), Counter[str](), 0
+    policies = Counter[str]()
+    unprompted = Counter[str]()
+    used = Counter[str]()
+    total = 0
     for dialogue in dialogues:
-        known, said, new, turns = set[str](), set[str](), set[str](), set(dialogue.agent_turns)
+        known = set[str]()
+        said = set[str]()
+        new = set[str]()
+        turns = set(dialogue.agent_turns)
         for index, message in enumerate(dialogue.messages):
             text = " ".join(message.content.split())
             if index in turns:
                 facts = (fact for fact in _FACT.finditer(text) if _value(fact[0]) not in known)
                 policies.update({phrase for fact in facts if (phrase := _in_its_phrase(text, fact))})
                 words = set(re.findall(_WORD, _plain(text)))
-                said, new = said | words, new | (words - known)
+                said = said | words
+                new = new | (words - known)
             known |= _known([text])
         used.update(said)
         unprompted.update(new)

@@ -10,14 +10,15 @@ import torch
 
 from offrl.corpus.dialogue import Candidate, Example, Message
 from offrl.errors import UserError
-from offrl.generation.branches import ConversationCache, Search, Stepper, Visit, together
+from offrl.generation.branches import Branches, ConversationCache, DecodeTask, Stepper, Visit, together
 from offrl.generation.decoding_model import DecodingModel
 from offrl.models.hardware import Hardware
 from offrl.suggestion.bank import Bank, Neighbours
-from offrl.suggestion.choosing import BLANKS, FIRST, covering, signs
+from offrl.suggestion.choosing import BLANKS, FIRST, click_features, covering
 from offrl.suggestion.facts import Guard, phrases
 from offrl.suggestion.searches import Reply, Searches, Spellings
 from offrl.suggestion.wording import plainly
+from offrl.tokens.tree import Ids
 
 _FORKS = 3
 _RETRIEVED = 6
@@ -29,6 +30,8 @@ AT_ONCE = 16
 
 @dataclass(frozen=True)
 class Rules:
+    """What may be suggested."""
+
     facts: str = "blank"
     """blank, withhold or keep."""
     allow: Sequence[str] | None = None
@@ -37,98 +40,50 @@ class Rules:
     approved: Sequence[str] | None = None
 
 
-class Pools:
-    def __init__(self, path: Path, bank: Path | None, hardware: Hardware, rules: Rules, cache_bytes: int) -> None:
-        self._model = model = DecodingModel.load(path, hardware)
-        self.engine, self.cache, self._renderer = Stepper(model), ConversationCache(cache_bytes), model.policy.renderer
-        self._bank, self._rules, self._blocked = Bank.load(bank) if bank else None, rules, phrases(rules.block)
-        guard = self._bank.guard if self._bank else Guard()
-        self._guard = guard if rules.allow is None else replace(guard, allowed=rules.allow)
-        self._spellings = Spellings(self._renderer)
-        self._approved = {text: self._renderer.reply(text) for text in rules.approved or ()}
-        self._longest = max(map(len, self._approved.values()), default=0)
-        if self._longest > self._renderer.positions // 2:
-            raise UserError(
-                f"An approved reply has {self._longest} tokens; the limit is {self._renderer.positions // 2}."
-            )
+class PoolBuilder:
+    """A loaded model with its bank and its rules, which builds a pool for any turn."""
 
-    def _listed(self, search: Searches, near: Neighbours, typed: str, count: int) -> Search[dict[str, Reply]]:
-        """The likeliest approved replies, and those that the logs expect."""
-        texts = self._approved if self._rules.approved is not None else near.wide
-        texts = [text for text in texts if text.casefold().startswith(typed.casefold())]  # type: ignore[assignment]
-        allowed = [text for text in texts if not self._blocked.search(text)]
-        support = [near.agreement(text)[1] for text in allowed]
-        chosen = [allowed[index] for index in covering(allowed, support, count) if support[index]]
-        lists = [chosen, *([allowed] if self._rules.approved is not None else [])]
-        spelt = {self._approved.get(text) or self._renderer.reply(text): text for each in lists for text in each}
-        wanted = [[tokens for tokens, text in spelt.items() if text in each] for each in map(set, lists)]
-        found = yield from together([search.likeliest(replies, count) for replies in wanted])
-        return {spelt[reply.tokens]: reply for each in found for reply in each}
+    def __init__(self, path: Path, bank: Path | None, hardware: Hardware, rules: Rules, cache_bytes: int) -> None:
+        self.model = DecodingModel.load(path, hardware)
+        self.renderer = self.model.policy.renderer
+        self.engine = Stepper(self.model)
+        self.cache = ConversationCache(cache_bytes)
+        self.bank = Bank.load(bank) if bank else None
+        self.rules = rules
+        self.blocked = phrases(rules.block)
+        guard = self.bank.guard if self.bank else Guard()
+        self.guard = guard if rules.allow is None else replace(guard, allowed=rules.allow)
+        self.spellings = Spellings(self.renderer)
+        self.approved = {text: self.renderer.reply(text) for text in rules.approved or ()}
+        self._longest = max(map(len, self.approved.values()), default=0)
+        if self._longest > self.renderer.positions // 2:
+            raise UserError(
+                f"An approved reply has {self._longest} tokens; the limit is {self.renderer.positions // 2}."
+            )
 
     def pool(
         self, messages: Sequence[Message], count: int, typed: str, conversation: Hashable
-    ) -> Search[list[Candidate]]:
-        """Distinct replies that may be shown. Their measures are the signs of a click."""
-        renderer, bank, start = self._renderer, self._bank, self._spellings.begun(typed) if typed else Reply(())
-        limit = len(renderer.encode(typed)) + renderer.markup.max_new_tokens
+    ) -> DecodeTask[list[Candidate]]:
+        """Distinct replies that may be shown. Their measures are the features of a click."""
+        renderer = self.renderer
+        limit = len(renderer.encode(typed)) + renderer.prompt_format.max_new_tokens
         if typed and limit > renderer.positions - 8:
             raise UserError("The typed text is too long for this model to complete.")
         prompt = renderer.prompt(renderer.contexts(messages)[-1])[max(limit, self._longest) - renderer.positions :]
         branches = self.cache.open(conversation, prompt)
         yield Visit(branches, [])
-        near = bank.neighbours(branches.hidden[()][0]) if bank else Neighbours({}, {}, {})
-        expected = {renderer.reply(text): _LOGGED * weight for text, weight in near.wide.items()} | near.written
-
-        def drafts(path: Any, least: float, most: int) -> list[Any]:
-            return bank.drafter.drafts(path, expected, least, most, renderer.end) if bank else []
-
-        # A reply seldom holds a token that is neither common in the logs nor in its own chat.
-        likely = torch.tensor([*{*prompt, renderer.end}])
-        guess = self._model.best_among(torch.cat([bank.drafter.tokens, likely])) if bank else None
-        search = Searches(branches, self._spellings, drafts, renderer.end, limit, guess)
-        check = self._guard.checker([*(message.content for message in messages), typed])
-
-        def shown(replies: Iterable[tuple[str, Reply]], first: bool = False) -> list[Candidate]:
-            found = []
-            for said, reply in replies:
-                said = typed + said[len(typed) :].rstrip() if typed else said.strip()
-                trusted = self._rules.facts == "keep" or self._rules.approved is not None
-                text, blanks = (said, 0) if trusted else check.blanked(said, len(typed))
-                if not said.strip() or self._blocked.search(said) or (blanks and self._rules.facts == "withhold"):
-                    continue
-                recurrences = bank.counts.get(plainly(said), 0) if bank else 0
-                measures = signs(reply.logprob, len(reply.tokens), near.agreement(said), recurrences)
-                measures |= {FIRST: float(first), BLANKS: float(blanks)}
-                found.append(
-                    Candidate(len(messages), 0, text, cut_off=reply.tokens[-1] != renderer.end, measures=measures)
-                )
-            return found
-
-        def spoken(replies: Iterable[Reply | None]) -> list[tuple[str, Reply]]:
-            return [(renderer.decode(reply.tokens), reply) for reply in replies if reply]
-
-        def others() -> Search[list[Candidate]]:
-            searches = [
-                search.forks(start, max(_FORKS, count)),
-                self._listed(search, near, typed, max(_RETRIEVED, count)),
-            ]
-            forks, listed = yield from together(searches)
-            return shown([*spoken(forks), *listed.items()])
-
-        if self._rules.approved is not None:
-            listed = yield from self._listed(search, near, typed, max(_RETRIEVED, 2 * count))
-            typed = ""  # an approved reply is shown as it was approved
-            pool = shown(listed.items())
+        turn = _TurnPool(self, messages, typed, branches, limit)
+        if self.rules.approved is None:
+            pool = yield from turn.generated(count)
         else:
-            greedy, *rest = yield from together([search.greedy(start), *([others()] if count > 1 else [])])
-            pool = shown(spoken([greedy]), first=True)
-            pool += rest[0] if rest else [] if pool else (yield from others())
+            pool = yield from turn.approved(count)
         self.cache.keep(conversation, branches)
-        distinct = {candidate.text: candidate for candidate in reversed(pool)}
-        ordered = (distinct[text] for text in dict.fromkeys(candidate.text for candidate in pool))
-        return [replace(candidate, rank=rank) for rank, candidate in enumerate(ordered)]
+        distinct: dict[str, Candidate] = {}
+        for candidate in pool:
+            distinct.setdefault(candidate.text, replace(candidate, rank=len(distinct)))
+        return list(distinct.values())
 
-    def finish(self, searches: Iterable[Search[Any]]) -> list[Any]:
+    def finish(self, searches: Iterable[DecodeTask[Any]]) -> list[Any]:
         """Each search's result, a few at a time."""
         results: list[Future[Any]] = []
         for search in searches:
@@ -143,10 +98,100 @@ class Pools:
     def for_every_turn(self, examples: list[Example]) -> list[Example]:
         """Each dialogue is replayed as a server would see it."""
 
-        def replay(index: int, example: Example) -> Search[Example]:
+        def replay(index: int, example: Example) -> DecodeTask[Example]:
             pools = {}
             for turn in example.dialogue.agent_turns:
                 pools[turn] = yield from self.pool(example.dialogue.messages[:turn], 3, "", index)
             return example.dialogue.answered(pools.__getitem__)
 
         return self.finish(replay(*each) for each in enumerate(examples))
+
+
+class _TurnPool:
+    """The searches for one turn, once its prompt has been read."""
+
+    def __init__(
+        self, builder: PoolBuilder, messages: Sequence[Message], typed: str, branches: Branches, limit: int
+    ) -> None:
+        self._builder = builder
+        self._renderer = builder.renderer
+        self._bank = builder.bank
+        self._turn = len(messages)
+        self._typed = typed
+        self._start = builder.spellings.begun(typed) if typed else Reply(())
+        self._check = builder.guard.checker([*(message.content for message in messages), typed])
+        self._near = Neighbours({}, {}, {})
+        guess = None
+        if self._bank:
+            self._near = self._bank.neighbours(branches.hidden[()][0])
+            # A reply seldom holds a token that is neither common in the logs nor in its own chat.
+            in_chat = torch.tensor([*{*branches.prompt, self._renderer.end}])
+            guess = builder.model.best_among(torch.cat([self._bank.drafter.tokens, in_chat]))
+        logged = {self._renderer.reply(text): _LOGGED * weight for text, weight in self._near.wide.items()}
+        self._expected = logged | self._near.written
+        self._searches = Searches(branches, builder.spellings, self._drafts, self._renderer.end, limit, guess)
+
+    def generated(self, count: int) -> DecodeTask[list[Candidate]]:
+        """The greedy reply first. Others are looked for if more are wanted, or if it may not be shown."""
+        if count > 1:
+            greedy, others = yield from together([self._searches.greedy(self._start), self._others(count)])
+            return [*self._shown(self._spoken([greedy]), first=True), *others]
+        greedy = yield from self._searches.greedy(self._start)
+        pool = self._shown(self._spoken([greedy]), first=True)
+        if not pool:
+            pool = yield from self._others(count)
+        return pool
+
+    def approved(self, count: int) -> DecodeTask[list[Candidate]]:
+        """Each is shown as it was approved, whatever the letter case of what was typed."""
+        listed = yield from self._listed(max(_RETRIEVED, 2 * count))
+        candidates = (self._candidate(text.strip(), reply, trusted=True) for text, reply in listed.items())
+        return [candidate for candidate in candidates if candidate]
+
+    def _others(self, count: int) -> DecodeTask[list[Candidate]]:
+        searches = [self._searches.forks(self._start, max(_FORKS, count)), self._listed(max(_RETRIEVED, count))]
+        forks, listed = yield from together(searches)
+        return self._shown([*self._spoken(forks), *listed.items()])
+
+    def _listed(self, count: int) -> DecodeTask[dict[str, Reply]]:
+        """The replies that the logs expect, and the likeliest approved ones."""
+        builder = self._builder
+        only_approved = builder.rules.approved is not None
+        known = list(builder.approved if only_approved else self._near.wide)
+        begun = [text for text in known if text.casefold().startswith(self._typed.casefold())]
+        allowed = [text for text in begun if not builder.blocked.search(text)]
+        support = [self._near.agreement(text)[1] for text in allowed]
+        expected = [allowed[index] for index in covering(allowed, support, count) if support[index]]
+        lists = [expected, allowed] if only_approved else [expected]
+        spelt = {builder.approved.get(text) or self._renderer.reply(text): text for each in lists for text in each}
+        wanted = [[tokens for tokens, text in spelt.items() if text in each] for each in map(set, lists)]
+        found = yield from together([self._searches.likeliest(replies, count) for replies in wanted])
+        return {spelt[reply.tokens]: reply for each in found for reply in each}
+
+    def _drafts(self, path: Ids, least: float, most: int) -> list[Ids]:
+        return self._bank.drafter.drafts(path, self._expected, least, most, self._renderer.end) if self._bank else []
+
+    def _spoken(self, replies: Iterable[Reply | None]) -> list[tuple[str, Reply]]:
+        return [(self._renderer.decode(reply.tokens), reply) for reply in replies if reply]
+
+    def _shown(self, replies: Iterable[tuple[str, Reply]], first: bool = False) -> list[Candidate]:
+        typed = self._typed
+        trusted = self._builder.rules.facts == "keep"
+        found = []
+        for said, reply in replies:
+            text = typed + said[len(typed) :].rstrip() if typed else said.strip()
+            candidate = self._candidate(text, reply, trusted, first)
+            if candidate:
+                found.append(candidate)
+        return found
+
+    def _candidate(self, said: str, reply: Reply, trusted: bool, first: bool = False) -> Candidate | None:
+        """None if it may not be shown. The facts of a `trusted` reply need no support."""
+        text, blanks = (said, 0) if trusted else self._check.blanked(said, len(self._typed))
+        is_withheld = blanks and self._builder.rules.facts == "withhold"
+        if not said.strip() or self._builder.blocked.search(said) or is_withheld:
+            return None
+        recurrences = self._bank.counts.get(plainly(said), 0) if self._bank else 0
+        measures = click_features(reply.logprob, len(reply.tokens), self._near.agreement(said), recurrences)
+        measures |= {FIRST: float(first), BLANKS: float(blanks)}
+        return Candidate(self._turn, 0, text, cut_off=reply.tokens[-1] != self._renderer.end, measures=measures)

@@ -20,7 +20,8 @@ def prune(counts: Counter[str]) -> None:
 
 def recurring_replies(dialogues: Iterable[Dialogue]) -> dict[str, int]:
     """Each in its commonest spelling, with the number of dialogues that hold it, commonest first."""
-    counts, spellings = Counter[str](), Counter[str]()
+    counts = Counter[str]()
+    spellings = Counter[str]()
     for dialogue in dialogues:
         replies = [" ".join(dialogue.messages[turn].content.split()) for turn in dialogue.agent_turns]
         counts.update(dict.fromkeys(map(plainly, replies), 1))

@@ -10,8 +10,8 @@ from itertools import islice, takewhile
 
 from torch import Tensor
 
-from offrl.generation.branches import Branches, Search, Visit, together
-from offrl.tokens.markup import Renderer
+from offrl.generation.branches import Branches, DecodeTask, Visit, together
+from offrl.tokens.prompt_format import Renderer
 from offrl.tokens.tree import Ids
 
 _NODE_COST = 0.08
@@ -25,6 +25,8 @@ Guess = Callable[[list[Tensor]], list[int]]
 
 @dataclass(frozen=True)
 class Reply:
+    """A reply's tokens, with their log-probability."""
+
     tokens: Ids
     logprob: float = 0.0
     owed: str = ""
@@ -32,6 +34,8 @@ class Reply:
 
 
 class Spellings:
+    """Finds the tokens that can continue what an agent has typed."""
+
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
 
@@ -65,6 +69,8 @@ class Spellings:
 
 @dataclass(frozen=True)
 class Searches:
+    """The searches for one request's replies, over one tree."""
+
     branches: Branches
     spellings: Spellings
     drafts: Drafts
@@ -72,7 +78,7 @@ class Searches:
     limit: int
     guess: Guess | None
 
-    def _choices(self, reply: Reply, count: int) -> Search[list[Reply]]:
+    def _choices(self, reply: Reply, count: int) -> DecodeTask[list[Reply]]:
         (row,) = yield Visit(self.branches, [reply.tokens])
         allowed = self.spellings.matching(reply.owed) if reply.owed else range(len(row))
         values, places = (row[list(allowed)] if reply.owed else row).topk(min(count, len(allowed)))
@@ -85,9 +91,10 @@ class Searches:
     def _left(self, owed: str, token: int) -> str:
         return owed[len(self.spellings.texts[token]) :] if owed else ""
 
-    def _spelt(self, reply: Reply) -> Search[Reply | None]:
+    def _spelt(self, reply: Reply) -> DecodeTask[Reply | None]:
         while reply.owed:
-            if not (choices := (yield from self._choices(reply, 1))):
+            choices = yield from self._choices(reply, 1)
+            if not choices:
                 return None
             (reply,) = choices
         return reply
@@ -98,32 +105,36 @@ class Searches:
     def _drafted(self, path: Ids) -> list[Ids]:
         return [path, *self.drafts(path, _NODE_COST * self.branches.crowd, self.limit)]
 
-    def _guessed(self, path: Ids, guess: Guess) -> Search[list[Ids]]:
+    def _guessed(self, path: Ids, guess: Guess) -> DecodeTask[list[Ids]]:
         """Every step of what is probably the greedy reply. The output layer, half of a small model, then runs once."""
         steps = []
         while self._is_open(path):
-            yield Visit(self.branches, [], unscored=(paths := self._drafted(path)))
+            paths = self._drafted(path)
+            yield Visit(self.branches, [], unscored=paths)
             best = dict(zip(paths, guess([self.branches.hidden[each] for each in paths]), strict=True))
             while path in best:
                 steps.append(path)
                 path = (*path, best[path])
         return steps
 
-    def greedy(self, start: Reply) -> Search[Reply | None]:
+    def greedy(self, start: Reply) -> DecodeTask[Reply | None]:
         """Drafts and guesses are checked against the whole vocabulary, so they change only how soon it ends."""
-        if (reply := (yield from self._spelt(start))) is None:
+        reply = yield from self._spelt(start)
+        if reply is None:
             return None
-        path, logprob = reply.tokens, reply.logprob
+        path = reply.tokens
+        logprob = reply.logprob
         guessed = (yield from self._guessed(path, self.guess)) if self.guess else []
         while self._is_open(path):
-            paths, guessed = guessed or self._drafted(path), []
+            paths = guessed or self._drafted(path)
+            guessed = []
             values, tokens = (yield Visit(self.branches, paths)).max(1)
             best = dict(zip(paths, zip(values.tolist(), tokens.tolist(), strict=True), strict=True))
             while path in best:
                 path, logprob = (*path, best[path][1]), logprob + best[path][0]
         return Reply(path, logprob)
 
-    def forks(self, start: Reply, count: int) -> Search[list[Reply]]:
+    def forks(self, start: Reply, count: int) -> DecodeTask[list[Reply]]:
         """The greedy reply after each of the next likeliest tokens but the first."""
         choices = yield from self._choices(start, count + 1)
         if start.owed:  # few words that begin with what was typed make sense, so the other forks come after it
@@ -133,7 +144,7 @@ class Searches:
         found = yield from together([self.greedy(choice) for choice in choices[1:]])
         return [reply for reply in found if reply]
 
-    def likeliest(self, replies: Sequence[Ids], count: int) -> Search[list[Reply]]:
+    def likeliest(self, replies: Sequence[Ids], count: int) -> DecodeTask[list[Reply]]:
         """Exactly the `count` likeliest of `replies`. A prefix bounds what follows, so most are never read through."""
         children: dict[Ids, set[int]] = defaultdict(set)
         for reply in replies:
@@ -147,7 +158,8 @@ class Searches:
             paths = {r[:depth] for r in best for depth in range(depths[r], min(len(r), depths[r] + ahead))}
             if not paths:
                 return [Reply(reply, known[reply]) for reply in best]
-            rows = yield Visit(self.branches, ordered := sorted(paths), 0)
+            ordered = sorted(paths)
+            rows = yield Visit(self.branches, ordered, 0)
             for path, row in zip(ordered, rows, strict=True):
                 tokens = list(children[path])
                 known |= {

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,12 +15,12 @@ from offrl.corpus.formats.messages import parse_messages
 from offrl.corpus.formats.names import Reader
 from offrl.corpus.limits import checked_text
 from offrl.errors import UserError
-from offrl.models.card import SUGGESTIONS, Card, SelectorCard
+from offrl.models.metadata import SUGGESTIONS, ModelMetadata, SelectorMetadata
 from offrl.storage.folder import Folder
 from offrl.suggestion.choosing import BLANKS, FIRST, Calibration, covering
 
 if TYPE_CHECKING:
-    from offrl.generation.branches import Search
+    from offrl.generation.branches import ConversationCache, DecodeTask
 
 MAX_SUGGESTIONS = 32
 MAX_TYPED = 1000
@@ -33,7 +34,9 @@ def check_count(k: int) -> None:
 
 
 @dataclass(frozen=True)
-class Ask:
+class SuggestRequest:
+    """A chat to suggest replies for."""
+
     messages: Sequence[Message]
     k: int = 3
     typed: str = ""
@@ -46,22 +49,27 @@ class Ask:
 
 
 class Suggester:
+    """A trained model that suggests replies."""
+
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        folder, self._showing = Folder.at(model), checked(Showing, options, "")
-        card, showing = Card.read(folder), self._showing  # a wrong folder fails before torch is imported
-        self._cleaning, self._lock = card.cleaning, threading.Lock()
-        self._calibration = Calibration(**card.confidence) if card.confidence else None
+        folder = Folder.at(model)
+        self._showing = checked(Showing, options, "")
+        metadata = ModelMetadata.read(folder)
+        showing = self._showing  # a wrong folder fails before torch is imported
+        self.cleaning = metadata.cleaning
+        self._lock = threading.Lock()
+        self._calibration = Calibration(**metadata.confidence) if metadata.confidence else None
         if showing.ranker:
-            SelectorCard.read(Folder.at(showing.ranker))
+            SelectorMetadata.read(Folder.at(showing.ranker))
         elif showing.min_confidence and not self._calibration:
             raise UserError(f"{folder} has no confidences. Add its label to suggest.models, and run its job again.")
         from offrl.models.hardware import Hardware
-        from offrl.suggestion.pool import Pools, Rules
+        from offrl.suggestion.pool import PoolBuilder, Rules
 
         rules = Rules(showing.facts, showing.allow, showing.block, showing.approved)
         with folder.on_disk() as path:
-            bank = path / SUGGESTIONS if card.confidence else None
-            self._pools = Pools(path, bank, Hardware.detect(showing.precision), rules, showing.cache_mb << 20)
+            bank = path / SUGGESTIONS if metadata.confidence else None
+            self._pools = PoolBuilder(path, bank, Hardware.detect(showing.precision), rules, showing.cache_mb << 20)
         self._selector = None
         if showing.ranker:
             from offrl.selection.selector import Selector
@@ -77,25 +85,42 @@ class Suggester:
         Each begins with `typed`. Turns that name their `conversation` are faster after its first.
         """
         parsed = parse_messages(messages, "messages", Reader(Reading()))
-        return self._suggest_all([Ask(parsed, k, typed, conversation)])[0]
+        return self.suggest_all([SuggestRequest(parsed, k, typed, conversation)])[0]
 
-    def _suggest_all(self, asks: Sequence[Ask]) -> list[list[dict[str, Any]]]:
+    def suggest_all(self, requests: Sequence[SuggestRequest]) -> list[list[dict[str, Any]]]:
         with self._lock:
-            return self._pools.finish(map(self._search, asks))
+            return self._pools.finish(map(self._search, requests))
 
-    def _search(self, ask: Ask) -> "Search[list[dict[str, Any]]]":
-        messages = self._cleaning.messages(ask.messages)
+    def start(self, request: SuggestRequest, result: "Future[list[dict[str, Any]]]") -> None:
+        """For a server's one thread, which then calls `step` until `running` is 0."""
+        self._pools.engine.start(self._search(request), result)
+
+    def step(self) -> None:
+        """One pass of the model, for every running request."""
+        self._pools.engine.step()
+
+    @property
+    def running(self) -> int:
+        return len(self._pools.engine)
+
+    @property
+    def cache(self) -> "ConversationCache":
+        return self._pools.cache
+
+    def _search(self, request: SuggestRequest) -> "DecodeTask[list[dict[str, Any]]]":
+        messages = self.cleaning.messages(request.messages)
         # Without a name, the customer's first words mostly tell conversations apart. A clash only costs time.
-        key = ask.conversation or hash(next((message.content for message in messages if message.role == USER), ""))
-        calibration, selector = self._calibration, self._selector
-        pool = yield from self._pools.pool(messages, max(ask.k, _RANKED if selector else 1), ask.typed, key)
+        key = request.conversation or hash(next((message.content for message in messages if message.role == USER), ""))
+        calibration = self._calibration
+        selector = self._selector
+        pool = yield from self._pools.pool(messages, max(request.k, _RANKED if selector else 1), request.typed, key)
         if selector:
             chances = selector.chances([(messages, len(messages), c.text) for c in pool])
         else:
             chances = [calibration.chance(c.measures) if calibration else c.measures["root_probability"] for c in pool]
         sure = [(c, chance) for c, chance in zip(pool, chances, strict=True) if chance >= self._showing.min_confidence]
         first = 0 if sure and sure[0][0].measures[FIRST] and not selector else None
-        chosen = covering([c.text for c, _ in sure], [chance for _, chance in sure], ask.k, first)
+        chosen = covering([c.text for c, _ in sure], [chance for _, chance in sure], request.k, first)
         return [
             {
                 "text": reply.text,

@@ -24,5 +24,6 @@ _remembered = lru_cache(8192)(pieces)
 
 def likeness(one: str, other: str) -> float:
     """The Dice overlap of their words and word pairs, from 0 to 1."""
-    first, second = _remembered(one), _remembered(other)
+    first = _remembered(one)
+    second = _remembered(other)
     return 2 * len(first & second) / (len(first) + len(second))

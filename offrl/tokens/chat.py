@@ -10,8 +10,8 @@ from jinja2 import TemplateError
 
 from offrl.corpus.dialogue import ASSISTANT, USER, Message
 from offrl.errors import UserError
-from offrl.tokens.markup import Markup, Renderer, plain_tokenizer
-from offrl.tokens.tree import Ids, Row, shared_length
+from offrl.tokens.prompt_format import PromptFormat, Renderer, plain_tokenizer
+from offrl.tokens.tree import Ids, Sample, shared_length
 
 _FIXED = {"strftime_now": date(2025, 1, 1).strftime, "enable_thinking": False}
 """A prompt must not change with the day, and a suggestion has no time to think."""
@@ -19,14 +19,17 @@ _BREAK = "\U000f0000"
 """Hides a special token's spelling in a user's text until the template has been applied."""
 NO_HISTORY_MARKS = "mark_history needs offrl's own markers. Leave it out, or set context.template=false."
 _LONGEST_TOKEN = 32
-Turn = tuple[str, str]
+RoleAndText = tuple[str, str]
 
 
 class ChatRenderer(Renderer):
+    """Renders with the model's own chat template."""
+
     def _reply_edges(self, tokenizer: Any) -> tuple[Ids, int]:
-        if self.markup.mark_history:
+        if self.prompt_format.mark_history:
             raise UserError(NO_HISTORY_MARKS)
-        self._tokenizer, self._whole = tokenizer, plain_tokenizer(tokenizer, matches_special=True)
+        self._tokenizer = tokenizer
+        self._whole = plain_tokenizer(tokenizer, matches_special=True)
         spelt = sorted((str(self._text.id_to_token(index)) for index in self._special), key=len, reverse=True)
         self._specials = re.compile(f"({'|'.join(map(re.escape, spelt)) or '(?!)'})")
         self._roles = {role: role for role in (USER, ASSISTANT)}
@@ -40,7 +43,7 @@ class ChatRenderer(Renderer):
             raise UserError("The chat template ends a reply with no special token. Set context.template=false.")
         return (), tokenizer.convert_tokens_to_ids(end[0]) if end else tokenizer.eos_token_id
 
-    def _applied(self, turns: Sequence[Turn], asking: bool = True) -> str:
+    def _applied(self, turns: Sequence[RoleAndText], asking: bool = True) -> str:
         messages = [{"role": role, "content": text} for role, text in turns]
         return str(
             self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=asking, **_FIXED)
@@ -54,7 +57,7 @@ class ChatRenderer(Renderer):
             return False
         return all(text in rendered for _, text in turns)
 
-    def _arranged(self, system: Sequence[Turn], turns: Sequence[Turn]) -> list[Turn]:
+    def _arranged(self, system: Sequence[RoleAndText], turns: Sequence[RoleAndText]) -> list[RoleAndText]:
         """Real chats open with the agent and have runs of one speaker, which some templates refuse."""
         opening = [("system" if self._leads else USER, "\n".join(text for _, text in system))] if system else []
         spoken = opening + [(self._roles[role], text) for role, text in turns]
@@ -65,7 +68,7 @@ class ChatRenderer(Renderer):
             spoken.insert(first, (USER, ""))
         return spoken
 
-    def _rendered(self, system: Sequence[Turn], turns: Sequence[Turn]) -> Ids:
+    def _rendered(self, system: Sequence[RoleAndText], turns: Sequence[RoleAndText]) -> Ids:
         try:
             text = self._applied(self._arranged(system, turns))
         except TemplateError as error:
@@ -81,40 +84,45 @@ class ChatRenderer(Renderer):
             )
         return tuple(ids)
 
-    def _hidden(self, message: Message) -> Turn:
+    def _hidden(self, message: Message) -> RoleAndText:
         text = message.content[-_LONGEST_TOKEN * self._window :]
         return message.role, self._specials.sub(lambda found: _BREAK.join(found[0]), text)
 
     def contexts(self, messages: Sequence[Message]) -> list[Ids]:
         """Each ends with the template's opening of a reply. The system prompt stays, up to half the window."""
-        room, system, kept = self._window - bool(self.rewards), list[Turn](), list[Turn]()
-        contexts, bare = [self._rendered([], [])[-room:]], None
+        room = self._window - bool(self.rewards)
+        system = list[RoleAndText]()
+        kept = list[RoleAndText]()
+        contexts = [self._rendered([], [])[-room:]]
+        bare = None
         for message in messages:
-            if message.role not in self.markup.roles:
+            if message.role not in self.prompt_format.roles:
                 contexts.append(contexts[-1])
                 continue
             (system if message.role == "system" and not kept else kept).append(self._hidden(message))
             context = self._rendered(system, kept)
-            if len(context) > room and not self.markup.sliding:
+            if len(context) > room and not self.prompt_format.sliding:
                 bare = bare or len(self._rendered(system, []))
                 while len(kept) > 1 and len(context) > (room + bare) // 2:
-                    context = self._rendered(system, kept := kept[1:])
+                    kept = kept[1:]
+                    context = self._rendered(system, kept)
             while len(kept) > 1 and len(context) > 2 * room:  # a sliding window never reads these again
-                context = self._rendered(system, kept := kept[1:])
+                kept = kept[1:]
+                context = self._rendered(system, kept)
             if len(context) > room:
                 head = min(room // 2, shared_length(context, self._rendered(system, []))) if system else 0
                 context = context[:head] + context[head - room :]
             contexts.append(context)
         return contexts
 
-    def trunk(self, messages: Sequence[Message]) -> list[Row | None]:
+    def trunk(self, messages: Sequence[Message]) -> list[Sample | None]:
         """Only the agent's messages: a template has no way to ask for the customer's."""
         return [
-            self.row(self.prompt(context), self.reply(message.content))
+            self.sample(self.prompt(context), self.reply(message.content))
             for context, message in zip(self.contexts(messages), messages, strict=False)
             if message.is_target and message.role == ASSISTANT
         ]
 
 
-def renderer_for(tokenizer: Any, markup: Markup, positions: int) -> Renderer:
-    return (ChatRenderer if markup.template else Renderer)(tokenizer, markup, positions)
+def renderer_for(tokenizer: Any, prompt_format: PromptFormat, positions: int) -> Renderer:
+    return (ChatRenderer if prompt_format.template else Renderer)(tokenizer, prompt_format, positions)

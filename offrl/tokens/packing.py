@@ -1,56 +1,60 @@
-"""Rows packed into trees of bounded size, with the indices that losses need."""
+"""Samples packed into trees of bounded size, with the indices that losses need."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from offrl.tokens.tree import Row, Tree, grow
+from offrl.tokens.tree import Sample, Tree, grow
 
-Turn = list[Row]
-"""The rows of one agent turn. They always share a pack, so a loss may compare them."""
+SampleGroup = list[Sample]
+"""The samples of one agent turn. They always share a pack, so a loss may compare them."""
 
 
 @dataclass(frozen=True)
 class Pack:
-    turns: list[Turn]
-    rows: list[Row]
+    """The token trees of one forward pass."""
+
+    groups: list[SampleGroup]
+    samples: list[Sample]
     tree: Tree
     nodes: Tensor
     """[U] the nodes that predict a target."""
     state: Tensor
-    """[T] each target's index into `nodes`. Targets are in row order."""
+    """[T] each target's index into `nodes`. Targets are in the samples' order."""
     target: Tensor
     """[T] token ids."""
-    row: Tensor
-    """[T] each target's row."""
+    sample: Tensor
+    """[T] each target's sample."""
 
     @property
     def size(self) -> int:
         return len(self.tree)
 
-    def per_token(self, name: str) -> Tensor:
-        return self._floats(list(chain.from_iterable(row.per_token[name] for row in self.rows)))
+    def per_token(self, values_of: Callable[[Any], Sequence[float]]) -> Tensor:
+        """[T] from a function that gives a value for each token of a sample's reply."""
+        return self._floats(list(chain.from_iterable(map(values_of, self.samples))))
 
     def _floats(self, values: list[float]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=self.row.device)
+        return torch.tensor(values, dtype=torch.float32, device=self.sample.device)
 
     @property
     def rewards(self) -> Tensor:
-        return self._floats([row.reward for row in self.rows])
+        return self._floats([sample.reward for sample in self.samples])
 
     @property
     def last(self) -> Tensor:
-        """[T] whether a target is the last of its row."""
-        return torch.diff(self.row, append=self.row.new_tensor([-1])) != 0
+        """[T] whether a target is the last of its sample."""
+        return torch.diff(self.sample, append=self.sample.new_tensor([-1])) != 0
 
-    def row_sums(self, values: Tensor) -> Tensor:
-        return values.new_zeros(len(self.rows)).index_add(0, self.row, values)
+    def sample_sums(self, values: Tensor) -> Tensor:
+        return values.new_zeros(len(self.samples)).index_add(0, self.sample, values)
 
-    def by_row(self, values: Tensor) -> list[list[float]]:
-        return [part.tolist() for part in values.detach().cpu().split([len(row.reply) for row in self.rows])]
+    def by_sample(self, values: Tensor) -> list[list[float]]:
+        return [part.tolist() for part in values.detach().cpu().split([len(sample.reply) for sample in self.samples])]
 
 
 def padded(sequences: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -59,36 +63,37 @@ def padded(sequences: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     return torch.tensor([[*ids, *[-1] * (longest - len(ids))] for ids in sequences], device=device)
 
 
-def _tree(turns: Sequence[Turn]) -> Tree:
-    rows = list(chain.from_iterable(turns))
-    return grow([row.inputs for row in rows], [len(row.reply) for row in rows])
+def _tree(groups: Sequence[SampleGroup]) -> Tree:
+    samples = list(chain.from_iterable(groups))
+    return grow([sample.inputs for sample in samples], [len(sample.reply) for sample in samples])
 
 
-def pack(turns: Sequence[Turn], device: torch.device | str = "cpu") -> Pack:
-    rows, tree = list(chain.from_iterable(turns)), _tree(turns)
+def pack(groups: Sequence[SampleGroup], device: torch.device | str = "cpu") -> Pack:
+    samples = list(chain.from_iterable(groups))
+    tree = _tree(groups)
     nodes, state = torch.tensor(list(chain.from_iterable(tree.tails))).unique(return_inverse=True)
-    target = torch.tensor(list(chain.from_iterable(row.reply for row in rows)))
-    row = torch.repeat_interleave(torch.tensor([len(row.reply) for row in rows]))
-    return Pack(list(turns), rows, tree, nodes.to(device), state.to(device), target.to(device), row.to(device))
+    target = torch.tensor(list(chain.from_iterable(sample.reply for sample in samples)))
+    sample = torch.repeat_interleave(torch.tensor([len(sample.reply) for sample in samples]))
+    return Pack(list(groups), samples, tree, nodes.to(device), state.to(device), target.to(device), sample.to(device))
 
 
-def _pieces(turns: list[Turn], budget: int) -> Iterator[tuple[list[Turn], int]]:
-    size = len(_tree(turns))
-    if size <= budget or len(turns) == 1:
-        yield turns, size
+def _pieces(groups: list[SampleGroup], budget: int) -> Iterator[tuple[list[SampleGroup], int]]:
+    size = len(_tree(groups))
+    if size <= budget or len(groups) == 1:
+        yield groups, size
     else:  # each half repeats the trunk that it needs
-        yield from _pieces(turns[: len(turns) // 2], budget)
-        yield from _pieces(turns[len(turns) // 2 :], budget)
+        yield from _pieces(groups[: len(groups) // 2], budget)
+        yield from _pieces(groups[len(groups) // 2 :], budget)
 
 
-def partition(dialogues: Sequence[list[Turn]], budget: int) -> list[list[Turn]]:
-    """Turns, in order, grouped to at most `budget` nodes. A dialogue is split only if it is too big alone."""
-    groups: list[list[Turn]] = []
+def partition(dialogues: Sequence[list[SampleGroup]], budget: int) -> list[list[SampleGroup]]:
+    """Groups, in order, in parts of at most `budget` nodes. A dialogue is split only if it is too big alone."""
+    parts: list[list[SampleGroup]] = []
     used = 0
-    for turns, size in chain.from_iterable(_pieces(turns, budget) for turns in dialogues if turns):
-        if not groups or used + size > budget:
-            groups.append([])
+    for groups, size in chain.from_iterable(_pieces(groups, budget) for groups in dialogues if groups):
+        if not parts or used + size > budget:
+            parts.append([])
             used = 0
-        groups[-1] += turns
+        parts[-1] += groups
         used += size
-    return groups
+    return parts

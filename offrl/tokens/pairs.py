@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from offrl.corpus.dialogue import ASSISTANT, USER, Message
-from offrl.tokens.markup import plain_tokenizer
+from offrl.tokens.prompt_format import plain_tokenizer
 from offrl.tokens.tree import Ids
 from offrl.tokens.truncation import Strategy, concerning
 
@@ -16,6 +16,8 @@ Window = tuple[Ids, int]
 
 @dataclass(frozen=True)
 class Pair:
+    """A chat and a reply, as an encoder's inputs."""
+
     windows: tuple[Window, ...]
     whole: int
     """The length before any cut."""
@@ -33,18 +35,24 @@ def spoken_before(messages: Sequence[Message], turn: int) -> list[Message]:
 
 
 class PairRenderer:
+    """Turns chats and replies into an encoder's tokens."""
+
     def __init__(self, tokenizer: Any) -> None:
-        self._text, self._separator = plain_tokenizer(tokenizer), tokenizer.sep_token_id
+        self._text = plain_tokenizer(tokenizer)
+        self._separator = tokenizer.sep_token_id
         self._encode = lru_cache(4096)(lambda text: tuple(self._text.encode(text, add_special_tokens=False).ids))
         # BERT has one separator between the two texts, and RoBERTa has two.
-        self._start, self._middle = tokenizer.cls_token_id, tokenizer.num_special_tokens_to_add(pair=True) - 2
+        self._start = tokenizer.cls_token_id
+        self._middle = tokenizer.num_special_tokens_to_add(pair=True) - 2
 
     def _joined(self, messages: Sequence[Message]) -> Ids:
         return tuple(token for m in messages for token in (self._separator, *self._encode(m.content)))[1:]
 
     def pairs(self, strategy: Strategy, messages: Sequence[Message], turn: int, texts: Sequence[str]) -> list[Pair]:
         """Each of `texts` in the place of message `turn`, which may be the next one."""
-        earlier, special, found = spoken_before(messages, turn), self._middle + 2, []
+        earlier = spoken_before(messages, turn)
+        special = self._middle + 2
+        found = []
         whole = kept = self._joined(earlier)
         if strategy.kind == "speaker_aware" and turn < len(messages):
             kept = self._joined(concerning(earlier, messages[turn].extra.get("author")))

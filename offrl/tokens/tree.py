@@ -1,7 +1,7 @@
 """The token tree: a trie of sequences, stored in pre-order."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,14 +10,12 @@ Ids = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Row:
+class Sample:
     """One training sequence. Only the reply's tokens are targets."""
 
     prompt: Ids
     reply: Ids
     reward: float = 0.0
-    per_token: dict[str, Sequence[float]] = field(default_factory=dict)
-    """Whatever a loss needs for each reply token, such as advantages."""
 
     @property
     def inputs(self) -> Ids:
@@ -44,7 +42,8 @@ class Tree:
 
 def shared_length(left: Ids, right: Ids) -> int:
     """The length of the common prefix, by bisection so that the comparisons run in C."""
-    low, high = 0, min(len(left), len(right))
+    low = 0
+    high = min(len(left), len(right))
     while low < high:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if left[low:middle] == right[low:middle] else (low, middle - 1)

@@ -11,6 +11,8 @@ _WINDOWED = ("hierarchical", "combined", "strides")
 
 @dataclass(frozen=True)
 class Strategy:
+    """Which tokens of a long chat an encoder sees."""
+
     length: int
     """The most tokens in one input, special tokens included."""
     kind: str = "tail_only"

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from offrl.models.hardware import Hardware
-from offrl.models.network import Outputs, Request
+from offrl.models.network import ForwardRequest, Outputs
 from offrl.tokens.packing import Pack
 
 
 @dataclass(frozen=True)
 class Optimisation:
+    """AdamW, its learning-rate schedule and gradient clipping."""
+
     lr: float
     betas: tuple[float, float] = (0.9, 0.999)
     weight_decay: float = 0.0
@@ -35,7 +37,9 @@ class Optimisation:
 
 
 class Backend(Protocol):
-    def forward(self, pack: Pack, request: Request) -> Outputs: ...
+    """What runs a network's passes and updates: plain PyTorch, or DeepSpeed."""
+
+    def forward(self, pack: Pack, request: ForwardRequest) -> Outputs: ...
 
     def backward(self, loss: Tensor) -> None:
         """Gradients add up over calls and over workers."""
@@ -60,11 +64,15 @@ class Backend(Protocol):
 
 
 class TorchBackend:
+    """Trains in one process."""
+
     def __init__(self, network: nn.Module, settings: Optimisation, hardware: Hardware) -> None:
-        self._network, self._settings, self._hardware = network, settings, hardware
+        self._network = network
+        self._settings = settings
+        self._hardware = hardware
         self._optimiser = settings.optimiser(network)
 
-    def forward(self, pack: Pack, request: Request) -> Outputs:
+    def forward(self, pack: Pack, request: ForwardRequest) -> Outputs:
         with torch.autocast(self._hardware.device.type, torch.bfloat16, self._hardware.dtype == torch.bfloat16):
             outputs: Outputs = self._network(pack, request)
         return outputs

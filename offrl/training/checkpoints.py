@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from offrl.errors import UserError
-from offrl.storage.stage import POINTER, Stage, read_versioned, write_versioned
+from offrl.storage.stage import POINTER, StageFolder, read_versioned, write_versioned
 from offrl.training.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -27,32 +27,46 @@ class Position:
     seconds: float = 0.0
     model: str | None = None
     """The folder of the best model so far."""
-    merit: float | None = None
+    validation_score: float | None = None
     history: list[dict[str, float]] = field(default_factory=list)
     """One entry for each finished epoch."""
 
+    def stored(self) -> dict[str, Any]:
+        """Format 1 calls the validation score `merit`."""
+        return {"merit" if name == "validation_score" else name: value for name, value in asdict(self).items()}
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Position":
+        return cls(**{"validation_score" if name == "merit" else name: value for name, value in stored.items()})
+
 
 class Checkpoints:
-    def __init__(self, stage: Stage, learner: Learner, setup: dict[str, Any]) -> None:
+    """A training stage's resumable state, and its best model so far."""
+
+    def __init__(self, stage: StageFolder, learner: Learner, setup: dict[str, Any]) -> None:
         """`setup` holds the compute settings that a checkpoint's layout depends on."""
-        self._stage, self._folder, self._learner, self._setup = stage, stage.folder, learner, setup
+        self._stage = stage
+        self._folder = stage.folder
+        self._learner = learner
+        self._setup = setup
 
     def resume(self) -> Position:
         if not self._folder.has(POINTER):
-            self._learner.group.lead(self._keep_only)
+            self._learner.workers.lead(self._keep_only)
             return Position()
-        saved, sizes = read_versioned(self._folder, POINTER), self._folder.sizes()
+        saved = read_versioned(self._folder, POINTER)
+        sizes = self._folder.sizes()
         self._check_setup(saved["setup"])
-        if self._learner.group.gather(any(sizes.get(name) != size for name, size in saved["files"].items()))[0]:
+        if self._learner.workers.gather(any(sizes.get(name) != size for name, size in saved["files"].items()))[0]:
             log.warning("%s: its checkpoint is damaged, so it starts again", self._stage.title)
-            self._learner.group.lead(lambda: self._folder.remove(""))
+            self._learner.workers.lead(lambda: self._folder.remove(""))
             return Position()
         # What a failed attempt left half written may be what fills the disk.
-        self._learner.group.lead(lambda: self._keep_only(saved["state"], saved["position"]["model"]))
+        self._learner.workers.lead(lambda: self._keep_only(saved["state"], saved["position"]["model"]))
         with (self._folder / saved["state"]).on_disk() as path:
             self._learner.backend.load(path)
             self._learner.objective.restore(torch.load(path / "method.pt", map_location="cpu"))
-        return Position(**saved["position"])
+        return Position.from_stored(saved["position"])
 
     def _check_setup(self, saved: dict[str, Any]) -> None:
         settings = {key: value for key, value in saved.items() if key != "dtype"}
@@ -67,21 +81,21 @@ class Checkpoints:
             )
 
     def save(self, position: Position) -> None:
-        group = self._learner.group
-        name = group.lead(lambda: f"state-{uuid.uuid4().hex[:12]}")
+        workers = self._learner.workers
+        name = workers.lead(lambda: f"state-{uuid.uuid4().hex[:12]}")
         with (self._folder / name).filling() as path:
             self._learner.backend.save(path)
-            if group.rank == 0:
+            if workers.is_first:
                 torch.save(self._learner.objective.state(), path / "method.pt")
-        group.barrier()
-        group.lead(lambda: self._point_at(name, position))
+        workers.barrier()
+        workers.lead(lambda: self._point_at(name, position))
 
     def _files(self, *folders: str | None) -> dict[str, int]:
         return {name: size for name, size in self._folder.sizes().items() if name.split("/")[0] in folders}
 
     def _point_at(self, name: str, position: Position) -> None:
         files = self._files(name, position.model)
-        content = {"state": name, "setup": self._setup, "position": asdict(position), "files": files}
+        content = {"state": name, "setup": self._setup, "position": position.stored(), "files": files}
         write_versioned(self._folder, POINTER, content)
         self._keep_only(name, position.model)
 
@@ -97,7 +111,7 @@ class Checkpoints:
         return name
 
     def publish(self, position: Position) -> None:
-        facts = {key: value for key, value in asdict(position).items() if key not in ("epoch", "step")}
+        facts = {key: value for key, value in position.stored().items() if key not in ("epoch", "step")}
         self._stage.publish(list(self._files(position.model)), **facts, setup=self._setup)
         self._folder.remove(POINTER)
         self._keep_only(position.model)

@@ -9,7 +9,6 @@ import numpy as np
 
 from offrl.corpus.batching import batches
 from offrl.corpus.dialogue import Example
-from offrl.tokens.packing import Turn
 
 if TYPE_CHECKING:
     from offrl.corpus.shards import Shard
@@ -17,15 +16,17 @@ if TYPE_CHECKING:
 _OPEN_SHARDS = 64
 """Dialogues are mixed within this many shards at a time, which bounds a worker's memory."""
 
-Place = tuple[int, int]
+DialogueIndex = tuple[int, int]
 """A shard's index, and a dialogue's index within it."""
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """Dialogues in shards, which are made into samples when they are asked for."""
+
     sizes: list[int]
     get: Callable[[int, int], Any]
-    """What the dialogue at a place was rendered to: for training, its turns."""
+    """What the dialogue at an index was rendered to: for training, its groups of samples."""
     passes: int = 1
 
     @classmethod
@@ -34,22 +35,22 @@ class Dataset:
         return cls([shard.size for shard in shards], lambda shard, index: render(read(shard)[index]))
 
     @classmethod
-    def in_memory(cls, dialogues: Sequence[list[Turn]], passes: int = 1) -> "Dataset":
+    def in_memory(cls, dialogues: Sequence[list[Any]], passes: int = 1) -> "Dataset":
         return cls([len(dialogues)], lambda _, index: dialogues[index], passes)
 
-    def places(self, shards: Sequence[int] | None = None) -> Iterator[Place]:
+    def indices(self, shards: Sequence[int] | None = None) -> Iterator[DialogueIndex]:
         return ((s, i) for s in (range(len(self.sizes)) if shards is None else shards) for i in range(self.sizes[s]))
 
-    def shuffled(self, *seed: int) -> Iterator[Place]:
+    def shuffled(self, *seed: int) -> Iterator[DialogueIndex]:
         random = np.random.default_rng(seed)
         order = random.permutation(len(self.sizes)).tolist()
         for start in range(0, len(order), _OPEN_SHARDS):
-            window = list(self.places(order[start : start + _OPEN_SHARDS]))
+            window = list(self.indices(order[start : start + _OPEN_SHARDS]))
             yield from (window[index] for index in random.permutation(len(window)))
 
     def length(self, batch: int) -> int:
         return self.passes * -(-sum(self.sizes) // batch)
 
-    def steps(self, batch: int, seed: int, epoch: int) -> Iterator[list[Place]]:
+    def steps(self, batch: int, seed: int, epoch: int) -> Iterator[list[DialogueIndex]]:
         for repeat in range(self.passes):
             yield from batches(self.shuffled(seed, epoch, repeat), batch)

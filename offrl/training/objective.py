@@ -1,40 +1,95 @@
-"""What the training loop asks of a method."""
+"""What the learner asks of a method, and what it gives the method's loss."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from offrl.models.network import Outputs, Request
-from offrl.models.output_layer import Columns
-from offrl.tokens.packing import Pack, Turn, pack, partition
+from offrl.models.network import ForwardRequest, Network
+from offrl.models.output_layer import VocabSample
+from offrl.tokens.packing import Pack, SampleGroup, pack, partition
 
-Totals = dict[str, float]
 Gathered = Callable[[Iterable[nn.Parameter]], AbstractContextManager[Any]]
 """Makes parameters whole for a while; ZeRO-3 otherwise keeps only a slice of each."""
+_NOT_COMPUTED = torch.empty(0)
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums over a whole step, on all workers."""
+
+    units: float
+    """What the loss is a mean over: tokens, pairs or turns."""
+    advantages: float = 0.0
+    squared_advantages: float = 0.0
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """What the networks computed for a pack of T target tokens and U states. What was not asked for is empty."""
+
+    logprobs: Tensor = _NOT_COMPUTED
+    """[T]"""
+    ref_logprobs: Tensor = _NOT_COMPUTED
+    """[T] under the frozen model that training started from."""
+    reduced: Tensor = _NOT_COMPUTED
+    """[U, …] what the request's `reduce` made of each state's logits."""
+    values: Tensor = _NOT_COMPUTED
+    """[T]"""
+    q: Tensor = _NOT_COMPUTED
+    """[2, T] from ILQL's twin heads."""
+    regulariser: Tensor = _NOT_COMPUTED
+    """[2, T]"""
+    hidden: Tensor = _NOT_COMPUTED
+    """[U, D], detached."""
+    scores: Tensor = _NOT_COMPUTED
+    """An encoder's number for each sample: a selector's logit, or a tracker's log-probability."""
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """All that a loss may use."""
+
+    pack: Any
+    """What the objective's own `pack` made."""
+    predictions: Predictions
+    totals: Totals
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A value for each unit, and any other such values that are worth logging."""
+
+    values: Tensor
+    metrics: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Objective(ABC):
-    def partition(self, dialogues: Sequence[list[Turn]], budget: int) -> list[list[Turn]]:
+    """A loss, and how its samples are batched. The learner calls it; it never calls the learner."""
+
+    needs_ref_logprobs = False
+    """Whether each pass should also run the reference model."""
+
+    def partition(self, dialogues: Sequence[list[SampleGroup]], budget: int) -> list[list[SampleGroup]]:
         return partition(dialogues, budget)
 
-    def pack(self, turns: Sequence[Turn], device: torch.device) -> Any:
-        """What the network takes. It has the `turns`, and a `size` in tokens."""
-        return pack(turns, device)
+    def pack(self, groups: Sequence[SampleGroup], device: torch.device) -> Any:
+        """What the network takes. It has the `groups`, and a `size` in tokens."""
+        return pack(groups, device)
 
-    def totals(self, turns: Sequence[Turn]) -> Totals:
-        """Numbers to sum over all workers before a step. The loss is divided by `units`."""
-        return {"units": sum(len(row.reply) for turn in turns for row in turn)}
+    def totals(self, groups: Sequence[SampleGroup]) -> Totals:
+        """This worker's share of them."""
+        return Totals(sum(len(sample.reply) for group in groups for sample in group))
 
-    def request(self, pack: Pack, columns: Columns | None) -> Request:
-        return Request(columns=columns)
+    def request(self, pack: Pack, vocab_sample: VocabSample | None, ref_model: Network | None) -> ForwardRequest:
+        return ForwardRequest(vocab_sample=vocab_sample)
 
     @abstractmethod
-    def loss(self, outputs: Outputs, pack: Pack, totals: Totals) -> dict[str, Tensor]:
-        """`loss` and anything worth logging, with one value for each unit."""
+    def loss(self, inputs: LossInputs) -> Loss: ...
 
     def after_step(self, gathered: Gathered) -> None:
         return

@@ -13,21 +13,23 @@ from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param, 
 from torch import Tensor, nn
 
 from offrl.models.hardware import Hardware
-from offrl.models.network import Outputs, Request
+from offrl.models.network import ForwardRequest, Outputs
 from offrl.tokens.packing import Pack
 from offrl.training.backend import Optimisation
-from offrl.training.group import Group
+from offrl.training.worker_group import WorkerGroup
 
 _BUCKET = 1 << 25
 
 
 class DeepSpeedBackend:
+    """Trains on several workers under ZeRO."""
+
     def __init__(
         self,
         network: nn.Module,
         settings: Optimisation,
         hardware: Hardware,
-        group: Group,
+        group: WorkerGroup,
         stage: int,
         offload: bool = False,
         verbose: bool = False,
@@ -35,7 +37,9 @@ class DeepSpeedBackend:
         # On a CPU, DeepSpeed would first spend minutes compiling a collective that Gloo already has.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         logging.getLogger("DeepSpeed").setLevel(logging.INFO if verbose else logging.ERROR)
-        self._group, self._workers, self._stage = group, group.size, stage
+        self._group = group
+        self._workers = group.size
+        self._stage = stage
         self._rounds = hardware.dtype == torch.bfloat16
         trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
         exact = {parameter: parameter.detach().cpu() for parameter in trained if self._rounds}
@@ -83,7 +87,7 @@ class DeepSpeedBackend:
         whole: Tensor = self._stage_0_masters[parameter] if self._stage == 0 else safe_get_full_fp32_param(parameter)
         return whole
 
-    def forward(self, pack: Pack, request: Request) -> Outputs:
+    def forward(self, pack: Pack, request: ForwardRequest) -> Outputs:
         outputs: Outputs = self._engine(pack, request)
         return outputs
 

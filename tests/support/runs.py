@@ -3,7 +3,7 @@
 import numpy as np
 
 from offrl.evaluation.report import write_report
-from offrl.evaluation.results import Contest, summarise
+from offrl.evaluation.results import Comparison, summarise
 from offrl.evaluation.turns import Turns
 from offrl.storage.folder import Folder
 from tests.support.tiny import chat
@@ -19,7 +19,7 @@ def write_run(path, replies, scores, question="hello", **scoring):
         each["strict_click"] = each["bertclick"] * ["9" not in text for text in replies[label]]
     turns = Turns(about, columns, replies)
     results = summarise(
-        turns, Contest("bertclick", "tf", {label: [label] for label in scores if label != "tf"}, 1000, 0)
+        turns, Comparison("bertclick", "tf", {label: [label] for label in scores if label != "tf"}, 1000, 0)
     )
     setup = {"turns": count, "dialogues": count, "split": "test", "encoder": {}, "threshold": 0.6, "resamples": 1000}
     setup |= {"source": "synthetic", "data": {}, "models": {}, "seed": 0, "versions": {}}

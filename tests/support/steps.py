@@ -1,30 +1,27 @@
-"""One optimiser step of any method on fixed rows, in this process or in training workers."""
+"""One optimiser step of any method on fixed samples, in this process or in training workers."""
 
 import random
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 
 from offrl.config.job import Job
 from offrl.corpus.dialogue import Candidate, Example
 from offrl.corpus.shards import Shard, write_candidates, write_dialogues
-from offrl.methods.on_policy import OnPolicy
-from offrl.methods.registry import METHODS
-from offrl.models.hardware import CPU
-from offrl.models.language_model import LanguageModel
-from offrl.models.network import Network
+from offrl.distributed.resources import ClusterResources, plan_resources
+from offrl.methods.on_policy import OnPolicyMethod
+from offrl.pipeline.stages.train import MethodSpec, TrainSpec
+from offrl.pipeline.stages.train_worker import TrainWorker
 from offrl.rewards.rule import RewardRule
+from offrl.rl.experience import rollouts_of, with_advantages, with_old_logprobs
 from offrl.storage.folder import Folder
-from offrl.tokens.markup import Markup
-from offrl.tokens.packing import pack
-from offrl.training.backend import Optimisation, TorchBackend
+from offrl.tokens.prompt_format import PromptFormat
+from offrl.training.backend import Optimisation
 from offrl.training.dataset import Dataset
-from offrl.training.group import Group
-from offrl.training.learner import Learner
+from offrl.training.worker_group import WorkerGroup
 from tests.support.tiny import chat
 
-MARKUP = Markup(max_new_tokens=8)
+PROMPT_FORMAT = PromptFormat(max_new_tokens=8)
 CASES = {
     "tf": {},
     "tf_all": {},
@@ -73,59 +70,59 @@ def scored_shard(folder, renderer, count=7):
     return Shard(name, count, Folder.at(folder / "dialogues"), (Folder.at(folder / "candidates"),))
 
 
-def build(
-    source,
-    kind,
-    shard,
-    backend=TorchBackend,
-    budget=4096,
-    flat=False,
-    hardware=CPU,
-    optimisation=None,
-    group=None,
-    **changes,
-):
-    """A learner, and the dataset to train it on."""
-    given = {"base": changes} if kind == "tf" else {"methods": {kind: CASES[kind] | changes}}
-    job = Job(out="unused", data={"path": "unused"}, **given)
-    settings, load = job.methods.get(kind, job.base), partial(LanguageModel.load, source)
-    model = load(METHODS[kind].markup(settings, MARKUP), replace(hardware, dtype=torch.float32))
-    if flat:
-        model.lm.set_attn_implementation("sdpa")
-        model = replace(model, flat=True)
-    if settings.lora:
+class _Worker(TrainWorker):
+    """The real wiring. Adapters and heads start as no change, which hides faults, so they are made random."""
+
+    flat = False
+    descent = None
+
+    def optimisation(self, settings):
+        return self.descent
+
+    def learner(self, settings, network, objective, body, ref_model):
         torch.manual_seed(0)
-        model = model.adapted(settings.lora.rank, settings.lora.alpha)
-        for name, parameter in model.lm.named_parameters():  # an adapter starts as no change, which hides faults
-            parameter.data += 0.05 * torch.randn_like(parameter) if "lora_B" in name else 0
-    method = METHODS[kind](settings, RewardRule({"bertclick": 1}, 0.6), model, lambda: load(MARKUP, hardware))
+        for name, parameter in network.named_parameters():
+            if "lora_B" in name or name.startswith("head."):
+                parameter.data = (0.05 * torch.randn(parameter.shape)).to(parameter.dtype)
+        if self.flat:
+            for each in filter(None, (network, ref_model)):
+                each.lm.set_attn_implementation("sdpa")
+                each.flat = True
+        return super().learner(settings, network, objective, body, ref_model)
+
+
+def task_of(source, kind, shard, compute=None, flat=False, optimisation=None, group=None, **changes):
+    """A method as a training worker builds it. `compute` holds the job's keys of that name."""
+    given = {"base": changes} if kind == "tf" else {"methods": {kind: CASES[kind] | changes}}
+    compute = {"precision": "fp32", "gpus": 0, "pack_tokens": 4096} | (compute or {})
+    job = Job(out="unused", data={"path": "unused"}, compute=compute, **given)
+    resources = plan_resources(job.compute, ClusterResources((2,), 0))
+    worker = _Worker(resources, group or WorkerGroup(), job.compute.pack_tokens)
+    worker.flat = flat
+    worker.descent = optimisation or Descent()
+    method = MethodSpec(PROMPT_FORMAT, RewardRule({"bertclick": 1}, 0.6))
     torch.manual_seed(0)
-    network = Network(model.lm, model.flat, method.head())
-    for parameter in network.head.parameters() if network.head else ():  # heads start at zero, which hides faults
-        torch.nn.init.normal_(parameter, std=0.05)
-    network.to(hardware.device)
-    method.prepare([shard])
-    dialogues = [method.turns(example) for example in shard.read()]
-    if isinstance(method, OnPolicy):
-        packed = pack([turn for turns in dialogues for turn in turns], hardware.device)
-        with torch.no_grad():
-            method.record(packed, method.with_base(packed, network(packed, method.request(packed, None))))
-        method.begin_round(packed.turns)
-    learner = Learner(
-        network,
-        method,
-        backend(network, optimisation or Descent(), hardware),
-        hardware.device,
-        budget,
-        group=group or Group(),
-    )
-    return learner, Dataset.in_memory(dialogues)
+    return worker.method_task(TrainSpec(kind, job.methods.get(kind, job.base), 0, str(source), method, [shard]), source)
+
+
+def dataset_of(task):
+    stored = task.dataset(0)
+    if not isinstance(task.method, OnPolicyMethod):
+        return Dataset.in_memory([stored.get(*index) for index in stored.indices()])
+    experience = [rollouts_of(task.method, example, 0) for example in task.train[0].read()]
+    return Dataset.in_memory(with_advantages(task.method, with_old_logprobs(task.learner, experience))[0])
+
+
+def build(*arguments, **options):
+    """A learner, and the dataset to train it on."""
+    task = task_of(*arguments, **options)
+    return task.learner, dataset_of(task)
 
 
 def one_step(learner, dataset):
     """The loss, and each weight's gradient as read from its change."""
     before = learner.weights()
-    metrics = learner.step(learner.share(dataset, list(dataset.places())), Descent.lr, 0)
+    metrics = learner.step(learner.share(dataset, list(dataset.indices())), Descent.lr, 0)
     return metrics["loss"], {name: before[name] - value for name, value in learner.weights().items()}
 
 

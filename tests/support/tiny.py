@@ -8,10 +8,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from offrl.corpus.dialogue import Dialogue, Message
 from offrl.corpus.synthetic import synthetic_dialogues
-from offrl.models.card import Card
 from offrl.models.hardware import CPU
 from offrl.models.language_model import LanguageModel
-from offrl.tokens.markup import Markup
+from offrl.models.metadata import ModelMetadata
+from offrl.tokens.prompt_format import PromptFormat
 from tests.support import toy
 
 
@@ -86,15 +86,15 @@ def encoder(path):
     return path
 
 
-def exported(source, path, markup=None, end_bias=0.0):
+def exported(source, path, prompt_format=None, end_bias=0.0):
     """`end_bias` leans a GPT-2 toward the end marker, so that its replies have many lengths."""
-    markup = markup or Markup(max_new_tokens=8)
-    model = LanguageModel.load(source, markup, CPU)
+    prompt_format = prompt_format or PromptFormat(max_new_tokens=8)
+    model = LanguageModel.load(source, prompt_format, CPU)
     if end_bias:
         weight = model.lm.get_output_embeddings().weight.data
         weight[model.renderer.end] *= end_bias
     model.save(path)
-    Card("tf", model.renderer.markup).write(path)
+    ModelMetadata("tf", model.renderer.prompt_format).write(path)
     return path
 
 

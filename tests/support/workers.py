@@ -1,24 +1,21 @@
 """What the distributed tests run inside training workers."""
 
-from functools import partial
-
 import torch
 
-from offrl.models.card import Card
-from offrl.models.hardware import Hardware
-from offrl.models.memory import recompute_layers
 from offrl.training.backend import Optimisation
-from offrl.training.zero import DeepSpeedBackend
-from tests.support.steps import MARKUP, Descent, build, one_step
+from tests.support.steps import Descent, dataset_of, one_step, task_of
 
 LARGE = [("llama", "dt", None), ("llama", "dpo", {}), ("gpt2", "quark", {})]
 
 
-def _learner(group, source, kind, shard, stage, **options):
+def _task(group, source, kind, shard, stage, compute=None, **options):
     # The small budget gives the workers different numbers of packs.
-    return build(
-        source, kind, shard, partial(DeepSpeedBackend, group=group, stage=stage), budget=60, group=group, **options
-    )
+    return task_of(source, kind, shard, {"zero": stage, "pack_tokens": 60} | (compute or {}), group=group, **options)
+
+
+def _learner(*arguments, **options):
+    task = _task(*arguments, **options)
+    return task.learner, dataset_of(task)
 
 
 def steps(cases, shard, out, group):
@@ -32,8 +29,7 @@ def steps(cases, shard, out, group):
 def in_bf16(source, shard, out, group):
     found = {}
     for stage in range(4):
-        hardware = Hardware(torch.device("cpu"), torch.bfloat16)
-        learner, dataset = _learner(group, source, "ilql", shard, stage, hardware=hardware)
+        learner, dataset = _learner(group, source, "ilql", shard, stage, compute={"precision": "bf16"})
         found[stage] = one_step(learner, dataset)
         learner.backend.save(out / f"bf16-{stage}")
         learner.backend.load(out / f"bf16-{stage}")
@@ -46,9 +42,8 @@ def large(sources, shard, out, group):
     """As a large model is trained: LoRA or not, with recomputed layers, under ZeRO-3 with offload."""
     found = {}
     for family, kind, lora in LARGE:
-        backend = partial(DeepSpeedBackend, group=group, stage=3, offload=True)
-        learner, dataset = build(sources[family], kind, shard, backend, budget=60, group=group, lora=lora)
-        recompute_layers(learner.network)
+        compute = {"offload": True, "recompute": True}
+        learner, dataset = _learner(group, sources[family], kind, shard, 3, compute, lora=lora)
         found[family, kind] = one_step(learner, dataset)
     if group.rank == 0:
         torch.save(found, out / "large.pt")
@@ -64,14 +59,14 @@ def lone_row(source, shard, out, group):
 
 
 def ilql_export(source, shard, out, group):
-    learner, dataset = _learner(group, source, "ilql", shard, 3)
+    task = _task(group, source, "ilql", shard, 3, rank_by="q")
+    learner, dataset = task.learner, dataset_of(task)
     for _ in range(2):
-        learner.step(learner.share(dataset, list(dataset.places())), Descent.lr / 100, 0)
-    scores = [(pack.rows, outputs["q"].amin(0)[pack.last].tolist()) for pack, outputs in learner.infer(dataset)]
+        learner.step(learner.share(dataset, list(dataset.indices())), Descent.lr / 100, 0)
+    scores = [(pack.samples, outputs.q.amin(0)[pack.last].tolist()) for pack, outputs in learner.infer(dataset)]
     weights = learner.weights()
     if group.rank == 0:
-        learner.objective.settings = learner.objective.settings.model_copy(update={"rank_by": "q"})
-        learner.objective.export(weights, out / "ilql", Card("ilql", MARKUP))
+        task.export(weights, out / "ilql")
         torch.save(scores, out / "scores.pt")
 
 
@@ -81,7 +76,7 @@ def resumed(source, shard, out, group):
     for stage in range(4):
         runs = [_learner(group, source, "dt", shard, stage, optimisation=Optimisation(1e-3)) for _ in range(2)]
         (first, dataset), (second, _) = runs
-        rows = first.share(dataset, list(dataset.places()))
+        rows = first.share(dataset, list(dataset.indices()))
         first.step(rows, 1e-3, 0)
         first.backend.save(out / f"state{stage}")
         second.backend.load(out / f"state{stage}")
@@ -104,10 +99,10 @@ def masters(source, shard, out, group):
     """In bf16: the weights before any step, and after one too small for bf16 to hold."""
     found = {}
     for stage in range(4):
-        options = {"hardware": Hardware(torch.device("cpu"), torch.bfloat16), "optimisation": Optimisation(1e-6)}
+        options = {"compute": {"precision": "bf16"}, "optimisation": Optimisation(1e-6)}
         learner, dataset = _learner(group, source, "ppo", shard, stage, **options)
         before = learner.weights()
-        learner.step(learner.share(dataset, list(dataset.places())), 1e-6, 0)
+        learner.step(learner.share(dataset, list(dataset.indices())), 1e-6, 0)
         found[stage] = before, learner.weights()
     if group.rank == 0:
         torch.save(found, out / "masters.pt")

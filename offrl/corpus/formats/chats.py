@@ -49,16 +49,17 @@ def is_chat(value: Any, reader: Reader) -> bool:
 def check_one_conversation(messages: Any, where: str) -> None:
     """A bare list whose messages differ in an id of unknown purpose may be a table of many conversations."""
     rows = [message for message in messages if isinstance(message, dict)] if isinstance(messages, list) else []
-    for key in rows[0] if rows else ():
-        if (
-            plain(key).endswith("id")
-            and plain(key) not in _MESSAGE_IDS
-            and len({str(row.get(key)) for row in rows}) > 1
-        ):
-            raise UserError(
-                f"{where}: the messages differ in {key!r}, so they may be several conversations. If so, set "
-                f'data.columns.conversation={key}; if not, put them under "messages".'
-            )
+    if rows:
+        for key in rows[0]:
+            if (
+                plain(key).endswith("id")
+                and plain(key) not in _MESSAGE_IDS
+                and len({str(row.get(key)) for row in rows}) > 1
+            ):
+                raise UserError(
+                    f"{where}: the messages differ in {key!r}, so they may be several conversations. If so, set "
+                    f'data.columns.conversation={key}; if not, put them under "messages".'
+                )
 
 
 def _messages(record: dict[str, Any], where: str, reader: Reader) -> tuple[str, tuple[Message, ...]]:

@@ -60,6 +60,8 @@ def _taskmaster(utterances: list[Any]) -> Messages:
 
 @dataclass(frozen=True)
 class Native:
+    """A public corpus's own JSON layout."""
+
     name: str
     key: str
     marks: frozenset[str]

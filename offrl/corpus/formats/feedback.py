@@ -22,6 +22,8 @@ def is_feedback(header: Sequence[Any], reader: Reader) -> bool:
 
 
 class Feedback:
+    """Reads a table of suggestions shown and clicked."""
+
     def __init__(self, header: Sequence[str], where: str, reader: Reader) -> None:
         self._reader = reader
         self._columns = {
@@ -58,7 +60,8 @@ class Feedback:
         if not math.isfinite(number):
             raise UserError(f"{where}: the outcome {value!r:.40} is neither a number nor yes or no.")
         worst, best = scale or (0, 1)
-        if not 0 <= (reward := (number - worst) / (best - worst)) <= 1:
+        reward = (number - worst) / (best - worst)
+        if not 0 <= reward <= 1:
             raise UserError(
                 f"{where}: the outcome {number:g} lies outside {worst:g} to {best:g}. Give the worst and best ratings, "
                 "such as data.rating_scale=[1,5]."
@@ -73,9 +76,11 @@ class Feedback:
                 raise UserError(f"{where}: expected {', '.join(repr(self._columns[purpose]) for purpose in _NEEDED)}.")
             cells = {purpose: row.get(name) for purpose, name in self._columns.items()}
             text = self._suggestion(cells["suggestion"], where)
-            sent, judged = cell_text(cells["sent"], where), bool(text.strip() and identifier(cells["reward"]))
+            sent = cell_text(cells["sent"], where)
+            judged = bool(text.strip() and identifier(cells["reward"]))
             if judged and BLANK in text:  # a model must not learn to write blanks; what was sent has them filled
-                text, judged = sent, bool(sent.strip() and self._reward(cells["reward"], where))
+                text = sent
+                judged = bool(sent.strip() and self._reward(cells["reward"], where))
                 self._reader.counts["suggestions with blanks dropped"] += not judged
             elif not judged and (text.strip() or not sent.strip()):
                 self._reader.counts[f"suggestions with no {'outcome' if text.strip() else 'text'} dropped"] += 1
@@ -98,7 +103,8 @@ class Feedback:
         for (name, _, _), dialogue in turns.items():
             # With no conversation id, an equal opening is the only sign of the same conversation.
             opening = next((m.content for m in dialogue.messages if m.role == USER), "")
-            prefix, messages = name, []
+            prefix = name
+            messages = []
             for message in dialogue.messages:
                 prefix = fingerprint(prefix, message.role, message.content, UNSENT in message.extra)
                 messages.append(replace(message, extra=message.extra | ({REPEATED: True} if prefix in seen else {})))

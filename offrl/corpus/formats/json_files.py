@@ -18,6 +18,8 @@ Events = Iterator[tuple[str, Any]]
 
 
 class Record(NamedTuple):
+    """One JSON value, with its place in the file."""
+
     where: str
     number: int
     value: Any
@@ -67,7 +69,11 @@ class _Feed:
     """Gives the parser a line at a time, so that a fault has a line number, and bounds a record's size."""
 
     def __init__(self, text: TextIO, uri: str) -> None:
-        self._text, self._uri, self._line, self._ended, self.taken = text, uri, 0, True, 0
+        self._text = text
+        self._uri = uri
+        self._line = 0
+        self._ended = True
+        self.taken = 0
 
     @property
     def where(self) -> str:
@@ -76,7 +82,8 @@ class _Feed:
     def read(self, size: int) -> bytes:
         chunk = self._text.readline(size)
         if chunk:
-            self._line, self._ended = self._line + self._ended, chunk.endswith(("\n", "\r"))
+            self._line = self._line + self._ended
+            self._ended = chunk.endswith(("\n", "\r"))
         self.taken += len(chunk)
         if self.taken > limits.RECORD + _CHUNK:
             raise limits.too_long(self.where)
@@ -87,7 +94,9 @@ class _Walk:
     """Finds records in an array, in arrays under keys, or under their ids, without holding more than one."""
 
     def __init__(self, feed: _Feed, is_record: Callable[[Any], bool]) -> None:
-        self._feed, self._is_record, self._count = feed, is_record, 0
+        self._feed = feed
+        self._is_record = is_record
+        self._count = 0
         self.skipped = 0
         self._events: Events = ijson.basic_parse(feed, multiple_values=True, use_float=True, buf_size=_CHUNK)
 
@@ -104,12 +113,14 @@ class _Walk:
         return iter(self._events.__next__, (end, None))
 
     def _record(self, value: Any, split: str | None = None, name: str | None = None) -> Record:
-        self._count, self._feed.taken = self._count + 1, 0
+        self._count = self._count + 1
+        self._feed.taken = 0
         return Record(f"{self._feed.where}, record {self._count}", self._count, value, split, name)
 
     def _within_map(self) -> Iterator[Record]:
         fields: dict[str, Any] = {}
-        before, keyed = self._count, False
+        before = self._count
+        keyed = False
         for _, key in self._until("end_map"):
             event, value = next(self._events)
             if event == "start_array":

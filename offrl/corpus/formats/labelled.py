@@ -16,10 +16,11 @@ from offrl.corpus.formats.names import Reader, plain, truth
 from offrl.errors import UserError
 from offrl.storage.stage import fingerprint
 
-_PAIRS, _TRUTH = {"context", "utterance", "label"}, "groundtruthutterance"
+_PAIRS = {"context", "utterance", "label"}
+_TRUTH = "groundtruthutterance"
 _LABEL = re.compile(r"\s*[01](\.0)?\s*")
 _SNIFFED = 1 << 16
-Row = tuple[int, tuple[tuple[str, str], ...], str, bool]
+Sample = tuple[int, tuple[tuple[str, str], ...], str, bool]
 """Its number in the file, the context's roles and texts, a response, and whether that is right."""
 
 
@@ -45,7 +46,7 @@ def _context(turns: Sequence[Sequence[str]]) -> tuple[tuple[str, str], ...]:
     )
 
 
-def tabbed_rows(source: Source, reader: Reader) -> Iterator[Row]:
+def tabbed_rows(source: Source, reader: Reader) -> Iterator[Sample]:
     with source.text(reader.options.encoding) as text:
         for number, line in enumerate(bounded_lines(text, source.uri), 1):
             if not line.strip():
@@ -64,7 +65,7 @@ def _response(cell: Any) -> str:
     return " ".join(("" if cell is None else str(cell)).replace("__eou__", " ").replace("__eot__", " ").split())
 
 
-def ubuntu_rows(records: Iterable[Record], reader: Reader) -> Iterator[Row]:
+def ubuntu_rows(records: Iterable[Record], reader: Reader) -> Iterator[Sample]:
     for where, number, row, *_ in records:
         cells = {plain(name): cell for name, cell in row.items()}
         labels: dict[str, bool | None] = {"utterance": truth(cells.get("label"))}
@@ -79,9 +80,9 @@ def ubuntu_rows(records: Iterable[Record], reader: Reader) -> Iterator[Row]:
         yield from ((number, context, _response(cells[name]), bool(label)) for name, label in labels.items())
 
 
-def grouped(rows: Iterable[Row], source: Source, reader: Reader, by_row: bool = False) -> Iterator[Dialogue]:
+def grouped(rows: Iterable[Sample], source: Source, reader: Reader, by_sample: bool = False) -> Iterator[Dialogue]:
     """Neighbouring rows with one context make a group, unless each row of the file is one."""
-    for (context, _), found in groupby(rows, lambda row: (row[1], by_row and row[0])):
+    for (context, _), found in groupby(rows, lambda row: (row[1], by_sample and row[0])):
         group = list(found)
         if not context:
             reader.counts["groups with an empty context dropped"] += 1

@@ -39,7 +39,8 @@ def _parts(content: Any, what: str, reader: Reader) -> tuple[str, list[Any]]:
     if not isinstance(content, list):
         number = isinstance(content, int | float) and not isinstance(content, bool)
         return "" if content is None or content != content else str(content) if number else content, []
-    texts, calls = [], []
+    texts = []
+    calls = []
     for part in content:
         if isinstance(text := (part.get("text") or part.get("refusal")) if isinstance(part, dict) else part, str):
             texts.append(text)
@@ -61,7 +62,8 @@ def _check_marks(extra: dict[str, Any], what: str) -> None:
 
 def _messages(given: dict[str, Any], what: str, reader: Reader) -> Iterator[Message]:
     columns = reader.options.columns
-    speaker, text = _key(given, _SPEAKER_KEYS, columns.speaker), _key(given, _TEXT_KEYS, columns.text)
+    speaker = _key(given, _SPEAKER_KEYS, columns.speaker)
+    text = _key(given, _TEXT_KEYS, columns.text)
     if speaker is None or (text is None and not given.keys() & set(_CALL_KEYS)):
         raise UserError(f'{what} needs "role" and "content".')
     role = reader.role(given[speaker], what)

@@ -139,7 +139,8 @@ class Reader:
         return next(filter(None, ([name for name in names if plain(name) in rank] for rank in ranks)), [])
 
     def column(self, header: Iterable[Any], purpose: str, where: str) -> str | None:
-        found, given = self.matches(header, purpose), getattr(self.options.columns, purpose)
+        found = self.matches(header, purpose)
+        given = getattr(self.options.columns, purpose)
         if len(found) > 1:
             choices = " and ".join(map(repr, found))
             raise UserError(f"{where}: both {choices} could be the {purpose}. Choose with data.columns.{purpose}=NAME.")

@@ -38,8 +38,11 @@ def cell_text(value: Any, where: str) -> str:
 
 
 class MessageTable:
+    """Reads a table with one message in each row."""
+
     def __init__(self, header: Sequence[str], where: str, reader: Reader) -> None:
-        self._reader, self._columns = reader, {purpose: reader.column(header, purpose, where) for purpose in _PURPOSES}
+        self._reader = reader
+        self._columns = {purpose: reader.column(header, purpose, where) for purpose in _PURPOSES}
         columns = self._columns
         self._linked = bool(columns["id"] and columns["parent"] and not columns["conversation"])
         if not self._linked:  # a bare `id` then names the conversation
@@ -132,6 +135,7 @@ class MessageTable:
                 "Set data.dates=day-first or data.dates=month-first."
             )
         for dialogue in first:
-            for message in dialogue.messages if other else ():
-                self._reader.counts[_UNDATED] += bool(message.extra.pop("time", None))
+            if other:
+                for message in dialogue.messages:
+                    self._reader.counts[_UNDATED] += bool(message.extra.pop("time", None))
             yield dialogue

@@ -50,7 +50,8 @@ def _records(rows: Rows, place: str, is_header: IsHeader, reader: Reader) -> Ite
             raise no_header(place.rsplit(", ", 1)[0], max(top, key=len))
         return
     reader.counts.update({"title rows skipped": len(top)} if top else {})
-    original, header = list(cells), [("" if _blank(name) else str(name).strip()) for name in cells]
+    original = list(cells)
+    header = [("" if _blank(name) else str(name).strip()) for name in cells]
     # A second column of the same name stays visible, so that choosing between them is reported.
     header = [name + " " * header[:index].count(name) for index, name in enumerate(header)]
     for number, cells in filled:

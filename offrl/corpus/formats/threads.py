@@ -14,6 +14,8 @@ from offrl.storage.stage import fingerprint
 
 @dataclass(frozen=True, slots=True)
 class Post:
+    """A message that names the one it answers."""
+
     where: str
     role: str
     """Empty for a blank message, which only links others."""

@@ -47,7 +47,8 @@ def parse_time(value: Any, day_first: bool = False, days: bool = False) -> datet
     """Raises ValueError or OverflowError."""
     if isinstance(value, date):
         return aware(value)
-    if (number := _number(value)) is not None:
+    number = _number(value)
+    if number is not None:
         return _from_number(number, days)
     # dateutil reads GMT+0200 with the sign reversed, as POSIX does.
     text = re.sub(r"(?:GMT|UTC) ?(?=[+-]\d)| \([\w ]+\)$", "", str(value).strip()[:100])
@@ -66,7 +67,8 @@ def day_first_readings(cells: Sequence[tuple[str, Any]], option: str | None) -> 
     evidence: dict[bool | None, str] = {}
     for where, value in cells:
         if isinstance(value, str) and (match := _NUMERIC.search(value)):
-            first, second = int(match[1]), int(match[3])
+            first = int(match[1])
+            second = int(match[3])
             if first != second:
                 proof = False if second > 12 else True if first > 12 or (match[2] == "." and not option) else None
                 evidence.setdefault(proof, f"{where}: {value!r}")

@@ -20,14 +20,14 @@ def _noting(kind, name):
 @wrapt.when_imported("offrl.training.learner")
 def _steps(module):
     def name(learner, dialogues, rate, seed):
-        return learner.group.rank == 0 and f"{type(learner.objective).__name__}-{seed}"
+        return learner.workers.rank == 0 and f"{type(learner.objective).__name__}-{seed}"
 
     wrapt.wrap_function_wrapper(module, "Learner.step", _noting("step", name))
 
 
-@wrapt.when_imported("offrl.pipeline.work")
+@wrapt.when_imported("offrl.pipeline.stages.map")
 def _shards(module):
     def name(worker, step, shard, folder):
         return f"{folder.uri.rsplit('/', 1)[1]}/{shard.name}"
 
-    wrapt.wrap_function_wrapper(module, "ShardWorker._one", _noting("shard", name))
+    wrapt.wrap_function_wrapper(module, "ShardWorker.process", _noting("shard", name))

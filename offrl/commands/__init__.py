@@ -1,0 +1,1 @@
+"""Commands that read or plan, and run no stage of their own."""

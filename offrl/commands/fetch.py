@@ -1,0 +1,36 @@
+"""Copying a run's report and models from wherever it is stored."""
+
+from collections.abc import Sequence
+
+from offrl.errors import UserError
+from offrl.models.metadata import METADATA
+from offrl.storage.folder import Folder
+from offrl.storage.run_file import RunFile
+from offrl.storage.stage import RUN, write_versioned
+
+_MARK = "fetched.json"
+_RESULTS = ("job.yaml", "results.json", "report.html", "turns.parquet")
+
+
+def fetch(run: Folder, target: Folder, labels: Sequence[str] | None) -> list[str]:
+    """With every model unless `labels` names some. Returns the labels that were copied."""
+    if not run.has(RUN):
+        raise UserError(f"{run} is not a run folder.")
+    if not run.has("results.json"):
+        raise UserError(f"The run in {run} has not finished.")
+    if not target.has(_MARK) and (taken := {*_RESULTS, "models", "figures", "tables"} & set(target.children())):
+        raise UserError(f"{target}/{min(taken)} would be overwritten. Choose another --to.")
+    known = list(RunFile.read(run).models)
+    if unknown := [label for label in labels or () if label not in known]:
+        raise UserError(f"{run} has no model {unknown[0]}. It has {', '.join(known)}.")
+    write_versioned(target, _MARK, {"from": run.uri})
+    chosen = known if labels is None else list(labels)
+    for label in chosen:
+        source = run / "models" / label
+        copy = target / "models" / label
+        copy.remove("")
+        source.copy_to(copy, sorted(source.sizes(), key=METADATA.__eq__))  # a folder that has its metadata is whole
+    for name in ("figures", "tables"):
+        (run / name).copy_to(target / name)
+    run.copy_to(target, list(reversed(_RESULTS)))
+    return chosen

@@ -1,0 +1,34 @@
+"""A first job file for a user's chats."""
+
+import json
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+import yaml
+
+from offrl.config.loading import load_corpus
+from offrl.corpus.reading import describe
+from offrl.corpus.splits import Splitter
+from offrl.errors import UserError
+from offrl.pipeline.settings import cleaning_of
+
+_ENOUGH_TURNS = 8000
+"""With candidates for this many, a job on two cores stays within hours."""
+
+
+def write_starter(data: str, options: Sequence[str], out: Path) -> str:
+    """The chats are read first, so that the job is known to read them. Returns what to tell the user."""
+    if out.exists():
+        raise UserError(f"{out} exists. Choose another --out.")
+    corpus = load_corpus(data, options)
+    splitter = Splitter(corpus.data, cleaning_of(corpus))
+    turns = sum(len(dialogue.agent_turns) for split, dialogue in splitter if split == "train")
+    if not turns:
+        raise UserError(f"{data} has no agent turn to train on. Name the agent with data.agent=NAME.")
+    given = {"out": f"runs/{out.stem}"} | corpus.model_dump(mode="json", exclude_defaults=True)
+    template = files("offrl.commands").joinpath("starter.yaml").read_text()
+    share = json.dumps(max(0.001, round(min(1, _ENOUGH_TURNS / turns), 3)))
+    own = yaml.safe_dump(given, sort_keys=False, allow_unicode=True)
+    out.write_text(template.replace("SHARE", share).replace("# YOURS\n", own), "utf-8")
+    return f"Read {describe(splitter.reader.counts)}.\nWrote {out}. Look it over, then: offrl run {out}"

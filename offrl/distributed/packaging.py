@@ -1,0 +1,157 @@
+"""What goes to a cluster with a job: the job file, the user's reward modules, and small local data."""
+
+import json
+import os
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from offrl.config.job import AnyJob, Job, Regeneration, Selection
+from offrl.config.loading import as_given, sweep_changes, varied
+from offrl.corpus.dataset import StoredCandidates
+from offrl.corpus.files import sources
+from offrl.distributed.startup import SUBMISSION
+from offrl.errors import UserError
+from offrl.redaction import NAMED
+from offrl.rewards.functions import RewardFunction
+from offrl.rewards.rule import RewardRule
+
+_MOST_BYTES = 64 << 20
+_MOST_ARCHIVE_BYTES = 99 << 20
+"""Ray's dashboard takes a request of up to 100 MiB."""
+_DATA = "offrl-data"
+_MAYBE_PATHS = (
+    "model",
+    "reward.encoder",
+    "reward.bleurt",
+    "evaluate.perplexity",
+    "selector.model",
+    "selector.trained",
+    "tracker.model",
+    "tracker.slots",
+)
+JOB_FILE = "offrl-job.yaml"
+
+
+@dataclass(frozen=True)
+class Package:
+    """A job and the files that travel with it to a cluster."""
+
+    archive: Path
+    """A zip file. From a folder, Ray would leave out whatever its ignore rules match."""
+    variables: dict[str, str]
+    out: str
+
+
+def _reward_files(job: AnyJob, roots: list[Path]) -> dict[str, Path]:
+    """The reward functions' modules and whatever they import, where those are the user's own."""
+    if not isinstance(job, Job):
+        return {}
+    jobs = [job, *(varied(job, changes, "sweep") for changes in sweep_changes(job))]
+    names = {name for each in jobs for name in RewardRule(each.reward.kind, each.reward.threshold).functions}
+    functions = [RewardFunction(name, tuple(map(str, roots))) for name in names]
+    for function in functions:
+        function.load()
+    files = {}
+    if functions:
+        for name, module in list(sys.modules.items()):
+            path = Path(getattr(module, "__file__", None) or "")
+            inner = name.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
+            if name.split(".")[0] != "offrl" and any(path == root / inner for root in roots):
+                files[inner] = path
+    return files
+
+
+def _extra_files(paths: Sequence[Path]) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"--with: {path} does not exist.")
+        found = filter(Path.is_file, path.resolve().rglob("*")) if path.is_dir() else [path.resolve()]
+        root = Path.cwd() if path.resolve().is_relative_to(Path.cwd()) else path.resolve().parent
+        files |= {str(each.relative_to(root)): each for each in found}
+    return files
+
+
+def _data_files(place: str | None) -> dict[str, Path]:
+    """Nothing if the chats are not on this machine, or are too large to ship."""
+    if not place or "://" in place or StoredCandidates.at(place):
+        return {}
+    try:
+        files = {f"{_DATA}/{source.name}": Path(source.uri).expanduser() for source in sources(place)}
+    except UserError:
+        if Path(place).is_absolute():  # it may be on the cluster's disks
+            return {}
+        raise
+    if (schema := Path(place, "schema.json").expanduser()).is_file():
+        files[f"{_DATA}/{schema.name}"] = schema
+    return files if sum(path.stat().st_size for path in files.values()) <= _MOST_BYTES else {}
+
+
+def _places(job: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Each path's key in the job, and where to change it."""
+    yield "out", job, "out"
+    if job["data"].get("path") and job["data"]["path"].split("/")[0] != _DATA:
+        yield f"data.path (too large to ship, at over {_MOST_BYTES >> 20} MB, or a dataset)", job["data"], "path"
+    yield from (("reuse", job["reuse"], index) for index in range(len(job.get("reuse", ()))))
+    for key in _MAYBE_PATHS:
+        parent, _, name = key.rpartition(".")
+        section = (job.get(parent) or {}) if parent else job
+        if section.get(name) and Path(section[name]).expanduser().exists():  # otherwise a hub's name
+            yield key, section, name
+
+
+def _check_swept_paths(job: Job | Selection) -> None:
+    for key in ("data.path", *_MAYBE_PATHS):
+        for value in map(str, job.sweep.get(key, ())):
+            if not Path(value).is_absolute() and Path(value).expanduser().exists():
+                raise UserError(f"sweep.{key}: {value} is not shipped. Give a URI, or a whole path that nodes share.")
+
+
+def _zip(archive: Path, files: dict[str, Path], job: dict[str, Any]) -> None:
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as zipped:
+        for name, path in files.items():
+            zipped.write(path, name)
+        zipped.writestr(JOB_FILE, yaml.safe_dump(job, sort_keys=False))
+    size = archive.stat().st_size
+    if size > _MOST_ARCHIVE_BYTES:
+        raise UserError(
+            f"The chats and the --with files come to {size >> 20} MB zipped, and Ray takes "
+            f"{_MOST_ARCHIVE_BYTES >> 20} MB. Give data.path as a URI."
+        )
+
+
+@contextmanager
+def package(job: AnyJob, source: str, extras: Sequence[Path], passed: Sequence[str]) -> Iterator[Package]:
+    """`passed` names environment variables for the job. Keep it open until the cluster has checked its paths."""
+    if missing := [name for name in passed if name not in os.environ]:
+        raise UserError(f"--env takes the name of a variable set here, which {missing[0].split('=')[0]} is not.")
+    if not isinstance(job, Regeneration):
+        _check_swept_paths(job)
+    given = as_given(job)
+    data = _data_files(job.data.path)
+    if data:
+        given["data"]["path"] = next(iter(data)) if Path(job.data.path or "").expanduser().is_file() else _DATA
+    own = _reward_files(job, [Path.cwd(), Path(source).resolve().parent]) | _extra_files(extras)
+    if sum(path.stat().st_size for path in own.values()) > _MOST_BYTES:
+        raise UserError(f"--with: the files are larger than the limit of {_MOST_BYTES >> 20} MB.")
+    client = {"version": version("offrl")}
+    with ExitStack() as stack:
+        for key, section, name in _places(given):
+            if "://" not in section[name] and not Path(section[name]).is_absolute():
+                section[name] = os.path.abspath(os.path.expanduser(section[name]))
+                if "witness" not in client:  # by which the driver can tell that it sees this very disk
+                    witness = stack.enter_context(tempfile.NamedTemporaryFile(dir=Path.cwd(), prefix=".offrl-"))
+                    client |= {"witness": witness.name, "relative": f"{key}: {section[name]}"}
+        archive = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="offrl-")), "job.zip")
+        _zip(archive, own | data, given)
+        variables = {name: os.environ[name] for name in passed}
+        yield Package(archive, variables | {NAMED: ",".join(passed), SUBMISSION: json.dumps(client)}, given["out"])

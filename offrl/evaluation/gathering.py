@@ -1,0 +1,170 @@
+"""From the shards that a job's last stages wrote to its results."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from offrl.config.job import BASE, EMPTY_STATE, REAL_DIALOGUES, SELECTOR, TFIDF, Job, Selection
+from offrl.corpus.shards import Shard, examples_of
+from offrl.evaluation.measuring import Measured, main_metric
+from offrl.evaluation.metrics import NAMES
+from offrl.evaluation.ranking import Groups, as_a_reward
+from offrl.evaluation.results import Comparison, summarise
+from offrl.evaluation.schema import Results
+from offrl.evaluation.statistics import Bootstrap, MetricColumns
+from offrl.evaluation.turns import Turns
+from offrl.evaluation.usefulness import SHOWN, Pooled, usefulness
+from offrl.rewards.rule import RewardRule
+from offrl.selection.groups import CHANCE, CUT, READ, WHOLE
+from offrl.state_tracking.slots import Slot, joint_goal, states_of
+from offrl.storage.stage import fingerprint
+from offrl.suggestion.choosing import Calibration
+from offrl.suggestion.recurring import recurring_replies
+
+_STOCK_DIALOGUES = 2000
+"""Boilerplate is what recurs among this many, so that the word means the same for a large log."""
+ByLabel = dict[str, list[Shard]]
+
+
+@dataclass(frozen=True)
+class SuggestionPools:
+    """A model's scored pools of suggestions: on dev to calibrate, and on the held-out split if the job asks."""
+
+    calibration: list[Shard]
+    held_out: list[Shard] | None
+
+
+@dataclass(frozen=True)
+class HeldOutReplies:
+    """All that the main job has scored, by label."""
+
+    evaluated: ByLabel
+    ranked: ByLabel
+    suggestions: dict[str, SuggestionPools]
+    repeats: dict[str, list[str]]
+    """For each method, its label under each seed."""
+
+
+def reply_results(
+    job: Job, rule: RewardRule, replies: HeldOutReplies, train: list[Shard]
+) -> tuple[Results, Turns, dict[str, Calibration]]:
+    """Also returns each held-out turn, and the calibration of each model's confidences."""
+    resampling = job.evaluate.resamples, job.seed
+    methods = {label: Measured.of(examples_of(shards), rule) for label, shards in replies.evaluated.items()}
+    dialogues = enumerate(example.dialogue for example in examples_of([s.only() for s in replies.evaluated[BASE]]))
+    turns = Turns(
+        Turns.describe((number, dialogue, turn) for number, dialogue in dialogues for turn in dialogue.agent_turns),
+        {label: measured.columns() for label, measured in methods.items()},
+        {label: measured.replies for label, measured in methods.items()},
+    )
+    comparison = Comparison(main_metric(rule), BASE, replies.repeats, *resampling)
+    results = summarise(turns, comparison)
+    rankers = {label: Measured.of(examples_of(shards), rule) for label, shards in replies.ranked.items()}
+    results.update(_ranker_results(rankers, turns, comparison.bootstrap(turns)))
+
+    calibrations = {}
+    results["suggestions"] = {}
+    for label, pools in replies.suggestions.items():
+        calibrations[label], results["suggestions"][label] = _suggestion_results(job, pools, methods[label])
+    stock = recurring_replies(example.dialogue for example in islice(examples_of(train), _STOCK_DIALOGUES))
+    results["usefulness"] = usefulness(methods, stock, resampling)
+    return results, turns, calibrations
+
+
+def _ranker_results(rankers: dict[str, Measured], turns: Turns, bootstrap: Bootstrap) -> Results:
+    picks = {label: measured.picked() for label, measured in rankers.items()}
+    if rankers:
+        picks |= next(iter(rankers.values())).reference_picks()
+    greedy = turns.columns[BASE]
+    results = Results(
+        rankers={label: bootstrap.intervals(columns) for label, columns in picks.items()},
+        ranker_differences={label: bootstrap.differences(columns, greedy) for label, columns in picks.items()},
+    )
+    if SELECTOR in rankers:
+        selected = rankers[SELECTOR]
+        results["selector"] = as_a_reward(selected.measure(CHANCE).ravel(), selected.scores["bertclick"].ravel())
+        results["counts"] = {
+            "turns that the selector judged with no context": turns.about["context_words"].count(0),
+            "candidates that it cut": int(selected.measure(CUT).sum()),
+        }
+    return results
+
+
+def _suggestion_results(job: Job, pools: SuggestionPools, replies: Measured) -> tuple[Calibration, dict[str, Any]]:
+    """A model's calibration, and how its suggestions fare: on the held-out split if asked, and otherwise on dev."""
+    pooled = Pooled.of(examples_of(pools.calibration), job.reward.threshold)
+    calibration = pooled.calibration()
+    beam_clicks = None
+    if pools.held_out:
+        pooled = Pooled.of(examples_of(pools.held_out), job.reward.threshold)
+        beam_clicks = replies.clicks_among(SHOWN) if job.evaluate.top_k >= SHOWN else None
+    summary = pooled.summary(calibration, beam_clicks, (job.evaluate.resamples, job.seed))
+    return calibration, summary | {"split": job.evaluate.split if pools.held_out else "dev"}
+
+
+def tracking_results(tracked: ByLabel, slots: tuple[Slot, ...], resamples: int, seed: int) -> dict[str, Any]:
+    examples = {label: list(examples_of(shards)) for label, shards in tracked.items()}
+    turns = [(n, states_of(e.dialogue)[c.turn]) for n, e in enumerate(examples[REAL_DIALOGUES]) for c in e.candidates]
+    rows = {label: [c.measures for e in each for c in e.candidates] for label, each in examples.items()}
+    rows[EMPTY_STATE] = [joint_goal({}, gold, slots) for _, gold in turns]
+    columns = {label: {key: np.array([row[key] for row in each]) for key in each[0]} for label, each in rows.items()}
+    bootstrap = Bootstrap([number for number, _ in turns], resamples, seed)
+
+    def against(reference: str) -> dict[str, Any]:
+        if reference not in columns:
+            return {}
+        others = (label for label in columns if label != reference)
+        return {label: bootstrap.differences(columns[label], columns[reference]) for label in others}
+
+    return {
+        "turns": len(turns),
+        "dialogues": bootstrap.dialogues,
+        "methods": {label: bootstrap.intervals(each) for label, each in columns.items()},
+        "differences": against(EMPTY_STATE),
+        "differences_from_tf": against(BASE),
+    }
+
+
+def selection_results(
+    job: Selection, evaluated: ByLabel, training_minutes: dict[str, float], read: Counter[str]
+) -> tuple[Results, Turns, str]:
+    """`read` holds what the reading counted. Also returns each held-out turn, and a fingerprint of the groups."""
+    groups = {label: Groups.of(examples_of(shards)) for label, shards in evaluated.items()}
+    lead = next(iter(job.methods))
+    first = groups[lead].checked(f"The {job.evaluate.split} split")
+    columns = {label: each.columns() for label, each in groups.items()}
+    turns = Turns(Turns.describe(first.turns), columns, {label: each.picks() for label, each in groups.items()})
+    comparison = Comparison("r10_1", TFIDF, {label: [label] for label in job.methods}, job.evaluate.resamples, job.seed)
+    results = summarise(turns, comparison)
+
+    is_long = first.of_positives(WHOLE) > job.length
+    bootstrap = comparison.bootstrap(turns)
+    results["lengths"] = {
+        "short": _among(~is_long, columns, lead, bootstrap),
+        "long": _among(is_long, columns, lead, bootstrap),
+    }
+    results["cost"] = {
+        label: {"tokens": float(groups[label].of_all(READ).mean()), "training_minutes": minutes}
+        for label, minutes in training_minutes.items()
+    }
+    counts = Counter(f"groups of {len(group)} ranked" for group in first.candidates) + first.dropped
+    counts.update({f"responses cut by {label}": int(groups[label].of_all(CUT).sum()) for label in job.methods})
+    counts.update({name: count for name, count in read.items() if name.endswith("dropped")})
+    results["counts"] = {name: count for name, count in counts.items() if count}
+    return results, turns, fingerprint(turns.key, [[c.text for c in group] for group in first.candidates])
+
+
+def _among(chosen: Any, columns: dict[str, MetricColumns], lead: str, bootstrap: Bootstrap) -> dict[str, Any]:
+    own = {
+        label: {name: np.where(chosen, values, np.nan) for name, values in each.items() if name in NAMES}
+        for label, each in columns.items()
+    }
+    return {
+        "groups": int(chosen.sum()),
+        "methods": {label: bootstrap.intervals(each) for label, each in own.items()},
+        "against": lead,
+        "differences": {label: bootstrap.differences(each, own[lead]) for label, each in own.items() if label != lead},
+    }

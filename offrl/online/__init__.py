@@ -1,1 +1,0 @@
-"""Collect-and-train rounds."""

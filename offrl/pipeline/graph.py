@@ -1,0 +1,83 @@
+"""A job's stages, each named by a fingerprint of everything that it depends on. It knows nothing of what they do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar, cast
+
+from offrl.distributed.resources import ResourcePlan
+from offrl.distributed.runner import Runner
+from offrl.storage.folder import Folder
+from offrl.storage.run_file import RunFile
+from offrl.storage.stage import StageFolder, fingerprint
+
+
+@dataclass(frozen=True, eq=False)
+class Stage(ABC):
+    """Work whose result is stored, so that it is done once."""
+
+    store: StageFolder
+    needs: Sequence["Stage"]
+
+    @property
+    def title(self) -> str:
+        return self.store.title
+
+    @property
+    def key(self) -> str:
+        return self.store.key
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for stages that do the same work."""
+        return self.key
+
+    def finished(self) -> bool:
+        return self.store.finished()
+
+    def seconds(self) -> float:
+        """Time spent working, without Ray's start-up."""
+        return float(self.store.manifest()["seconds"])
+
+    def role(self, resources: ResourcePlan) -> Hashable:
+        """Equal for stages of one class that can share processes."""
+        return None
+
+    @classmethod
+    @abstractmethod
+    def run(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:
+        """Runs stages of one role together, since starting its processes is slow. It resumes after a crash."""
+
+
+S = TypeVar("S", bound=Stage)
+
+
+class Graph:
+    """The stages of one job, in an order in which each follows all that it needs."""
+
+    def __init__(self, out: str, reuse: Sequence[str], precision: str) -> None:
+        self._homes = [Folder.at(home) for home in (out, *reuse)]
+        self._precision = precision
+        self._stages: dict[Hashable, Stage] = {}
+        self._redone: dict[str, str] = {}
+        for home in reversed(self._homes):
+            self._redone |= RunFile.read(home).redone
+
+    @property
+    def stages(self) -> list[Stage]:
+        return list(self._stages.values())
+
+    def finished(self) -> bool:
+        return all(stage.finished() for stage in self.stages)
+
+    def add(self, title: str, name: str, identity: Any, build: Callable[[StageFolder], S]) -> S:
+        """`name` starts its folder's name, and so must never change. `identity` is all that its result depends on.
+
+        A stage is taken from the first run folder that has it finished, and is otherwise made in ours.
+        """
+        key = f"{name}-{fingerprint(identity, self._precision)}"
+        while key in self._redone:
+            key = self._redone[key]
+        options = [build(StageFolder(title, home / "stages" / key)) for home in self._homes]
+        stage = next((option for option in options if option.finished()), options[0])
+        return cast(S, self._stages.setdefault(stage.identity, stage))

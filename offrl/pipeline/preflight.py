@@ -1,0 +1,110 @@
+"""Faults that can be found before any stage runs."""
+
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from offrl.config.job import AnyJob, Job, Regeneration, Selection
+from offrl.config.methods import Binned
+from offrl.distributed.startup import require_training_extra
+from offrl.errors import UserError
+from offrl.evaluation.metrics import FEWEST_DIALOGUES, NAMES, SETTINGS
+from offrl.models.sources import folder_of, local_source, require_model
+from offrl.pipeline.session import Session
+from offrl.pipeline.stages.ingest import Data
+from offrl.storage.folder import Folder
+from offrl.storage.stage import RUN, read_versioned
+
+if TYPE_CHECKING:
+    from offrl.pipeline.run import Plan
+
+log = logging.getLogger(__name__)
+_WRITTEN = {"job.yaml", "models", "results.json", "report.html", "figures", "tables"}
+
+
+def check_cluster(job: AnyJob) -> None:
+    """For a submitted job. It comes before the chats are read, which may take long."""
+    from offrl.distributed.cluster import check_client, check_nodes
+
+    check_client()
+    device = Session.of(job).resources.device
+    named = {"model": job.model}
+    if not isinstance(job, Selection):
+        named["reward.encoder"] = job.reward.encoder
+    files = {key: (folder, "config.json") for key, name in named.items() if (folder := folder_of(name))}
+    if not isinstance(job, Regeneration):
+        files |= {f"reuse.{index}": (Folder.at(other), RUN) for index, other in enumerate(job.reuse)}
+    check_nodes(Folder.at(job.out), files, device, job.compute)
+
+
+def check_apart(job: AnyJob) -> None:
+    out = Folder.at(job.out)
+    path = job.data.path
+    if path and not path.startswith(("http://", "https://")) and f"{out}/".startswith(f"{Folder.at(path)}/"):
+        raise UserError(f"out: {out} lies inside data.path, where its files would be read as chats. Choose another.")
+
+
+def check_folders(job: Job | Selection) -> None:
+    out = Folder.at(job.out)
+    if out.is_local and Path(out.uri).exists() and not Path(out.uri).is_dir():
+        raise UserError(f"out: {out} is a file, not a folder.")
+    if out.has(RUN):
+        read_versioned(out, RUN)
+    elif taken := _WRITTEN & set(out.children()):
+        raise UserError(f"out: {out} is not a run folder, and a run would overwrite its {min(taken)}. Choose another.")
+    check_apart(job)
+    for other in map(Folder.at, job.reuse):
+        if not other.has(RUN):
+            raise UserError(f"reuse: {other} is not a run folder.")
+
+
+def check_models(job: Job | Selection, data: Data, plan: "Plan") -> dict[str, str]:
+    """Only when there is work to do, so that a finished run needs no network. Returns why a metric cannot run."""
+    require_training_extra()
+    for key, name in plan.pretrained.items():
+        require_model(name, key)
+    if isinstance(job, Job):
+        _check_settings_suit_models(job)
+    held_out = data.splits[job.evaluate.split].dialogues
+    if held_out < FEWEST_DIALOGUES:
+        effect = f"Under {FEWEST_DIALOGUES}, intervals are too narrow and no winner is named"
+        log.warning("The %s split has %d dialogue(s). %s", job.evaluate.split, held_out, effect)
+    missing = {}
+    for metric, source in plan.optional_models().items():
+        try:
+            require_model(source, SETTINGS[metric])
+        except UserError as error:
+            log.warning("%s is missing: %s", NAMES[metric], error)
+            missing[metric] = str(error)
+    return missing
+
+
+def _check_settings_suit_models(job: Job) -> None:
+    marks_history = any(isinstance(method, Binned) and method.mark_history for method in job.methods.values())
+    with ExitStack() as stack:
+        if marks_history and job.context.template is not False:
+            _check_history_marks(local_source(job.model, stack))
+        if job.selector and not job.selector.trained:
+            _check_length(job.selector.model, job.selector.length, stack)
+
+
+def _check_history_marks(source: str) -> None:
+    from transformers import AutoTokenizer
+
+    from offrl.models.language_model import pretrained
+    from offrl.tokens.chat import NO_HISTORY_MARKS
+
+    if pretrained(AutoTokenizer, source).chat_template:
+        raise UserError(NO_HISTORY_MARKS)
+
+
+def _check_length(model: str, length: int, stack: ExitStack) -> None:
+    from transformers import AutoConfig, AutoModel
+
+    from offrl.models.language_model import encoder_positions, pretrained
+    from offrl.models.memory import skeleton
+
+    most = encoder_positions(skeleton(pretrained(AutoConfig, local_source(model, stack)), AutoModel))
+    if length > most:
+        raise UserError(f"selector.length: {model} reads at most {most} tokens.")

@@ -1,0 +1,1 @@
+"""From each kind of job to its stages."""

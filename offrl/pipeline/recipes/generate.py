@@ -1,0 +1,105 @@
+"""`offrl generate`: chats → dialogue shards → candidates with their scores, as a dataset."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+from offrl.config.job import Regeneration
+from offrl.corpus.dataset import KIND, StoredCandidates
+from offrl.corpus.files import sources
+from offrl.corpus.reading import describe
+from offrl.distributed.runner import Runner
+from offrl.distributed.startup import announce_accepted, require_training_extra
+from offrl.errors import UserError
+from offrl.models.metadata import ModelMetadata
+from offrl.models.sources import model_identity, require_model
+from offrl.pipeline.preflight import check_apart
+from offrl.pipeline.scheduler import run_stages
+from offrl.pipeline.session import Session
+from offrl.pipeline.settings import sampling_of
+from offrl.pipeline.stages.dataset import DatasetManifest, DatasetStage
+from offrl.pipeline.stages.generate import Generate
+from offrl.pipeline.stages.ingest_dataset import BAD, ingestion
+from offrl.pipeline.stages.score import ScoreClicks
+from offrl.rewards.encoders import Encoder
+from offrl.storage.folder import Folder
+from offrl.storage.lease import lease
+from offrl.storage.stage import MANIFEST, StageFolder, fingerprint
+from offrl.versions import versioned
+
+log = logging.getLogger(__name__)
+
+
+def generate_recipe(job: Regeneration) -> DatasetStage:
+    """Finds every fault that it can without reading the chats, and writes nothing."""
+    out = Folder.at(job.out)
+    model = Folder.at(job.model)
+    reward = job.reward.over(ModelMetadata.read(model).reward)
+    encoder = Encoder.named(reward.encoder, reward.layer, reward.baseline)
+    sampling = sampling_of(job.candidates, job.seed)
+    if job.data.path:
+        sources(job.data.path)
+    check_apart(job)
+    require_model(encoder.name, "reward.encoder")
+    made_with = {
+        "model": {"path": str(model), "fingerprint": fingerprint(model_identity(str(model)))},
+        "encoder": asdict(encoder) | {"fingerprint": fingerprint(versioned("bertscore", model_identity(encoder.name)))},
+        "settings": asdict(sampling) | {"threshold": reward.threshold, "precision": job.compute.precision},
+    }
+    _check_folder(out, made_with)
+    manifest = DatasetManifest(out, {"kind": KIND, **made_with})
+    steps = Generate(model, (sampling,)), ScoreClicks(encoder, reward.threshold)
+    return DatasetStage(StageFolder("generate", out), (), manifest, *steps)
+
+
+def run_regeneration(job: Regeneration, runner: Runner | None = None) -> dict[str, Any]:
+    """Returns the dataset's manifest."""
+    require_training_extra()
+    stage = generate_recipe(job)
+    manifest = stage.manifest
+    session = Session.of(job)
+    out = Folder.at(job.out)
+    with lease(out), ExitStack() as stack:
+        announce_accepted()
+        with ingestion() as seen:
+            manifest.survey(seen.is_new)
+            if not out.has(MANIFEST):  # an earlier dataset stays usable if the new chats prove bad
+                manifest.write(complete=False)
+            added, counts = seen.take(job, ModelMetadata.read(Folder.at(job.model)).cleaning, out)
+        manifest.unfinished += added
+        log.info("Read %s", describe(counts))
+        log.info("%d shards are already done, and %d are left", len(manifest.shards), len(manifest.unfinished))
+        if not stage.finished():
+            manifest.write(complete=False)
+            run_stages([stage], session.resources, runner or stack.enter_context(session.runner(out, boards=False)))
+        return manifest.close(quarantined=counts[BAD])
+
+
+def describe_regeneration(job: Regeneration, session: Session) -> str:
+    stage = generate_recipe(job)
+    generators, scorers = session.resources.overlapped
+    dataset = StoredCandidates.at(job.out)
+    return "\n".join(
+        [
+            f"generation: {generators}, engine {stage.engine(session.resources).kind.name}",
+            f"scoring: {scorers}",
+            f"reuse {len(dataset.manifest()['shards']) if dataset else 0:,} shards",
+            "run   generate and score every other dialogue",
+        ]
+    )
+
+
+def _check_folder(out: Folder, made_with: dict[str, dict[str, Any]]) -> None:
+    dataset = StoredCandidates.at(out.uri)
+    if dataset:
+        stored = dataset.manifest()
+        for section, wanted in made_with.items():
+            for key, value in stored[section].items():
+                if key not in ("path", "name") and value != wanted[key]:
+                    what = f"another {section}" if key == "fingerprint" else f"{key}={value}"
+                    raise UserError(f"{out} was made with {what}. Keep to that, or choose another folder.")
+    elif out.has("") and not out.is_folder():
+        raise UserError(f"out: {out} is a file, not a folder.")
+    elif any(name != "lease.json" and not name.startswith(".") for name in out.children()):
+        raise UserError(f"out: {out} holds other files. Choose a new or empty folder.")

@@ -1,0 +1,103 @@
+"""The main job: base model → candidates → scores → methods → evaluation."""
+
+from dataclasses import dataclass
+
+from offrl.config import methods as config
+from offrl.config.job import BASE, BASELINES, SELECTOR, TRACKER, Job
+from offrl.generation.interface import top_k
+from offrl.pipeline.graph import Graph
+from offrl.pipeline.stages.candidates import CandidateSource
+from offrl.pipeline.stages.generate import generate, retrieve
+from offrl.pipeline.stages.index import Suggestions, prepare_suggestions
+from offrl.pipeline.stages.ingest import Data
+from offrl.pipeline.stages.map import MapStage
+from offrl.pipeline.stages.rank import JobSelector, job_selector, rank
+from offrl.pipeline.stages.score import Scoring
+from offrl.pipeline.stages.track import Tracking, track_states
+from offrl.pipeline.stages.train import TrainStage
+from offrl.pipeline.stages.train_models import train_base, train_method
+
+
+@dataclass(frozen=True)
+class TrainPlan:
+    """The main job's graph, with its stages by purpose and by label."""
+
+    job: Job
+    graph: Graph
+    scoring: Scoring
+    models: dict[str, TrainStage]
+    repeats: dict[str, list[str]]
+    """For each method, its label under each seed."""
+    selector: JobSelector | None
+    evaluated: dict[str, MapStage]
+    ranked: dict[str, MapStage]
+    tracking: Tracking | None
+    suggestions: dict[str, Suggestions]
+
+    def trained(self) -> dict[str, TrainStage]:
+        stages = dict(self.models)
+        if self.selector and self.selector.stage:
+            stages[SELECTOR] = self.selector.stage
+        if self.tracking:
+            stages[TRACKER] = self.tracking.model
+        return stages
+
+    @property
+    def pretrained(self) -> dict[str, str]:
+        """The models that it cannot do without, by the key that names each."""
+        job = self.job
+        names = {"model": job.model, **self.scoring.reward_models()}
+        if job.selector and not job.selector.trained:
+            names["selector.model"] = job.selector.model
+        if job.tracker:
+            names["tracker.model"] = job.tracker.model
+        return names
+
+    def optional_models(self) -> dict[str, str]:
+        """The model of each metric that is still to be computed."""
+        return {} if all(stage.finished() for stage in self.evaluated.values()) else self.scoring.metric_models()
+
+
+def train_recipe(job: Job, data: Data, folders: tuple[str, ...], missing: dict[str, str]) -> TrainPlan:
+    graph = Graph(job.out, job.reuse, job.compute.precision)
+    scoring = Scoring(graph, job, folders, missing)
+
+    base = train_base(graph, job, data)
+    candidates = CandidateSource(graph, job, data, base, scoring)
+    selector = job_selector(graph, job, data, candidates)
+    if selector:
+        scoring.add_learned_reward(selector.reward, selector.stages)
+
+    models = {BASE: base}
+    repeats: dict[str, list[str]] = {}
+    for method, settings in job.methods.items():
+        for seed in job.seeds or (job.seed,):
+            label = f"{method}.seed{seed}" if method in repeats else method
+            repeats.setdefault(method, []).append(label)
+            models[label] = train_method(graph, job, data, label, settings, seed, candidates)
+
+    split = job.evaluate.split
+    held_out = data.shards(split)
+    replies = {
+        label: generate(graph, f"{label} on {split}", model, top_k(job.evaluate.top_k), held_out, job.compute.engine)
+        for label, model in models.items()
+    }
+    baselines = {name: retrieve(graph, name, data, split, job.evaluate.top_k) for name in BASELINES}
+    evaluated = {
+        label: scoring.measured(f"{label} on {split}", stage) for label, stage in (replies | baselines).items()
+    }
+    tracking = track_states(graph, job, job.tracker, data, replies) if job.tracker else None
+
+    rankers = {label: models[label] for label in _ranker_labels(job, repeats)}
+    ranked = rank(graph, job, base, held_out, scoring, rankers, selector)
+
+    served = [BASE, *job.methods] if job.suggest.models is None else job.suggest.models
+    suggestions = {label: prepare_suggestions(graph, job, data, label, models[label], scoring) for label in served}
+    return TrainPlan(job, graph, scoring, models, repeats, selector, evaluated, ranked, tracking, suggestions)
+
+
+def _ranker_labels(job: Job, repeats: dict[str, list[str]]) -> list[str]:
+    named = job.evaluate.rankers
+    if named is None:
+        named = tuple(label for label, method in job.methods.items() if isinstance(method, config.Ilql))
+    return [label for ranker in named if ranker != SELECTOR for label in repeats.get(ranker, [ranker])]

@@ -1,0 +1,115 @@
+"""From a finished plan to its results, its report and its exported models."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
+from itertools import accumulate
+from typing import Any
+
+from offrl.config.job import BASE
+from offrl.corpus.shards import Shard
+from offrl.evaluation.gathering import (
+    HeldOutReplies,
+    SuggestionPools,
+    reply_results,
+    selection_results,
+    tracking_results,
+)
+from offrl.evaluation.report import write_report
+from offrl.evaluation.schema import Results
+from offrl.evaluation.turns import Turns
+from offrl.pipeline.recipes.select import SelectPlan
+from offrl.pipeline.recipes.train import TrainPlan
+from offrl.pipeline.settings import rule_of
+from offrl.pipeline.stages.export import export_models, export_selectors
+from offrl.pipeline.stages.ingest import Data
+from offrl.pipeline.stages.map import MapStage
+from offrl.pipeline.stages.train import TrainStage
+from offrl.redaction import redacted
+from offrl.storage.folder import Folder
+from offrl.storage.stage import fingerprint
+
+
+def report(plan: TrainPlan | SelectPlan, data: Data) -> tuple[Results, Callable[[Results], None]]:
+    """Exports the models. Returns the results, and a function that writes them as the run's report."""
+    results, turns = _of_selection(plan, data) if isinstance(plan, SelectPlan) else _of_training(plan, data)
+    return results, partial(write_report, Folder.at(plan.job.out), turns=turns)
+
+
+def _outputs(stages: dict[str, MapStage]) -> dict[str, list[Shard]]:
+    return {label: stage.outputs for label, stage in stages.items()}
+
+
+def _history(model: TrainStage, candidates: Sequence[MapStage] = ()) -> list[dict[str, float]]:
+    """Compute counts the method's candidates and its training, and leaves out validation."""
+    history = model.store.manifest()["history"]
+    before = sum(stage.seconds() for stage in candidates)
+    validating = accumulate(point.get("validation_seconds", 0) for point in history)
+    return [
+        point | {"compute_minutes": (before + point["seconds"] - aside) / 60}
+        for point, aside in zip(history, validating, strict=True)
+    ]
+
+
+def _setup(plan: TrainPlan | SelectPlan, data: Data, turns: Turns) -> dict[str, Any]:
+    job = plan.job
+    splits = data.splits | {f"{name} with candidates": sample for name, sample in data.samples.items()}
+    return {
+        "source": redacted(job.data.path or str(job.data.name)),
+        "data": {
+            name: {"dialogues": s.dialogues, "turns": s.turns, "fingerprint": s.key} for name, s in splits.items()
+        },
+        "split": job.evaluate.split,
+        "turns": len(turns.about["dialogue"]),
+        "dialogues": len(set(turns.about["dialogue"])),
+        "model": job.model,
+        "models": {key.removesuffix(".model").removeprefix("reward."): name for key, name in plan.pretrained.items()},
+        "scoring": {"examples": turns.key},
+        "resamples": job.evaluate.resamples,
+        "seed": job.seed,
+        "versions": {name: version(name) for name in ("offrl", "torch", "transformers")},
+    }
+
+
+def _scoring_versions(plan: TrainPlan, results: Results, turns: Turns) -> dict[str, str]:
+    """What two runs must share for a metric to be compared."""
+    scoring = plan.scoring
+    known = {name: value for name, value in scoring.versions.items() if name in (*turns.columns[BASE], "encoder")}
+    if results["verdict"]["metric"] == "reward":
+        known["reward"] = [rule_of(plan.job).terms, [scoring.versions[reward.name] for reward in scoring.rewards]]
+    return {name: fingerprint(value) for name, value in known.items()}
+
+
+def _of_training(plan: TrainPlan, data: Data) -> tuple[Results, Turns]:
+    job = plan.job
+    pools = {
+        label: SuggestionPools(stages.calibration.outputs, stages.held_out.outputs if stages.held_out else None)
+        for label, stages in plan.suggestions.items()
+    }
+    held_out = HeldOutReplies(_outputs(plan.evaluated), _outputs(plan.ranked), pools, plan.repeats)
+    results, turns, calibrations = reply_results(job, rule_of(job), held_out, data.shards("train"))
+    if plan.tracking:
+        tracked = _outputs(plan.tracking.tracked)
+        results["tracking"] = tracking_results(tracked, plan.tracking.slots, job.evaluate.resamples, job.seed)
+    results["missing"] = plan.scoring.missing
+    results["seconds"] = {stage.title: stage.seconds() for stage in plan.graph.stages}
+    results["training"] = {label: _history(model, model.candidate_stages()) for label, model in plan.models.items()}
+    setup = _setup(plan, data, turns)
+    setup |= {"top_k": job.evaluate.top_k, "ranked": job.evaluate.ranked, "threshold": job.reward.threshold}
+    setup["encoder"] = asdict(plan.scoring.encoder)
+    setup["models"] |= plan.scoring.metric_models()
+    setup["scoring"] |= _scoring_versions(plan, results, turns) | {"threshold": job.reward.threshold}
+    results["setup"] = setup
+    export_models(plan, calibrations, results)
+    return results, turns
+
+
+def _of_selection(plan: SelectPlan, data: Data) -> tuple[Results, Turns]:
+    minutes = {label: model.seconds() / 60 for label, model in plan.models.items()}
+    results, turns, groups_key = selection_results(plan.job, _outputs(plan.evaluated), minutes, data.counts)
+    results["seconds"] = {stage.title: stage.seconds() for stage in plan.graph.stages}
+    results["training"] = {label: _history(model) for label, model in plan.models.items()}
+    results["setup"] = _setup(plan, data, turns) | {"scoring": {"examples": groups_key}}
+    export_selectors(plan, results)
+    return results, turns

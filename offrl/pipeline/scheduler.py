@@ -1,0 +1,40 @@
+"""Running a graph's unfinished stages in order of need, with as few start-ups of actors and workers as it can."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from functools import partial
+
+from offrl.distributed.resources import ResourcePlan
+from offrl.distributed.runner import Runner, with_retries
+from offrl.pipeline.graph import Stage
+from offrl.storage.stage import MANIFEST, POINTER
+
+
+def schedule(stages: Sequence[Stage], resources: ResourcePlan) -> list[list[Stage]]:
+    """Groups of stages that run together, in order. `stages` has each one after all that it needs.
+
+    Each runs as late as it can, so that, for example, every model's held-out replies are scored by one pool.
+    """
+    steps_to_end: dict[Stage, int] = defaultdict(int)
+    for stage in reversed(stages):
+        for need in stage.needs:
+            steps_to_end[need] = max(steps_to_end[need], steps_to_end[stage] + 1)
+    groups: dict[Hashable, list[Stage]] = defaultdict(list)
+    for stage in sorted(stages, key=lambda stage: -steps_to_end[stage]):
+        groups[steps_to_end[stage], type(stage), stage.role(resources)].append(stage)
+    return list(groups.values())
+
+
+def _progress(stages: Sequence[Stage]) -> Hashable:
+    """Changes with every finished shard and checkpoint, and with nothing that a failed attempt leaves."""
+    folders = [stage.store.folder for stage in stages]
+    pointers = [folder.read(POINTER) for folder in folders if folder.has(POINTER)]
+    files = [name for folder in folders for name in folder.sizes() if name.endswith((".parquet", MANIFEST))]
+    return (*pointers, *files)
+
+
+def run_stages(stages: Sequence[Stage], resources: ResourcePlan, runner: Runner) -> None:
+    for group in schedule(stages, resources):
+        pending = [stage for stage in group if not stage.finished()]
+        if pending:
+            with_retries(partial(pending[0].run, pending, resources, runner), partial(_progress, pending))

@@ -1,0 +1,1 @@
+"""The kinds of stage, with the fingerprint of each."""

@@ -1,0 +1,78 @@
+"""Where the scored candidates that methods train on come from."""
+
+from dataclasses import dataclass
+
+from offrl.config.job import Job
+from offrl.config.parts import Candidates
+from offrl.corpus.dataset import StoredCandidates
+from offrl.errors import UserError
+from offrl.pipeline.graph import Graph
+from offrl.pipeline.settings import cleaning_of, rule_of, sampling_of
+from offrl.pipeline.stages.generate import LoadCandidates, MineReplies, generate
+from offrl.pipeline.stages.ingest import Data
+from offrl.pipeline.stages.map import MapStage, add_map
+from offrl.pipeline.stages.score import Scoring
+from offrl.pipeline.stages.train import TrainStage
+from offrl.storage.stage import fingerprint
+from offrl.versions import versioned
+
+
+@dataclass(frozen=True)
+class CandidateSource:
+    """The base model, a dataset that the job reads, or the logs' stock replies."""
+
+    graph: Graph
+    job: Job
+    data: Data
+    base: TrainStage
+    scoring: Scoring
+
+    def with_rewards(self, split: str, wanted: Candidates) -> MapStage:
+        title, stage = self._candidates(split, wanted, rule_of(self.job).needs_encoder)
+        return self.scoring.with_rewards(title, stage)
+
+    def with_bertscore(self, split: str, wanted: Candidates) -> MapStage:
+        return self._candidates(split, wanted, needs_bertscore=True)[1]
+
+    def _candidates(self, split: str, wanted: Candidates, needs_bertscore: bool) -> tuple[str, MapStage]:
+        """A title for the stages that follow, and the last stage so far."""
+        if wanted.search == "logs":
+            return self._mined(split, wanted.count)
+        dataset = StoredCandidates.at(self.job.data.path) if self.job.data.path else None
+        if dataset:
+            return self._loaded(split, wanted.count, dataset, needs_bertscore)
+        title = f"{wanted.count} {wanted.search}s a turn for {split}"
+        samplings = (sampling_of(wanted, self.job.seed),)
+        shards = self.data.sampled_shards(split)
+        stage = generate(self.graph, title, self.base, samplings, shards, self.job.compute.engine)
+        return title, self.scoring.with_bertscore(title, stage) if needs_bertscore else stage
+
+    def _loaded(self, split: str, count: int, dataset: StoredCandidates, needs_bertscore: bool) -> tuple[str, MapStage]:
+        manifest = dataset.manifest()
+        held = manifest["settings"]["count"]
+        if count > held:
+            raise UserError(
+                f"{self.job.data.path} holds {held} candidates a turn. Set candidates.count to at most that."
+            )
+        title = f"{count} stored candidates a turn for {split}"
+        stage = add_map(self.graph, title, LoadCandidates(count), [count], self.data.sampled_shards(split))
+        if not needs_bertscore:
+            return title, stage
+        model, layer, baseline = self.scoring.versions["encoder"]
+        theirs = manifest["encoder"]
+        same_encoder = (fingerprint(model), layer, baseline) == (
+            theirs["fingerprint"],
+            theirs["layer"],
+            theirs["baseline"],
+        )
+        if same_encoder and not cleaning_of(self.job):  # this job would compute the same scores
+            return title, self.scoring.with_close_calls_rescored(title, stage)
+        return title, self.scoring.with_bertscore(title, stage)
+
+    def _mined(self, split: str, count: int) -> tuple[str, MapStage]:
+        title = f"{count} stock replies a turn for {split}"
+        threshold = self.job.reward.threshold
+        step = MineReplies(self.scoring.encoder, tuple(self.data.sampled_shards("train")), threshold, count)
+        identity = [self.scoring.versions["encoder"], self.data.samples["train"].key, threshold, count]
+        stage = add_map(self.graph, title, step, versioned("stock_replies", identity), self.data.sampled_shards(split))
+        return title, self.scoring.with_close_calls_rescored(title, stage)

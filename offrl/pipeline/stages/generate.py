@@ -1,0 +1,113 @@
+"""Steps that give each agent turn some replies: from a model, from a dataset, or from the logs."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from offrl.corpus.dialogue import STORED, Candidate, Example
+from offrl.corpus.shards import Shard
+from offrl.generation.interface import EngineConfig, SamplingParams
+from offrl.pipeline.graph import Graph, Stage
+from offrl.pipeline.stages.ingest import Data
+from offrl.pipeline.stages.map import MapStage, Step, Transform, add_map, model_folder
+from offrl.rewards.encoders import Encoder
+from offrl.storage.folder import Folder
+from offrl.storage.stage import StageFolder
+
+if TYPE_CHECKING:
+    from offrl.models.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class Generate(Step):
+    """A model's replies."""
+
+    name: ClassVar[str] = "generate"
+    model: StageFolder | Folder
+    samplings: tuple[SamplingParams, ...]
+
+    @property
+    def tool(self) -> Any:
+        return self.model
+
+    def engine_samplings(self) -> Sequence[SamplingParams]:
+        return self.samplings
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Any:
+        from offrl.generation.engines import open_engine
+
+        return open_engine(stack.enter_context(model_folder(self.model).on_disk()), engine, hardware)
+
+    def apply(self, opened: Any, examples: list[Example]) -> list[Example]:
+        from offrl.generation.candidates import propose
+
+        return propose(opened, examples, self.samplings)
+
+
+def generate(
+    graph: Graph, title: str, model: Stage, samplings: tuple[SamplingParams, ...], shards: list[Shard], engine: str
+) -> MapStage:
+    identity = [model.key, list(map(asdict, samplings)), engine]
+    return add_map(graph, title, Generate(model.store, samplings), identity, shards, needs=[model])
+
+
+@dataclass(frozen=True)
+class LoadCandidates(Step):
+    """The candidates that came with the dialogues, from a dataset of `offrl generate`."""
+
+    name: ClassVar[str] = "recall"
+    count: int
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+        return lambda examples: list(map(self._loaded, examples))
+
+    def _loaded(self, example: Example) -> Example:
+        def stored(turn: int) -> list[Candidate]:
+            found = example.dialogue.messages[turn].extra[STORED][: self.count]
+            return [Candidate(turn, rank, **fields) for rank, fields in enumerate(found)]
+
+        return example.dialogue.answered(stored).with_gold_scored()
+
+
+@dataclass(frozen=True)
+class MineReplies(Step):
+    """Candidates from the stock replies of the training dialogues, already scored."""
+
+    name: ClassVar[str] = "gather"
+    encoder: Encoder
+    train: tuple[Shard, ...]
+    threshold: float
+    count: int
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+        from offrl.rewards.scoring import Scorer
+        from offrl.rewards.stock import StockReplies, sampled_replies
+
+        scorer = Scorer(self.encoder, hardware)
+        metric = scorer.fast
+        # Made with the first shard, so that it counts in the stage's time.
+        stock = cache(lambda: StockReplies(metric, sampled_replies(self.train), self.threshold))
+        return lambda examples: stock().offer(examples, self.count, scorer.rough)
+
+
+@dataclass(frozen=True)
+class Retrieve(Step):
+    """The replies of a baseline that needs no training."""
+
+    name: ClassVar[str] = "retrieve"
+    baseline: str
+    train: tuple[Shard, ...]
+    count: int
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+        from offrl.evaluation.baselines import BASELINES
+
+        return BASELINES[self.baseline](self.train, self.count)
+
+
+def retrieve(graph: Graph, baseline: str, data: Data, split: str, count: int) -> MapStage:
+    step = Retrieve(baseline, tuple(data.shards("train")), count)
+    identity = [baseline, data.splits["train"].key, count]
+    return add_map(graph, f"{baseline} on {split}", step, identity, data.shards(split))

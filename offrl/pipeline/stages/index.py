@@ -1,0 +1,130 @@
+"""Preparing a model for serving: an index of the logs, and scored suggestions to calibrate its confidences on."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from operator import methodcaller
+from typing import TYPE_CHECKING, ClassVar, Self
+
+from offrl.config.job import Job
+from offrl.corpus.dialogue import Example
+from offrl.corpus.shards import Shard, examples_of
+from offrl.distributed.resources import ResourcePlan
+from offrl.distributed.runner import Runner
+from offrl.generation.interface import EngineConfig, SamplingParams
+from offrl.models.devices import DeviceSpec
+from offrl.pipeline.graph import Graph, Stage
+from offrl.pipeline.stages.ingest import Data
+from offrl.pipeline.stages.map import MapStage, Step, Transform, add_map, model_folder
+from offrl.pipeline.stages.score import Scoring
+from offrl.storage.stage import StageFolder
+
+if TYPE_CHECKING:
+    from offrl.models.hardware import Hardware
+
+log = logging.getLogger(__name__)
+WRITTEN_TURNS = 1000
+"""Turns that a model answers for its index, to draft from."""
+
+
+@dataclass(frozen=True)
+class IndexSpec:
+    """Builds the bank that a model's suggestions draw on, from the first `turns` agent turns."""
+
+    model: StageFolder
+    train: list[Shard]
+    turns: int
+
+    def _first(self, turns: int) -> list[Example]:
+        found = []
+        for example in examples_of(self.train):
+            if example.dialogue.agent_turns:
+                found.append(example)
+                turns -= len(example.dialogue.agent_turns)
+            if turns <= 0:
+                break
+        return found
+
+    def build(self, store: StageFolder, device: DeviceSpec) -> None:
+        from offrl.generation.candidates import propose
+        from offrl.generation.tree_decoder import TreeDecoder
+        from offrl.models.hardware import pack_weights
+        from offrl.models.language_model import LanguageModel
+        from offrl.models.metadata import ModelMetadata
+        from offrl.suggestion.bank import build_bank
+
+        dialogues = [example.dialogue for example in self._first(self.turns)]
+        hardware = device.open()
+        with model_folder(self.model).on_disk() as source, store.folder.filling() as path:
+            decoder = TreeDecoder(source, hardware)
+            began = time.monotonic()
+            written = propose(decoder, self._first(min(self.turns, WRITTEN_TURNS)), [SamplingParams()])
+            writing_seconds = time.monotonic() - began
+            del decoder  # or two copies of the model would be held
+            model = LanguageModel.load(source, ModelMetadata.read(source).prompt_format, hardware)
+            if not model.flat:
+                pack_weights(model.lm.base_model)
+            began = time.monotonic()
+            build_bank(model, dialogues, [[c.tokens or () for (c,) in e.generated()] for e in written]).save(path)
+            names = [each.name for each in path.glob("bank.*")]
+        seconds = writing_seconds + time.monotonic() - began
+        turns = sum(len(dialogue.agent_turns) for dialogue in dialogues)
+        store.publish(names, seconds=seconds, writing_seconds=writing_seconds, turns=turns)
+
+
+@dataclass(frozen=True, eq=False)
+class IndexStage(Stage):
+    """Indexes the logs with one model."""
+
+    spec: IndexSpec
+
+    @classmethod
+    def run(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:
+        builds = [partial(stage.spec.build, stage.store, resources.device) for stage in stages if not stage.finished()]
+        if builds:
+            log.info("Indexing the logs for %d model(s)", len(builds))
+            list(runner.pipe([(resources.pool, partial(methodcaller, "__call__"))], builds))
+
+
+@dataclass(frozen=True)
+class Propose(Step):
+    """The pool that `suggest` would choose from."""
+
+    name: ClassVar[str] = "propose"
+    model: StageFolder
+    bank: StageFolder
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+        from offrl.suggestion.pool import PoolBuilder, Rules
+
+        model = stack.enter_context(model_folder(self.model).on_disk())
+        bank = stack.enter_context(self.bank.folder.on_disk())
+        return PoolBuilder(model, bank, hardware, Rules(), hardware.spare_bytes(1 << 29)).for_every_turn
+
+
+@dataclass(frozen=True)
+class Suggestions:
+    """The stages that prepare one model for serving."""
+
+    bank: IndexStage
+    calibration: MapStage
+    held_out: MapStage | None
+
+
+def prepare_suggestions(graph: Graph, job: Job, data: Data, label: str, model: Stage, scoring: Scoring) -> Suggestions:
+    spec = IndexSpec(model.store, data.shards("train"), job.suggest.turns)
+    identity = [model.key, data.splits["train"].key, job.suggest.turns]
+    bank = graph.add(f"index {label}", "index", identity, partial(IndexStage, needs=[model], spec=spec))
+
+    def scored_pools(split: str, shards: list[Shard]) -> MapStage:
+        title = f"{label}'s suggestions on {split}"
+        pools = add_map(graph, title, Propose(model.store, bank.store), [bank.key], shards, [bank])
+        return scoring.with_bertscore(title, pools)
+
+    calibration_shards = -(-job.suggest.calibrate // job.data.shard_size)
+    calibration = scored_pools("dev", data.shards("dev")[:calibration_shards])
+    split = job.evaluate.split
+    return Suggestions(bank, calibration, scored_pools(split, data.shards(split)) if job.suggest.evaluate else None)

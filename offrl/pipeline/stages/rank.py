@@ -1,0 +1,191 @@
+"""Steps that order given replies, by a language model, a critic or a selector."""
+
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from offrl.config.job import BASE, SELECTOR, TFIDF, Job
+from offrl.config.methods import SamplingSettings
+from offrl.config.selection import SelectorTraining
+from offrl.corpus.dialogue import Example
+from offrl.corpus.shards import Shard, examples_of
+from offrl.errors import UserError
+from offrl.generation.interface import EngineConfig, top_k
+from offrl.models.metadata import SelectorMetadata
+from offrl.models.sources import model_identity
+from offrl.pipeline.graph import Graph, Stage
+from offrl.pipeline.stages.candidates import CandidateSource
+from offrl.pipeline.stages.generate import generate
+from offrl.pipeline.stages.ingest import Data
+from offrl.pipeline.stages.map import MapStage, Step, Transform, add_map, model_folder
+from offrl.pipeline.stages.score import Scoring
+from offrl.pipeline.stages.train import TrainStage
+from offrl.pipeline.stages.train_models import train_selector
+from offrl.rewards.reply_metric import MetricFunction, ReplyMetric
+from offrl.rewards.rule import LEARNED
+from offrl.storage.folder import Folder
+from offrl.storage.stage import StageFolder
+from offrl.tokens.truncation import Strategy
+from offrl.versions import versioned
+
+if TYPE_CHECKING:
+    from offrl.models.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class Rank(Step):
+    """Scores from a language model, or from its critic."""
+
+    name: ClassVar[str] = "rank"
+    model: StageFolder | Folder
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+        from offrl.generation.ranking import Ranker
+
+        return Ranker(stack.enter_context(model_folder(self.model).on_disk()), hardware).rank
+
+
+@dataclass(frozen=True)
+class Select(Step):
+    """Scores from a selector."""
+
+    name: ClassVar[str] = "select"
+    reuses_texts: ClassVar[bool] = True
+    model: StageFolder | Folder
+    strategy: Strategy | None = None
+    """In place of the one that it was trained with."""
+
+    @property
+    def tool(self) -> Any:
+        return self.model
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Any:
+        from offrl.selection.selector import Selector
+
+        return Selector(stack.enter_context(model_folder(self.model).on_disk()), hardware)
+
+    def apply(self, opened: Any, examples: list[Example]) -> list[Example]:
+        return list(opened.rank(examples, self.strategy))
+
+
+@dataclass(frozen=True)
+class MatchWords(Step):
+    """Scores from TF-IDF, as a selector's baseline."""
+
+    name: ClassVar[str] = "match"
+    train: tuple[Shard, ...]
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+        from offrl.evaluation.baselines import TfidfSelector
+
+        return TfidfSelector(examples_of(self.train))
+
+
+@dataclass(frozen=True)
+class SampleNegatives(Step):
+    """A group of right and wrong responses for each turn."""
+
+    name: ClassVar[str] = "distract"
+    split: tuple[Shard, ...]
+    count: int
+    seed: int
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+        from offrl.selection.groups import Distractors
+
+        return Distractors(examples_of(self.split), self.count, self.seed)
+
+
+@dataclass(frozen=True)
+class LearnedReward(ReplyMetric):
+    """A selector's chance of a click. It is described here because its model may be a stage's."""
+
+    model: StageFolder | Folder
+    name: str = LEARNED
+
+    def version(self) -> Any:
+        model = self.model
+        return versioned(self.name, model.key if isinstance(model, StageFolder) else model_identity(model.uri))
+
+    def open(self, hardware: "Hardware", stack: ExitStack) -> MetricFunction:
+        from offrl.selection.selector import Selector
+
+        selector = Selector(stack.enter_context(model_folder(self.model).on_disk()), hardware)
+        return lambda replies: selector.chances([(d.messages, c.turn, c.text) for d, c in replies])
+
+
+@dataclass(frozen=True)
+class JobSelector:
+    """The main job's selector: one that it trains, or a finished one's folder."""
+
+    reward: LearnedReward
+    stage: TrainStage | None = None
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.stage] if self.stage else []
+
+
+def job_selector(graph: Graph, job: Job, data: Data, source: CandidateSource) -> JobSelector | None:
+    """It learns from the clicks on the base model's candidates, and from any logged ones."""
+    settings = job.selector
+    if settings is None:
+        return None
+    if settings.trained:
+        SelectorMetadata.read(Folder.at(settings.trained))
+        return JobSelector(LearnedReward(Folder.at(settings.trained)))
+    wanted = job.candidates
+    if not wanted.count and not data.samples["train"].logged:
+        raise UserError("selector: candidates.count is 0, and the data holds no logged suggestions.")
+    if wanted.search == "logs":  # stock replies are chosen by the gold reply, so they are not what it will meet
+        wanted = wanted.but(SamplingSettings(search="beam"))
+    train, dev = (
+        source.with_bertscore(split, wanted) if wanted.count else data.sampled_shards(split)
+        for split in ("train", "dev")
+    )
+    training = SelectorTraining(**settings.identity("model", "trained", "length", "strategy"))
+    strategy = Strategy(settings.length, **settings.strategy.identity())
+    stage = train_selector(
+        graph, SELECTOR, settings.model, training, strategy, job.seed, train, dev, job.reward.threshold
+    )
+    return JobSelector(LearnedReward(stage.store), stage)
+
+
+def rank(
+    graph: Graph,
+    job: Job,
+    base: TrainStage,
+    held_out: list[Shard],
+    scoring: Scoring,
+    rankers: dict[str, TrainStage],
+    selector: JobSelector | None,
+) -> dict[str, MapStage]:
+    """The base model's candidates, as each ranker orders them."""
+    if not rankers and not selector:
+        return {}
+    title = f"{BASE}'s candidates to rank"
+    listed = scoring.scored(
+        title, generate(graph, title, base, top_k(job.evaluate.ranked), held_out, job.compute.engine)
+    )
+    ranked = {
+        label: add_map(graph, f"by {label}", Rank(model.store), [model.key], listed, [model])
+        for label, model in rankers.items()
+    }
+    if selector:
+        step = Select(selector.reward.model)
+        ranked[SELECTOR] = add_map(graph, f"by {SELECTOR}", step, [scoring.versions[LEARNED]], listed, selector.stages)
+    return ranked
+
+
+def sample_negatives(graph: Graph, data: Data, split: str, count: int, seed: int) -> MapStage:
+    shards = data.shards(split)
+    identity = [data.splits[split].key, count, seed]
+    return add_map(graph, f"{split} with {count}", SampleNegatives(tuple(shards), count, seed), identity, shards)
+
+
+def select(graph: Graph, label: str, model: TrainStage, strategy: Strategy, groups: MapStage) -> MapStage:
+    return add_map(graph, f"by {label}", Select(model.store, strategy), [model.key, asdict(strategy)], groups, [model])
+
+
+def match_words(graph: Graph, data: Data, groups: MapStage) -> MapStage:
+    return add_map(graph, f"by {TFIDF}", MatchWords(tuple(data.shards("train"))), [data.splits["train"].key], groups)

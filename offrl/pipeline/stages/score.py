@@ -1,0 +1,177 @@
+"""Steps that give replies their numbers: BERTScore, the other parts of the reward, and metrics."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from offrl.config.job import Job
+from offrl.corpus.dialogue import Example
+from offrl.errors import MetricUnavailable, UserError
+from offrl.evaluation.metrics import OVERLAPS, SETTINGS, Perplexity, optional_metrics
+from offrl.generation.interface import EngineConfig
+from offrl.models.sources import model_identity
+from offrl.pipeline.graph import Graph, Stage
+from offrl.pipeline.settings import rule_of
+from offrl.pipeline.stages.map import MapStage, Step, Transform, add_map
+from offrl.rewards.bleurt import Bleurt
+from offrl.rewards.encoders import Encoder
+from offrl.rewards.functions import RewardFunction
+from offrl.rewards.reply_metric import MetricSet, ReplyMetric
+from offrl.rewards.strict_click import Consistency
+from offrl.versions import versioned
+
+if TYPE_CHECKING:
+    from offrl.models.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class Score(Step):
+    """BERTScore, in the hardware's precision."""
+
+    name: ClassVar[str] = "score"
+    reuses_texts: ClassVar[bool] = True
+    encoder: Encoder
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+        from offrl.rewards.scoring import Scorer
+
+        scorer = Scorer(self.encoder, hardware)
+        scorer.fast([])  # loads it now, outside the stage's time
+        return scorer.score
+
+
+@dataclass(frozen=True)
+class Rescore(Step):
+    """BERTScore again, in fp32, for what bf16 put near the threshold. Apart, so a new threshold scores little."""
+
+    name: ClassVar[str] = "settle"
+    reuses_texts: ClassVar[bool] = True
+    encoder: Encoder
+    threshold: float
+
+    def changes_nothing(self, any_approximate: bool) -> bool:
+        return not any_approximate
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+        from offrl.rewards.scoring import Scorer
+
+        return partial(Scorer(self.encoder, hardware).rescore, threshold=self.threshold)
+
+
+@dataclass(frozen=True)
+class ScoreClicks(Step):
+    """`Score` and `Rescore` at once, for a dataset, whose threshold is fixed."""
+
+    name: ClassVar[str] = "clicks"
+    encoder: Encoder
+    threshold: float
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+        from offrl.rewards.scoring import Scorer
+
+        return partial(Scorer(self.encoder, hardware).score_clicks, threshold=self.threshold)
+
+
+@dataclass(frozen=True)
+class ApplyRewards(Step):
+    """The parts of the reward other than BERTScore."""
+
+    name: ClassVar[str] = "call"
+    rewards: tuple[ReplyMetric, ...]
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+        return MetricSet(self.rewards, hardware, stack)
+
+
+@dataclass(frozen=True)
+class Measure(Step):
+    """The metrics that are no part of the reward."""
+
+    name: ClassVar[str] = "measure"
+    metrics: tuple[ReplyMetric, ...]
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> list[MetricSet]:
+        opened = []
+        for metric in self.metrics:
+            try:
+                opened.append(MetricSet([metric], hardware, stack, gold=False))
+            except UserError as error:
+                raise MetricUnavailable(metric.name, str(error)) from error
+        return opened
+
+    def apply(self, opened: list[MetricSet], examples: list[Example]) -> list[Example]:
+        for metric in opened:
+            examples = metric(examples)
+        return examples
+
+
+class Scoring:
+    """A job's encoder, reward functions and metrics. Its methods add the stages that apply them."""
+
+    def __init__(self, graph: Graph, job: Job, folders: tuple[str, ...], missing: dict[str, str]) -> None:
+        """`folders` may hold the modules of reward functions. `missing` has the metrics that cannot run."""
+        self._graph = graph
+        self._job = job
+        self.encoder = Encoder.named(job.reward.encoder, job.reward.layer, job.reward.baseline)
+        self.rewards: list[ReplyMetric] = [RewardFunction(name, folders) for name in rule_of(job).functions]
+        """The reward's parts other than BERTScore."""
+        self.reward_stages: list[Stage] = []
+        """What must be trained before the reward can be computed."""
+        self.metrics: list[ReplyMetric] = [*OVERLAPS]
+        self.missing: dict[str, str] = {}
+        if "strict_click" in job.reward.kind:
+            self.rewards.append(Consistency())
+        for name, metric in optional_metrics(job.evaluate.perplexity, job.reward.bleurt).items():
+            if metric and name in job.reward.kind:
+                self.rewards.append(metric)
+            elif metric and name not in missing:
+                self.metrics.append(metric)
+            else:
+                self.missing[name] = missing.get(name, f"{SETTINGS[name]} names no model for it.")
+        self.versions: dict[str, Any] = {each.name: each.version() for each in [*self.rewards, *self.metrics]}
+        encoder_version = versioned("bertscore", model_identity(self.encoder.name))
+        self.versions["encoder"] = [encoder_version, self.encoder.layer, self.encoder.baseline]
+
+    def add_learned_reward(self, reward: ReplyMetric, needs: Sequence[Stage]) -> None:
+        self.versions[reward.name] = reward.version()
+        if reward.name in self._job.reward.kind:
+            self.rewards.append(reward)
+            self.reward_stages += needs
+
+    def reward_models(self) -> dict[str, str]:
+        """By the key that names each."""
+        models = {SETTINGS[each.name]: each.source for each in self.rewards if isinstance(each, Bleurt)}
+        return {"reward.encoder": self.encoder.name, **models}
+
+    def metric_models(self) -> dict[str, str]:
+        return {each.name: each.source for each in self.metrics if isinstance(each, Perplexity | Bleurt)}
+
+    def identity(self, metrics: Sequence[ReplyMetric]) -> dict[str, Any]:
+        return {metric.name: self.versions[metric.name] for metric in metrics}
+
+    def with_bertscore(self, title: str, replies: MapStage) -> MapStage:
+        threshold = self._job.reward.threshold
+        scored = add_map(self._graph, title, Score(self.encoder), self.versions["encoder"], replies)
+        if self._job.compute.precision == "fp32":
+            return scored
+        return add_map(self._graph, title, Rescore(self.encoder, threshold), [threshold], scored)
+
+    def with_close_calls_rescored(self, title: str, replies: MapStage) -> MapStage:
+        """For replies that come with their BERTScore."""
+        step = Rescore(self.encoder, self._job.reward.threshold)
+        return add_map(self._graph, title, step, [step.threshold, self.versions["encoder"]], replies)
+
+    def with_rewards(self, title: str, replies: MapStage) -> MapStage:
+        if not self.rewards:
+            return replies
+        step = ApplyRewards(tuple(self.rewards))
+        return add_map(self._graph, title, step, [self.identity(self.rewards)], replies, self.reward_stages)
+
+    def scored(self, title: str, replies: MapStage) -> MapStage:
+        return self.with_rewards(title, self.with_bertscore(title, replies))
+
+    def measured(self, title: str, replies: MapStage) -> MapStage:
+        step = Measure(tuple(self.metrics))
+        return add_map(self._graph, title, step, [self.identity(self.metrics)], self.scored(title, replies))

@@ -1,0 +1,141 @@
+"""The stage that trains a model, as the driver runs it. `train_worker` is what each worker then does."""
+
+import logging
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Protocol, Self
+
+from offrl.config.methods import Optimising
+from offrl.corpus.shards import Shard
+from offrl.distributed.resources import ResourcePlan
+from offrl.distributed.runner import Runner
+from offrl.errors import PackTooBig
+from offrl.generation.interface import SamplingParams
+from offrl.pipeline.graph import Stage
+from offrl.pipeline.stages.map import MapStage, model_folder
+from offrl.rewards.encoders import Encoder
+from offrl.rewards.reply_metric import ReplyMetric
+from offrl.rewards.rule import RewardRule
+from offrl.storage.folder import Folder
+from offrl.storage.stage import StageFolder
+from offrl.tokens.prompt_format import PromptFormat
+
+if TYPE_CHECKING:
+    from offrl.rl.rollout_pool import RolloutPool
+    from offrl.training.encoder_task import EncoderObjective
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RolloutSpec:
+    """How the RL loop draws new replies and scores them."""
+
+    sampling: SamplingParams
+    encoder: Encoder
+    rewards: tuple[ReplyMetric, ...]
+
+
+@dataclass(frozen=True)
+class MethodSpec:
+    """What a language model's training needs beside its settings."""
+
+    prompt_format: PromptFormat
+    rule: RewardRule
+    rollouts: RolloutSpec | None = None
+
+
+class EncoderSpec(Protocol):
+    """The same for a selector or a state tracker."""
+
+    def open(self, source: str) -> "EncoderObjective": ...
+
+
+@dataclass(frozen=True)
+class TrainSpec:
+    """All that a worker is told of one model to train."""
+
+    kind: str
+    settings: Optimising | None
+    """None keeps the pretrained model as it is."""
+    seed: int
+    start: StageFolder | str
+    """A stage's model, or a pretrained one."""
+    task: MethodSpec | EncoderSpec
+    train: list[Shard] = field(default_factory=list)
+    dev: list[Shard] = field(default_factory=list)
+
+    @property
+    def rollouts(self) -> RolloutSpec | None:
+        return self.task.rollouts if isinstance(self.task, MethodSpec) else None
+
+
+@dataclass(frozen=True, eq=False)
+class TrainStage(Stage):
+    """Trains one model, and keeps its best epoch."""
+
+    spec: TrainSpec
+    candidates: MapStage | None = None
+    """The stage that gives a method its offline training candidates."""
+
+    def model(self) -> Folder:
+        return model_folder(self.store)
+
+    def candidate_stages(self) -> list[MapStage]:
+        """All that went into making those."""
+        stages = []
+        stage = self.candidates
+        while stage:
+            stages.append(stage)
+            stage = stage.source
+        return stages
+
+    def role(self, resources: ResourcePlan) -> Hashable:
+        if not self.spec.rollouts:
+            return "offline"
+        engine = resources.engine_of(resources.generator, [self.spec.rollouts.sampling])
+        return self.key if engine.kind.reserves_memory else "online"
+
+    @classmethod
+    def run(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:
+        from offrl.pipeline.stages.train_worker import train_all
+
+        for stage in stages:
+            if stage.store.damaged():
+                log.warning("%s: its model has been damaged, so it is trained again", stage.title)
+                stage.store.folder.remove("")
+        models = [(stage.store, stage.spec) for stage in stages]
+        pack_tokens = resources.compute.pack_tokens
+        with _rollout_pool([stage.spec for stage in stages], resources, runner) as pool:
+            role = resources.loop_learner if pool else resources.learner
+            while True:
+                try:
+                    return runner.train(role, partial(train_all, models, resources, pool, pack_tokens))
+                except PackTooBig as error:
+                    log.warning("%s; training resumes from its last checkpoint", error)
+                    pack_tokens = error.pack_tokens
+
+
+@contextmanager
+def _rollout_pool(
+    specs: Sequence[TrainSpec], resources: ResourcePlan, runner: Runner
+) -> Iterator["RolloutPool | None"]:
+    """Generators and scorers, for methods that run in the RL loop. All of a job's methods have one reward."""
+    task = specs[0].task
+    if not isinstance(task, MethodSpec) or not task.rollouts:
+        yield None
+        return
+    from offrl.rl.rollout_pool import RolloutPool
+    from offrl.rl.workers import GeneratorWorker, ScorerWorker
+
+    engine = resources.engine_of(resources.generator, [spec.rollouts.sampling for spec in specs if spec.rollouts])
+    log.info("Starting the actor loop; the engine is %s", engine.kind.label)
+    generator = partial(GeneratorWorker, resources.device, engine)
+    scorer = partial(ScorerWorker, resources.device, task.rule, task.rollouts.encoder, task.rollouts.rewards)
+    with (
+        runner.actors(resources.generator, generator) as generators,
+        runner.actors(resources.scorer, scorer) as scorers,
+    ):
+        yield RolloutPool(generators, scorers, resources.compute.sync_tolerance)

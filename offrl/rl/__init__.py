@@ -1,0 +1,1 @@
+"""Online reinforcement learning: rounds of rollouts, updates and weight syncs."""

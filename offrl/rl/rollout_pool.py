@@ -1,0 +1,78 @@
+"""The learner's handles on its generators and scorers."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Protocol
+
+import numpy as np
+
+from offrl.corpus.dialogue import Example
+from offrl.errors import UserError
+from offrl.generation.interface import SamplingParams
+from offrl.rl.weight_sync import WeightUpdate
+from offrl.rl.workers import ProbeResult, RolloutBatch
+from offrl.tokens.tree import Sample
+
+_FP32_TOLERANCE = 0.005
+_BF16_TOLERANCE = 0.25
+"""For the mean gap in a token's log-probability."""
+_AHEAD = 3
+"""Batches in flight for each generator."""
+
+
+class Remote(Protocol):
+    """An object that may live in another process."""
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Returns a promise at once. A promise may be the argument of another call."""
+
+    def share(self, value: Any) -> Any:
+        """A promise of `value`, stored once however many calls take it."""
+
+    def wait(self, promise: Any) -> Any: ...
+
+
+@dataclass(frozen=True)
+class RolloutPool:
+    """Generators that sample replies, and scorers that reward them."""
+
+    generators: Sequence[Remote]
+    scorers: Sequence[Remote]
+    tolerance: float | None = None
+
+    def warm_up(self) -> None:
+        promises = [scorer.call("warm_up") for scorer in self.scorers]
+        for scorer, promise in zip(self.scorers, promises, strict=True):
+            scorer.wait(promise)
+
+    def sync(
+        self, update: WeightUpdate, policy_version: int, probe: Sequence[Sample], expected: Sequence[Sequence[float]]
+    ) -> float:
+        """Returns the largest gap between a generator's log-probabilities of `probe` and the learner's."""
+        shared = self.generators[0].share(update)
+        promises = [generator.call("sync", shared, policy_version, probe) for generator in self.generators]
+        results = (generator.wait(promise) for generator, promise in zip(self.generators, promises, strict=True))
+        return max(self._checked_gap(result, expected) for result in results)
+
+    def _checked_gap(self, result: ProbeResult, expected: Sequence[Sequence[float]]) -> float:
+        gap = fmean(np.abs(np.concatenate(result.logprobs) - np.concatenate(expected)))
+        tolerance = self.tolerance or (_FP32_TOLERANCE if result.in_fp32 else _BF16_TOLERANCE)
+        if not gap <= tolerance:  # so that NaN fails too
+            raise UserError(
+                f"After a weight sync, the generator's log-probabilities differ from the learner's by {gap:.3g} a "
+                f"token, above {tolerance:g}. Try compute.engine=tree or compute.precision=fp32, or raise "
+                "compute.sync_tolerance."
+            )
+        return gap
+
+    def rollout(self, batches: Iterable[list[Example]], sampling: SamplingParams) -> Iterator[RolloutBatch]:
+        """Scored replies, in order. A generator starts its next batch while a scorer takes its last."""
+        in_flight: deque[Any] = deque()
+        for index, examples in enumerate(batches):
+            generated = self.generators[index % len(self.generators)].call("generate", examples, sampling)
+            in_flight.append(self.scorers[index % len(self.scorers)].call("score", generated))
+            if len(in_flight) > _AHEAD * len(self.generators):
+                yield self.scorers[0].wait(in_flight.popleft())
+        yield from map(self.scorers[0].wait, in_flight)

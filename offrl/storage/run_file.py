@@ -1,0 +1,29 @@
+"""run.json, which marks a run folder."""
+
+import uuid
+from dataclasses import asdict, dataclass, field
+
+from offrl.storage.folder import Folder
+from offrl.storage.stage import RUN, read_versioned, write_versioned
+
+
+@dataclass
+class RunFile:
+    """What a run folder records beside its stages."""
+
+    models: dict[str, str] = field(default_factory=dict)
+    """For each folder under models/, the stage and export that it came from."""
+    redone: dict[str, str] = field(default_factory=dict)
+    """For each stage that `--redo` has replaced, the key of its successor."""
+
+    @classmethod
+    def read(cls, run: Folder) -> "RunFile":
+        saved = read_versioned(run, RUN) if run.has(RUN) else {}
+        return cls(saved.get("models", {}), saved.get("redone", {}))
+
+    def write(self, run: Folder) -> None:
+        write_versioned(run, RUN, asdict(self))
+
+    def redo(self, key: str) -> None:
+        """A new key also renews every stage that depends on this one, since their fingerprints hold it."""
+        self.redone[key] = f"{key.rpartition('-')[0]}-{uuid.uuid4().hex[:20]}"

@@ -1,0 +1,23 @@
+"""A reply that the policy sampled, with what an on-policy update needs to know of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from offrl.tokens.tree import Sample
+
+
+@dataclass(frozen=True)
+class Rollout(Sample):
+    """A prompt, the tokens sampled after it, and their reward. Each sequence below has a value for each such token."""
+
+    policy_version: int = 0
+    """How many rounds had trained the weights that sampled it."""
+    old_logprobs: Sequence[float] = ()
+    """The learner's, before the round's updates."""
+    ref_logprobs: Sequence[float] = ()
+    old_values: Sequence[float] = ()
+    advantages: Sequence[float] = ()
+
+
+RolloutGroup = list[Rollout]
+"""The rollouts of one agent turn."""

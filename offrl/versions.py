@@ -1,0 +1,34 @@
+"""The version of each method, built-in reward and metric.
+
+Raise one whenever the same inputs would give other weights or numbers. Stored stages are then made again.
+"""
+
+from typing import Any
+
+VERSIONS = {
+    "tf": 1,
+    "tf_all": 1,
+    "tf_top": 1,
+    "dt": 1,
+    "ilql": 1,
+    "dpo": 1,
+    "mrt": 1,
+    "quark": 1,
+    "ppo": 1,
+    "grpo": 1,
+    "selector": 1,
+    "tracker": 1,
+    "bertscore": 1,
+    "strict_click": 1,
+    "bleurt": 1,
+    "learned": 1,
+    "stock_replies": 1,
+    "bleu": 1,
+    "meteor": 1,
+    "perplexity": 1,
+}
+
+
+def versioned(name: str, identity: Any) -> Any:
+    """`identity`, for a fingerprint. Version 1 adds nothing, so that it keeps the keys of the first release."""
+    return identity if VERSIONS[name] == 1 else [identity, {name: VERSIONS[name]}]

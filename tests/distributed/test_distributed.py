@@ -1,0 +1,188 @@
+"""Real Ray and DeepSpeed against plain torch in one process."""
+
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import pytest
+import torch
+
+import offrl
+from offrl.config.parts import Compute
+from offrl.distributed.resources import Role
+from offrl.distributed.startup import embedded
+from offrl.errors import UserError, WorkerError
+from offrl.generation.ranking import Ranker
+from offrl.models.devices import DeviceSpec
+from offrl.models.hardware import CPU
+from offrl.models.language_model import LanguageModel
+from offrl.storage.folder import Folder
+from tests.support import tiny
+from tests.support.steps import CASES, PROMPT_FORMAT, assert_same_step, build, one_step, scored_shard
+
+STEPS = [("gpt2", kind, 2) for kind in CASES] + [("gpt2", "dt", stage) for stage in (0, 1, 3)]
+STEPS += [("gpt2", "ilql", 3), ("gpt2", "ppo", 3), ("gpt2", "quark", 3), ("llama", "tf_all", 3)]
+OFFLINE, ONLINE = {"lr": 1e-3, "epochs": 1, "batch": 33}, {"lr": 2e-4, "rounds": 2, "batch": 33}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
+        patch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "20")
+        stack.enter_context(embedded(2, 0))
+        yield
+
+
+@contextmanager
+def on_ray(folder, **compute):
+    from offrl.distributed.on_ray import OnRay
+    from offrl.distributed.relay import relay
+
+    with relay() as mailbox:
+        yield OnRay(mailbox, Folder.at(folder / "ray"), DeviceSpec(), Compute(**compute))
+
+
+@pytest.fixture(scope="module")
+def two_workers(cluster, tiny_model, tmp_path_factory):
+    """Starting a process group is slow, so one runs everything and the tests read what it left."""
+    from tests.support import workers
+
+    out = tmp_path_factory.mktemp("workers")
+    sources = {name: tiny.exported(tiny_model(name, spread=0.1), out / name) for name in ("gpt2", "llama")}
+    shard = scored_shard(out, LanguageModel.load(sources["gpt2"], PROMPT_FORMAT, CPU).renderer)
+    jobs = [
+        partial(job, sources["gpt2"], shard, out)
+        for job in (
+            workers.in_bf16,
+            workers.lone_row,
+            workers.ilql_export,
+            workers.resumed,
+            workers.references,
+            workers.masters,
+        )
+    ]
+    jobs.append(partial(workers.large, sources, shard, out))
+    steps = partial(workers.steps, [(sources[family], *rest) for family, *rest in STEPS], shard, out)
+    with on_ray(out) as runner:
+        runner.train(Role(2, 1), partial(workers.all_of, [steps, *jobs]))
+    return out, shard
+
+
+def saved(path):
+    return torch.load(path, weights_only=False)
+
+
+@pytest.mark.parametrize(("family", "kind", "stage"), STEPS)
+def test_two_deepspeed_workers_take_the_step_of_one_plain_worker(two_workers, family, kind, stage):
+    out, shard = two_workers
+    assert_same_step(saved(out / "steps.pt")[out / family, kind, stage], one_step(*build(out / family, kind, shard)))
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_deepspeed_in_bf16_takes_nearly_the_same_step(two_workers, stage):
+    out, shard = two_workers
+    assert_same_step(saved(out / "bf16.pt")[stage], one_step(*build(out / "gpt2", "ilql", shard)), 0.1)
+
+
+def test_zero_3_with_offload_recomputing_and_lora_takes_the_same_step(two_workers):
+    from tests.support.workers import LARGE
+
+    out, shard = two_workers
+    for family, kind, lora in LARGE:
+        assert_same_step(saved(out / "large.pt")[family, kind], one_step(*build(out / family, kind, shard, lora=lora)))
+
+
+def test_a_worker_with_no_rows_neither_hangs_nor_changes_the_step(two_workers):
+    out, shard = two_workers
+    learner, dataset = build(out / "gpt2", "tf_all", shard)
+    dataset.sizes[0] = 1
+    assert_same_step(saved(out / "lone.pt"), one_step(learner, dataset))
+
+
+def test_zero_3_updates_ilqls_targets_and_exports_whole_tensors(two_workers):
+    out, _ = two_workers
+    ranker = Ranker(out / "ilql", CPU)
+    for rows, live_q in saved(out / "scores.pt"):  # at a Polyak rate of 1 the stored targets are the Q heads
+        assert ranker.scores([rows]) == pytest.approx(live_q, abs=1e-4)
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_a_deepspeed_checkpoint_resumes_exactly(two_workers, stage):
+    torch.testing.assert_close(*saved(two_workers[0] / "resumed.pt")[stage], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [
+        dict.fromkeys(["dt", "dpo", "ilql"], OFFLINE),
+        pytest.param(dict.fromkeys(["quark", "ppo", "grpo"], ONLINE), marks=pytest.mark.long),
+    ],
+    ids=["offline", "online"],
+)
+def test_methods_give_the_same_results_on_two_ray_workers_as_in_process(cluster, toy_job, toy_run, tmp_path, methods):
+    job = toy_job(tmp_path / "here", methods=methods, reuse=[str(toy_run)], candidates={"count": 4, "search": "sample"})
+    job["evaluate"]["top_k"] = 1
+    expected = offrl.run(job)
+    found = offrl.run(
+        job,
+        [f"out={tmp_path / 'ray'}", "compute.runner=ray", "compute.workers=2", "compute.zero=3", "compute.actors=1"],
+    )
+    for label in methods:
+        assert found["methods"][label]["reward"] == expected["methods"][label]["reward"]
+        for name in ("loss", "gradient_norm", "updates"):
+            assert found["training"][label][-1][name] == pytest.approx(
+                expected["training"][label][-1][name], rel=0.02, abs=1e-4
+            )
+
+
+@pytest.mark.long
+def test_a_selector_trains_on_two_ray_workers_as_in_process(cluster, toy_job, tiny_cross_encoder, tmp_path):
+    job = {key: toy_job(tmp_path / "here")[key] for key in ("out", "data", "compute")}
+    job |= {"task": "select", "model": tiny_cross_encoder(), "length": 8, "negatives": {"test": 2}}
+    job |= {
+        "training": {"epochs": 2, "lr": 1e-3, "batch": 33, "dropout": False},
+        "methods": {"hierarchical": {"pool": "attention"}},
+    }
+    on_ray = [f"out={tmp_path / 'ray'}", "compute.runner=ray", "compute.workers=2", "compute.actors=1"]
+    here, there = (offrl.run(job, changes)["training"]["hierarchical"][-1] for changes in ([], on_ray))
+    for name in ("loss", "validation_loss", "gradient_norm"):
+        assert there[name] == pytest.approx(here[name], rel=1e-3)
+
+
+def test_a_users_error_in_an_actor_reaches_the_caller(cluster, toy_job, toy_run, tmp_path):
+    job = toy_job(tmp_path, reuse=[str(toy_run)], compute={"runner": "ray", "actors": 1})
+    with pytest.raises(UserError, match="returned nan"):
+        offrl.run(job, ["reward.kind=tests.support.toy:undefined"])
+
+
+def test_a_partitioned_reference_runs_on_filler_packs_and_messages_use_gloo(two_workers):
+    out, shard = two_workers
+    learner, dataset = build(out / "gpt2", "dpo", shard, lora={})
+    assert saved(out / "references.pt") == (pytest.approx(learner.mean_loss(dataset), abs=1e-4), "gloo")
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_in_bf16_the_master_weights_start_exact_and_keep_a_tiny_update(two_workers, stage):
+    out, shard = two_workers
+    before, after = saved(out / "masters.pt")[stage]
+    torch.testing.assert_close(before, build(out / "gpt2", "ppo", shard)[0].weights(), atol=0, rtol=0)
+    name = "lm.transformer.h.0.mlp.c_fc.weight"
+    assert (after[name] - before[name]).abs().median() == pytest.approx(1e-6, rel=0.05)
+
+
+def test_a_crash_is_reported_once_with_its_node_and_traceback(cluster, tmp_path):
+    from tests.support import workers
+
+    expected = r"(?s)Training worker 1 on node 127.0.0.1 failed.*in crash.*NCCL error: invalid usage"
+    with on_ray(tmp_path) as runner, pytest.raises(WorkerError, match=expected):
+        runner.train(Role(2, 1), workers.crash)
+
+
+def test_every_wait_for_room_ends_and_says_what_it_was_for(cluster, tmp_path):
+    huge = Role(1, 1, gpus=1)
+    with on_ray(tmp_path, wait_minutes=0.05) as runner:
+        with pytest.raises(UserError, match="waiting for room for the actors of a data stage"):
+            list(runner.pipe([(huge, lambda: str)], [1]))
+        with pytest.raises(UserError, match="waiting for room for the actor loop's"), runner.actors(huge, dict):
+            pass
+        with pytest.raises(UserError, match="waiting for room for the training workers"):
+            runner.train(huge, print)

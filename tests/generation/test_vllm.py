@@ -1,0 +1,103 @@
+"""Our vLLM engine against real vLLM, in the environment that `make test-vllm` builds."""
+
+import shutil
+
+import pytest
+import torch
+
+import offrl
+from offrl.errors import UserError
+from offrl.generation.interface import VLLM, EngineConfig, Prompt, SamplingParams
+from offrl.generation.tree_decoder import TreeDecoder
+from offrl.generation.vllm_engine import VllmEngine
+from offrl.models.hardware import Hardware
+from offrl.models.language_model import LanguageModel
+from offrl.models.network import ForwardRequest, Network
+from offrl.tokens.packing import pack
+from offrl.tokens.prompt_format import PromptFormat
+from offrl.tokens.tree import Sample
+from tests.generation.test_decoding import prompts_for
+from tests.support import tiny
+
+pytestmark = pytest.mark.vllm
+PROMPT_FORMAT = PromptFormat(max_new_tokens=8, bins=2)
+FP32 = Hardware.detect("fp32")
+
+
+@pytest.fixture(scope="module", params=[("gpt2", None), ("llama", None), ("qwen3", "rewriting")], ids=str)
+def engines(request, tiny_model, tmp_path_factory):
+    spare = 1500 if request.param[0] == "llama" else 0  # more banned tokens than a request may bias
+    source = tiny_model(request.param[0], spread=0.15, template=request.param[1], spare_rows=spare)
+    path = tiny.exported(source, tmp_path_factory.mktemp("vllm"), PROMPT_FORMAT, end_bias=6)
+    return VllmEngine(path, FP32, EngineConfig(VLLM, True, beams=3)), TreeDecoder(path, FP32), path
+
+
+def assert_same_logprobs(one, other, rows):
+    for found, expected in zip(one.logprobs(rows), other.logprobs(rows), strict=True):
+        assert found == pytest.approx(expected, abs=1e-3)
+
+
+def test_greedy_replies_beams_and_logprobs_equal_the_tree_decoders(engines):
+    vllm, tree, _ = engines
+    prompts, searches = prompts_for(tree.renderer)[:12], [SamplingParams(), SamplingParams("beam", 3)]
+    replies = tree.generate(prompts, searches)
+    assert vllm.generate(prompts, searches) == replies
+    assert_same_logprobs(
+        vllm, tree, [Sample(prompt.tokens, found[0]) for prompt, found in zip(prompts, replies, strict=True)]
+    )
+
+
+def test_more_seeded_prompts_than_one_pass_holds(engines):
+    """A CPU build of vLLM crashes if it splits a seeded prompt between two passes."""
+    prompts = [Prompt(str(number), (5 + number, *range(10, 100))) for number in range(100)]
+    assert [len(replies) for replies in engines[0].generate(prompts, [SamplingParams("sample", 2)])] == [2] * 100
+
+
+def test_samples_are_seeded_and_hold_no_marker(engines):
+    vllm, tree, _ = engines
+    prompts = [Prompt(name, prompts_for(tree.renderer)[1].tokens) for name in "ab"]
+    first, again, other = (vllm.generate(prompts, [SamplingParams("sample", 20, seed=seed)]) for seed in (0, 0, 1))
+    assert first == again != other
+    assert first[0] != first[1]
+    assert not {token for replies in first for reply in replies for token in reply} & vllm.banned
+
+
+def test_a_synced_engine_equals_a_fresh_one(engines, tmp_path):
+    vllm, tree, path = engines
+    prompt = prompts_for(tree.renderer)[-1]
+    row = Sample(prompt.tokens, tree.renderer.reply("banana"))
+    assert vllm.generate([prompt], [SamplingParams()]) != [[row.reply]]  # and fills the prefix cache
+    model = LanguageModel.load(path, PROMPT_FORMAT, FP32)
+    network, optimiser = Network(model.lm, model.flat), torch.optim.Adam(model.lm.parameters(), 5e-3)
+    for _ in range(40):
+        optimiser.zero_grad()
+        (-network(pack([[row]], FP32.device), ForwardRequest())["logprobs"].mean()).backward()
+        optimiser.step()
+    model.save(tmp_path)
+    shutil.copy(path / "offrl.json", tmp_path)
+    before = vllm.checksum()
+    vllm.load_weights(path)
+    assert vllm.checksum() == before
+    vllm.load_weights(tmp_path)
+    assert vllm.checksum() != before
+    assert vllm.generate([prompt], [SamplingParams()]) == [[row.reply]]
+    assert_same_logprobs(vllm, TreeDecoder(tmp_path, FP32), [row, Sample(prompt.tokens, (5, 6, 7))])
+
+
+def test_in_bf16_the_output_layer_is_computed_in_fp32(tiny_model, tmp_path):
+    path = tiny.exported(tiny_model(spread=0.15), tmp_path, PROMPT_FORMAT)
+    engine = VllmEngine(path, Hardware.detect("bf16"), EngineConfig(VLLM, True, beams=100))
+    (output,) = engine.ask([(5, 6, 7)], max_tokens=1, temperature=0, logprobs=200)
+    found = [entry.logprob for entry in output.outputs[0].logprobs[0].values()]
+    assert len(set(found)) == len(found)  # in bf16, dozens would tie
+
+
+def test_in_process_training_follows_vllm_and_a_sync_that_loads_nothing_is_caught(toy_job, tmp_path, monkeypatch):
+    """vLLM makes a process group, which must not be taken for DeepSpeed's."""
+    methods = {"grpo": {"rounds": 1, "lr": 1e-6, "lora": {}}}
+    job = toy_job(tmp_path, methods=methods, compute={"engine": "vllm"})
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="still holds the old ones"):
+        patch.setattr(VllmEngine, "load_weights", lambda self, path: None)
+        offrl.run(job)
+    assert torch.distributed.is_initialized()
+    assert offrl.run(job, ["evaluate.top_k=1"])["training"]["grpo"][0]["sync_gap"] < 1e-3

@@ -1,0 +1,82 @@
+"""Weight syncs and the first step of on-policy training."""
+
+import json
+
+import pytest
+import torch
+
+import offrl
+from offrl.corpus.dialogue import Example
+from offrl.distributed.runner import InProcess
+from offrl.errors import UserError
+from offrl.generation.interface import EngineConfig, SamplingParams
+from offrl.generation.tree_decoder import TreeDecoder
+from offrl.models.devices import DeviceSpec
+from offrl.models.hardware import CPU
+from offrl.rl.rollout_pool import RolloutPool
+from offrl.rl.weight_sync import FolderUpdate
+from offrl.rl.workers import GeneratorWorker
+from offrl.tokens.tree import Sample
+from tests.support import tiny, toy
+from tests.support.steps import PROMPT_FORMAT, build, scored_shard
+
+PROBE = [Sample((5, 6), (7, 8, 9))]
+
+
+@pytest.fixture
+def pool():
+    with InProcess().actors(None, lambda: GeneratorWorker(DeviceSpec("fp32"), EngineConfig())) as generators:
+        yield RolloutPool(generators, [])
+
+
+def test_a_generator_follows_each_sync(pool, toy_run):
+    for label, reply in [("tf", toy.USUAL), ("tf_top", toy.GOOD), ("dt", toy.GOOD), ("tf", toy.USUAL)]:
+        folder = toy_run / "models" / label
+        assert pool.sync(FolderUpdate.of(folder), 1, PROBE, TreeDecoder(folder, CPU).logprobs(PROBE)) < 1e-6
+        batch = pool.generators[0].call("generate", [Example(tiny.chat("parcel late", "x"))], SamplingParams())
+        assert batch.examples[0].generated()[0][0].text == reply
+
+
+def test_a_gap_after_a_sync_stops_the_run(pool, toy_run):
+    with pytest.raises(UserError, match="differ from the learner's"):
+        pool.sync(
+            FolderUpdate.of(toy_run / "models/tf"),
+            1,
+            PROBE,
+            TreeDecoder(toy_run / "models/tf_top", CPU).logprobs(PROBE),
+        )
+
+
+@pytest.mark.parametrize("kind", ["ppo", "grpo"])
+def test_the_ratio_is_one_before_any_update(toy_job, tiny_model, tmp_path, kind):
+    model = tiny.language_model(tmp_path / "model")
+    assert json.loads((model / "config.json").read_text())["resid_pdrop"] == 0.1
+    (model / "generation_config.json").write_text('{"do_sample": true, "top_k": 5}')
+    methods = {kind: {"lr": 0, "temperature": 0.7, "rounds": 1, "samples": 4}}
+    job = toy_job(tmp_path / "run", model=str(model), base={"epochs": 1, "lr": 0}, methods=methods)
+    (first,) = offrl.run(job, ["evaluate.top_k=1"])["training"][kind]
+    assert [first["ratio"], first["reply_kl"], first["clip_fraction"]] == pytest.approx([1, 0, 0], abs=1e-5)
+    assert first["cut_off"] > 0.9
+
+
+def test_warnings_say_what_to_change(tiny_model, tmp_path):
+    source = tiny.exported(tiny_model(), tmp_path / "model", PROMPT_FORMAT)
+    method = build(source, "grpo", scored_shard(tmp_path, TreeDecoder(source, CPU).renderer))[0].objective
+    healthy = {"reply_kl": 1, "clip_fraction": 0.1, "cut_off": 0, "tied_groups": 0.2}
+    assert method.health_warnings(healthy) == []
+    for name, setting in {"reply_kl": "`kl`", "clip_fraction": "`passes`", "tied_groups": "continuous"}.items():
+        assert setting in method.health_warnings(healthy | {name: 99})[0]
+
+
+def test_ilqls_reward_lands_once_even_for_an_empty_context_or_reply(tiny_model, tmp_path):
+    from offrl.corpus.dialogue import Candidate, Dialogue, Message
+    from offrl.tokens.packing import pack
+
+    source = tiny.exported(tiny_model(), tmp_path / "model", PROMPT_FORMAT)
+    learner, _ = build(source, "ilql", scored_shard(tmp_path, TreeDecoder(source, CPU).renderer))
+    replies = [Candidate(0, rank, text, bertscore=1) for rank, text in enumerate(["", "ok", "z" * 500])]
+    packed = pack(learner.objective.groups(Example(Dialogue("d", (Message("assistant", "hi"),)), tuple(replies))))
+    assert (len(packed.samples), learner.objective.builder.dropped) == (2, 1)
+    assert packed.nodes.min() >= 1
+    assert packed.sample_sums(packed.rewards[packed.sample] * packed.last).tolist() == [1, 1]
+    assert torch.equal(packed.last, packed.target == learner.objective.builder.renderer.end)

@@ -1,0 +1,242 @@
+import json
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import count
+
+import httpx
+import pytest
+from fastapi.testclient import TestClient
+
+import offrl
+from offrl.errors import UserError
+from offrl.serving.app import create_app
+from offrl.serving.batcher import Batcher
+from offrl.serving.feedback_log import FeedbackLog
+from offrl.serving.pilot import compare_groups, pilot_table
+from offrl.serving.server import Service, serve
+from tests.suggestion.test_suggestions import BROKEN, CHATS, plain
+from tests.support import toy
+from tests.support.browser import browser_page
+from tests.support.server import metric, served
+
+TOKEN = "a-long-enough-token"
+
+
+@pytest.fixture(scope="module")
+def server(support_run, toy_run, tmp_path_factory):
+    log = tmp_path_factory.mktemp("served") / "feedback.jsonl"
+    with served(support_run / "models/tf", "--compare", toy_run / "models/dt", "--log", log, "--cache-mb", 2) as client:
+        client.log = log
+        yield client
+
+
+@pytest.fixture
+def in_process(toy_run):
+    with closing(Batcher({"tf": offrl.load(toy_run / "models/tf")}, 2)) as batcher:
+        yield lambda log=None, pilot=0, token=None: TestClient(
+            create_app(batcher, log, pilot, token), "http://localhost"
+        )
+
+
+def test_32_clients_get_the_answers_of_one_and_share_passes(server, support_run):
+    model = offrl.load(support_run / "models/tf")
+    asks = [
+        {"messages": plain(chat), "k": k, "typed": typed} for chat in CHATS for k, typed in ((1, ""), (3, ""), (3, "I"))
+    ]
+    expected = [model.suggest(**ask) for ask in asks]
+
+    def client(number):
+        order = random.Random(number).sample(range(len(asks)), 10)
+        # Names clash on purpose: a cache entry that is wrongly shared would change a reply.
+        found = [server.post("/suggest", json=asks[n] | {"conversation": str(number % 5)}).json() for n in order]
+        return [(answer["suggestions"], expected[n]) for answer, n in zip(found, order, strict=True)]
+
+    with ThreadPoolExecutor(32) as pool:
+        pairs = [pair for found in pool.map(client, range(32)) for pair in found]
+    for found, wanted in pairs:  # a confidence may round the other way
+        assert found == [each | {"confidence": pytest.approx(each["confidence"], abs=0.011)} for each in wanted]
+    assert metric(server, "offrl_batched_requests_total") > 2 * metric(server, "offrl_passes_total")
+    assert metric(server, 'offrl_requests_total{route="/suggest",status="200"}') >= 320
+    assert 0 < metric(server, "offrl_cache_bytes") <= 4 << 20
+    assert not server.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "message"),
+    [
+        ("suggest", b"{oops", 422, "JSON"),
+        ("suggest", b"[" * 100_000, 400, "body"),
+        ("suggest", b"\xff\xfe{", 400, "body"),
+        ("suggest", {"k": 1}, 422, "messages: Field required"),
+        ("suggest", {"messages": [], "k": 0}, 422, "k: "),
+        ("suggest", {"messages": [], "k": True}, 422, "k: "),
+        ("suggest", {"messages": [{"role": "wizard", "content": "hi"}]}, 422, "wizard"),
+        ("suggest", {"messages": [{"role": "user", "content": "\ud800"}]}, 422, "surrogate"),
+        ("suggest", {"messages": [], "model": "other"}, 422, "choose from tf, dt"),
+        ("suggest", {"messages": [], "typed": "z " * 400}, 422, "too long"),
+        ("suggest", {"messages": [{"role": "user", "content": "z" * 300_000}]}, 413, "256 KB"),
+        ("suggest", iter([b" " * 100_000] * 3), 413, "256 KB"),
+        ("feedback", {"conversation": "c", "messages": [], "shown": ["a"], "used": 1}, 422, "index"),
+        ("feedback", b'{"conversation": "c", "messages": [], "seconds": NaN}', 422, "seconds"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_request_is_refused_with_its_cause(server, route, body, status, message):
+    content = json.dumps(body) if isinstance(body, dict) else body
+    answer = server.post(route, content=content, headers={"Content-Type": "application/json"})
+    assert (answer.status_code, message in answer.json()["detail"]) == (status, True), answer.text
+    assert len(answer.text) < 300
+    assert server.get("/health").json() == {"status": "ok", "models": ["tf", "dt"], "stores": True}
+
+
+def test_another_site_cannot_use_a_browser_to_reach_a_server_without_a_token(server):
+    body = json.dumps({"conversation": "c", "messages": []})
+    answer = server.post("/feedback", content=body, headers={"Content-Type": "text/plain"})
+    assert (answer.status_code, "Content-Type" in answer.json()["detail"]) == (422, True)
+    assert server.get("/", headers={"Host": "rebound.example"}).status_code == 403
+    assert set(server.get("/openapi.json").json()["paths"]) == {"/suggest", "/feedback", "/health", "/metrics"}
+
+
+def test_a_token_is_needed_to_leave_loopback_and_is_then_checked(in_process, monkeypatch):
+    monkeypatch.delenv("OFFRL_TOKEN", raising=False)
+    with pytest.raises(UserError, match="set OFFRL_TOKEN"):
+        serve(["unused"], Service("0.0.0.0", 0, None, 0, 1), {})
+    client = in_process(token=TOKEN)
+    given = [{}, {"Authorization": "Bearer wrong"}, {"Authorization": f"Bearer {TOKEN}"}]
+    assert [client.post("/suggest", json={"messages": []}, headers=each).status_code for each in given] == [
+        401,
+        401,
+        200,
+    ]
+    assert [client.get(route).status_code for route in ("/metrics", "/health")] == [401, 200]
+    assert client.post("/feedback", json={"conversation": "c", "messages": []}, headers=given[2]).json() == {
+        "stored": False
+    }
+
+
+def test_a_full_server_says_so_rather_than_queueing(in_process, monkeypatch):
+    from offrl.generation.branches import Stepper
+
+    client, step, go = in_process(), Stepper.step, threading.Event()
+    monkeypatch.setattr(Stepper, "step", lambda engine: go.wait() and step(engine))
+    with ThreadPoolExecutor(6) as pool:
+        answers = [pool.submit(client.post, "/suggest", json={"messages": []}) for _ in range(6)]
+        while sum(answer.done() for answer in answers) < 4:
+            go.wait(0.01)
+        go.set()
+    assert sorted(answer.result().status_code for answer in answers) == [200, 200, 429, 429, 429, 429]
+    assert client.post("/suggest", json={"messages": []}).status_code == 200
+
+
+def test_clicks_are_kept_through_a_kill_and_teach_the_next_model(toy_job, toy_run, tmp_path):
+    log, acknowledged, names = tmp_path / "logs/clicks.jsonl", [], count()
+
+    def agent(client):
+        """It uses the good reply, which the model does not put first."""
+        for number in names:
+            messages = [
+                {"role": "system", "content": str(number)},
+                {"role": "user", "content": toy.QUESTIONS[number % 3]},
+            ]
+            turn = {"conversation": f"c{number}", "messages": messages}
+            try:
+                shown = [each["text"] for each in client.post("/suggest", json=turn).json()["suggestions"]]
+                assert shown[0] == toy.USUAL
+                client.post(
+                    "/feedback", json=turn | {"shown": shown, "used": shown.index(toy.GOOD), "sent": toy.GOOD}
+                ).raise_for_status()
+            except httpx.TransportError:
+                return
+            acknowledged.append(turn["conversation"])
+            if len(acknowledged) >= 60:
+                client.process.kill()
+
+    with served(toy_run / "models/tf", "--log", log) as client, ThreadPoolExecutor(8) as pool:
+        list(pool.map(agent, [client] * 8))
+    with log.open("a") as stream:
+        stream.write('{"format": 1, "event": "torn')
+    FeedbackLog(log).close()
+    assert set(acknowledged) <= {json.loads(line)["conversation"] for line in log.read_text().splitlines()}
+    job = toy_job(
+        tmp_path / "run", model=str(toy_run / "models/tf"), methods={"dt": {"lr": 3e-3}}, candidates={"count": 0}
+    )
+    job["base"] |= {"lr": 0, "epochs": 1}  # so that only the clicks can change its mind
+    offrl.run(job, [f"data.path={log}", "data.dev_share=0.3", "data.test_share=0.3", "evaluate.top_k=1"])
+    assert [toy.first_reply(tmp_path / "run/models" / label) for label in ("tf", "dt")] == [toy.USUAL, toy.GOOD]
+
+
+def test_a_log_is_never_opened_over_another_file_or_by_two_servers(tmp_path):
+    (tmp_path / "chats.jsonl").write_text('{"messages": []}')
+    with pytest.raises(UserError, match="not a feedback log"):
+        FeedbackLog(tmp_path / "chats.jsonl")
+    assert (tmp_path / "chats.jsonl").read_text() == '{"messages": []}'
+    with closing(FeedbackLog(tmp_path / "log.jsonl")), pytest.raises(UserError, match="another server"):
+        FeedbackLog(tmp_path / "log.jsonl")
+
+
+def test_a_pilot_withholds_whole_conversations_and_its_report_finds_the_effect(in_process, tmp_path):
+    draw, withheld = random.Random(0), 0
+    with closing(FeedbackLog(tmp_path / "log.jsonl")) as log:
+        client = in_process(log, 0.3)
+        assert client.post("/suggest", json={"messages": []}).status_code == 422
+        for number in range(80):
+            turn = {"conversation": str(number), "messages": [{"role": "user", "content": toy.QUESTIONS[0]}]}
+            answer = client.post("/suggest", json=turn).json()
+            assert client.post("/suggest", json=turn | {"messages": []}).json()["withheld"] == answer["withheld"]
+            shown, withheld = [each["text"] for each in answer["suggestions"]], withheld + answer["withheld"]
+            outcome = {"shown": shown, "used": 0 if shown else None, "sent": "hi", "satisfaction": draw.gauss(4, 1)}
+            client.post(
+                "/feedback", json=turn | outcome | {"seconds": draw.gauss(20 if shown else 30, 3)}
+            ).raise_for_status()
+    found = compare_groups(str(tmp_path / "log.jsonl"))
+    assert found["conversations"] == {"suggested": 80 - withheld, "withheld": withheld}
+    assert 14 < withheld < 34
+    assert found["measures"]["seconds"]["low"] < -10 < found["measures"]["seconds"]["high"] < 0
+    assert [row[-1] for row in pilot_table(found).rows[:2]] == ["clear", "no clear difference"]
+    assert sum(each["messages"][-1]["content"] == "hi" for each in offrl.read(tmp_path / "log.jsonl")) == 80
+
+
+def test_the_page_plays_a_chat_and_keeps_its_text_as_text(server, tmp_path):
+    from playwright.sync_api import expect
+
+    prompt_format = "<img src=x onerror=document.title=1> My lamp arrived broken."
+    with browser_page() as page:
+        page.goto(str(server.base_url))
+        expect(page.locator("#models h2")).to_have_text(["tf", "dt"])
+        page.locator("#models button").first.click()
+        greeting = page.get_by_label("Agent").input_value()
+        page.keyboard.type(" :)")
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("status")).to_have_text("Feedback stored.")
+        page.get_by_label("Customer").fill(prompt_format)
+        page.keyboard.press("Enter")
+        page.get_by_label("Agent").fill("Could you gi")
+        expect(page.locator("#models span").first).to_contain_text("Could you gi")
+        expect(page.locator("#chat p")).to_have_text([f"{greeting} :)", prompt_format])
+        assert (page.title(), page.locator("img").count()) == ("offrl", 0)
+        page.set_viewport_size({"width": 340, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 340
+    (used,) = [row for row in map(json.loads, server.log.read_text().splitlines()) if row["used"]]
+    assert (used["suggestion"], used["sent_reply"], used["edited"], used["model"]) == (
+        greeting,
+        f"{greeting} :)",
+        True,
+        "tf",
+    )
+
+
+@pytest.mark.long
+def test_memory_stays_flat_over_ten_thousand_requests(server):
+    def ask(number):
+        messages = [*BROKEN, {"role": "user", "content": f"It is {number} " * (number % 7 + 1)}]
+        server.post("/suggest", json={"messages": messages, "conversation": str(number)}).raise_for_status()
+
+    sizes = []
+    with ThreadPoolExecutor(32) as pool:
+        for start in range(0, 10_000, 2000):
+            list(pool.map(ask, range(start, start + 2000)))
+            sizes.append(metric(server, "process_resident_memory_bytes") / 2**20)
+    print("resident MB after each 2,000 requests:", sizes)
+    assert max(sizes) < 1.03 * sizes[0]
