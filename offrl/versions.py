@@ -23,8 +23,8 @@ VERSIONS = {
     "bleurt": 1,
     "learned": 1,
     "stock_replies": 1,
-    "bleu": 1,
-    "meteor": 1,
+    "bleu": 2,
+    "meteor": 2,
     "perplexity": 1,
 }
 

@@ -45,7 +45,8 @@ def test_a_stored_run_opens_whole(archive, tmp_path, monkeypatch):
     assert offrl.load("run/models/dt", ranker="run/models/selector").suggest(asked)
     assert len(list(offrl.read("dataset"))) == 88
     assert "run/dt" in said("compare", "run", "--out", "compared")
-    assert "run   " not in describe_job("run/job.yaml")
+    left = {line.split()[1] for line in describe_job("run/job.yaml").splitlines() if line.startswith("run ")}
+    assert left == {"measure"}  # BLEU and METEOR are past their first version
     again = offrl.run("run/job.yaml")
     for label, entry in stored["methods"].items():
         assert again["methods"][label]["bertscore"] == pytest.approx(entry["bertscore"])

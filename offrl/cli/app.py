@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from offrl.cli import cluster, live, measuring
+from offrl.cli import cluster, live, measuring, removing
 from offrl.cli.arguments import (
     Data,
     JobFile,
@@ -87,6 +87,8 @@ def convert(data: Data, options: Options = None) -> None:
     if not reader.counts["dialogues"]:
         raise UserError(f"{data} holds no dialogues (read: {describe(reader.counts)}).")
     log.info("%s", describe(reader.counts))
+    for warning in reader.warnings():
+        log.warning("%s", warning)
 
 
 @app.command()
@@ -110,7 +112,7 @@ def init(
     log.info("%s", write_starter(data, options or (), out))
 
 
-for command in (*measuring.COMMANDS, *live.COMMANDS, *cluster.COMMANDS):
+for command in (*measuring.COMMANDS, *live.COMMANDS, *cluster.COMMANDS, *removing.COMMANDS):
     app.command()(command)
 
 

@@ -22,7 +22,7 @@ def _setup_lines(data: Data, session: Session) -> list[str]:
         f"read: {describe(data.counts)}",
         *(f"{name}: {s.dialogues:,} dialogues, {s.turns:,} agent turns" for name, s in data.splits.items()),
         f"training: {resources.learner}, ZeRO {resources.zero}",
-        f"generation: {resources.generating}, engine {resources.engine.kind.name}; scoring: {resources.pool}",
+        f"generation: {resources.generating}, engine {resources.engine.name}; scoring: {resources.pool}",
     ]
 
 

@@ -5,16 +5,22 @@ from collections import Counter, defaultdict
 from itertools import accumulate
 
 from offrl.config.job import Corpus
-from offrl.corpus.cleaning import PERSONAL, personal_data
+from offrl.corpus.cleaning import PERSONAL, Cleaning, personal_data
 from offrl.corpus.dialogue import ASSISTANT, SPLITS, USER, Dialogue
 from offrl.corpus.reading import describe
 from offrl.corpus.splits import Splitter
+from offrl.corpus.words import ENGLISH, UNKNOWN, language_of, spaced
 from offrl.errors import UserError
+from offrl.evaluation.health import english_only
 from offrl.pipeline.settings import cleaning_of, prompt_format_of
 
 _COMMONEST = 10
 _TRACKED_REPLIES = 500_000
 _SAMPLE_CHARACTERS = 1500
+_FIELDS = 100
+_IDENTIFIED = 5000
+"""Dialogues whose language is looked for."""
+_CLEANINGS = {"handles": Cleaning(handles=True), "signatures": Cleaning(signatures=True)}
 _KINDS = {"email": "e-mail addresses", "card": "card numbers", "phone": "phone numbers"}
 
 
@@ -38,17 +44,25 @@ class _Tally:
         self.lengths: dict[str, Counter[int]] = defaultdict(Counter)
         self.replies: Counter[str] = Counter()
         self.personal: Counter[str] = Counter()
+        self.cleanable: Counter[str] = Counter()
+        self.languages: Counter[str] = Counter()
+        self.fields: Counter[str] = Counter()
         self.sample: Dialogue | None = None
 
     def add(self, split: str, dialogue: Dialogue) -> None:
         turns = dialogue.agent_turns
         self.splits.update({(split, "dialogues"): 1, (split, "turns"): len(turns), ("", "silent"): not turns})
         self.lengths["messages in a dialogue"][len(dialogue.messages)] += 1
+        self.fields.update(name for name in dialogue.fields if name in self.fields or len(self.fields) < _FIELDS)
+        if self.languages.total() < _IDENTIFIED:
+            self.languages[language_of(dialogue)] += 1
         if self.sample is None or (turns and not self.sample.agent_turns):
             self.sample = dialogue
         for message in (message for message in dialogue.messages if not message.repeated):
             if speaker := {USER: "a customer's", ASSISTANT: "an agent's"}.get(message.role):
-                self.lengths[f"words in {speaker} message"][len(message.content.split())] += 1
+                self.lengths[f"words in {speaker} message"][len(spaced(message.content).split())] += 1
+                for option, cleaning in _CLEANINGS.items():
+                    self.cleanable[option] += cleaning.text(message.content, message.role) != message.content
             self.personal.update(kind for kind in PERSONAL for _ in personal_data(kind, message.content, self._region))
         self.replies.update(dialogue.messages[turn].content.strip() for turn in turns)
         if len(self.replies) > _TRACKED_REPLIES:  # the rare ones cannot become the commonest
@@ -66,10 +80,24 @@ def inspect_corpus(corpus: Corpus) -> str:
     counts["dialogues with no agent turn, which a job skips"] = tally.splits["", "silent"]
     kept = ("dialogues", "messages", "agent turns", "logged suggestions")
     found = [f"{count:,} {_KINDS[kind]}; mask them with clean.mask=[{kind}]" for kind, count in tally.personal.items()]
+    reader = splitter.reader
+    warnings = reader.warnings()
+    language = tally.languages.most_common(1)[0][0]
+    if language not in (ENGLISH, UNKNOWN):
+        warnings.append(english_only(language))
     sections = {
         "Read": [f"{count:,} file(s) as {layout}" for layout, count in splitter.reader.layouts.items()]
-        + [describe(Counter({name: counts[name] for name in kept}))],
+        + [describe(Counter({name: counts[name] for name in kept}))]
+        + [f"{count:,} {remark}" for remark, count in reader.remarks.items()],
+        "Warnings": [_quoted(warning, 500) for warning in warnings],
         "Dropped": [f"{count:,} {name}" for name, count in counts.items() if count and name not in kept],
+        "Fields of each conversation, which are kept but not trained on": [
+            f"{_quoted(name, 60)}, in {count:,}" for name, count in tally.fields.items()
+        ],
+        "Unused columns and keys": [_quoted(name, 60) for name in reader.unused],
+        f"Languages of {tally.languages.total():,} dialogues": [
+            f"{n:,} {name}" for name, n in tally.languages.most_common()
+        ],
         "Splits": [
             f"{s}: {tally.splits[s, 'dialogues']:,} dialogues, {tally.splits[s, 'turns']:,} agent turns" for s in SPLITS
         ],
@@ -77,6 +105,11 @@ def inspect_corpus(corpus: Corpus) -> str:
         + [f"{count:,} are in both {pair}" for pair, count in splitter.overlap.items()],
         "Lengths": [f"{name}: {_spread(lengths)}" for name, lengths in tally.lengths.items()],
         "Commonest replies": [f"{n:>6,}  {_quoted(text, 100)}" for text, n in tally.replies.most_common(_COMMONEST)],
+        "Suggested cleaning": [
+            f"{count:,} messages have {option}; remove them with clean.{option}=true"
+            for option, count in tally.cleanable.items()
+            if count
+        ],
         "Personal data (names and postal addresses are not looked for)": found,
         f"Dialogue {_quoted(tally.sample.id, 60)} as the model will see it": [
             _quoted(prompt_format_of(corpus).spelled(tally.sample.messages), _SAMPLE_CHARACTERS)

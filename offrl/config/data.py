@@ -32,6 +32,11 @@ class Columns(Section):
     suggestion: _Name | None = None
     reward: _Name | None = None
     sent: _Name | None = None
+    note: _Name | None = None
+    question: _Name | None = None
+    answer: _Name | None = None
+    chosen: _Name | None = None
+    rejected: _Name | None = None
 
 
 class Reading(Section):
@@ -46,6 +51,10 @@ class Reading(Section):
     sheet: _Name | None = None
     quotes: bool = True
     rating_scale: tuple[float, float] | None = None
+    opener: Literal["customer", "agent"] | None = None
+    notes: bool = False
+    html: bool | None = None
+    bad_rows: Literal["stop", "skip"] = "stop"
 
     @field_validator("encoding")
     @classmethod

@@ -17,6 +17,7 @@ from offrl.errors import UserError
 from offrl.redaction import redacted
 
 _LITERAL = ("out", "model", "data.path", "data.key", "data.sheet", "data.agent", "clean.region", "reward.encoder")
+_MOST_VALUES = 100_000
 _CHAT_FILES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet", ".gz")
 _TASKS: dict[str, Any] = {"train": Job, "select": Selection, "generate": Regeneration}
 S = TypeVar("S", bound=Section)
@@ -26,11 +27,27 @@ J = TypeVar("J", bound=Job | Selection | Regeneration)
 class _Loader(yaml.SafeLoader):
     """YAML lets the last of two equal keys win, which would silently drop a method."""
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases of aliases let a few lines stand for billions of values."""
+        waiting = [node]
+        for _ in range(_MOST_VALUES):
+            if not waiting:
+                return super().construct_document(node)
+            current = waiting.pop()
+            if isinstance(current, yaml.MappingNode):
+                waiting += [part for pair in current.value for part in pair]
+            elif isinstance(current, yaml.SequenceNode):
+                waiting += current.value
+            if len(waiting) > _MOST_VALUES:
+                break
+        raise yaml.MarkedYAMLError(None, None, f"it holds more than the limit of {_MOST_VALUES:,} values")
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(None, None, f"the key `{key.value}` is given twice", key.start_mark)
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 

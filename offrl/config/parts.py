@@ -72,7 +72,7 @@ class HeldOut(Section):
     """The split to evaluate on, and the bootstrap over it."""
 
     split: Literal["test", "dev"] = "test"
-    resamples: Annotated[Count, Field(ge=1000)] = 10_000
+    resamples: Annotated[Count, Field(ge=1000, le=10_000_000)] = 10_000
 
 
 class Evaluate(HeldOut):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -23,6 +23,9 @@ REPEATED = "repeated"
 SHOWN = "shown"
 UNSENT = "unsent"
 STORED = "stored_candidates"
+CONTEXT_ONLY = "context_only"
+PAIR = "preference_pair"
+FIELDS = "fields"
 
 
 def _is_shown(value: Any) -> bool:
@@ -44,6 +47,8 @@ def _is_stored(value: Any) -> bool:
 
 MARKS: dict[str, Callable[[Any], bool]] = {
     GROUP: lambda value: isinstance(value, str),
+    CONTEXT_ONLY: lambda value: isinstance(value, bool),
+    PAIR: lambda value: isinstance(value, bool),
     REPEATED: lambda value: isinstance(value, bool),
     SHOWN: _is_shown,
     STORED: _is_stored,
@@ -68,7 +73,9 @@ class Message:
 
     @property
     def is_target(self) -> bool:
-        return self.role in (USER, ASSISTANT) and not self.repeated and not self.extra.get(UNSENT)
+        extra = self.extra
+        is_left_out = extra and (extra.get(REPEATED) or extra.get(UNSENT) or extra.get(CONTEXT_ONLY))
+        return self.role in (USER, ASSISTANT) and not is_left_out
 
     def as_dict(self) -> dict[str, Any]:
         return {"role": self.role, "content": self.content, **self.extra}
@@ -80,6 +87,8 @@ class Dialogue:
 
     id: str
     messages: tuple[Message, ...]
+    fields: dict[str, Any] = field(default_factory=dict, compare=False)
+    """What the source says of the whole conversation. Shards leave these out, so they are in no fingerprint."""
 
     @cached_property
     def key(self) -> str:
@@ -115,12 +124,21 @@ class Dialogue:
         return Dialogue(self.id, tuple(messages))
 
     def as_dict(self) -> dict[str, Any]:
-        return {"id": self.id, "messages": [message.as_dict() for message in self.messages]}
+        record = {"id": self.id, "messages": [message.as_dict() for message in self.messages]}
+        return record | {FIELDS: self.fields} if self.fields else record
 
     def answered(self, replies: Callable[[int], list["Candidate"]]) -> "Example":
         """For each agent turn, in order: its gold reply, then `replies(turn)`."""
         found = ([Candidate(turn, GOLD, self.messages[turn].content), *replies(turn)] for turn in self.agent_turns)
         return Example(self, tuple(candidate for turn in found for candidate in turn))
+
+
+def by_conversation(examples: Iterable["Example"]) -> Iterator[tuple[int, "Example"]]:
+    """Each with the number of its conversation. A feedback log or a thread makes several dialogues of one."""
+    numbers: dict[str, int] = {}
+    for index, example in enumerate(examples):
+        group = example.dialogue.messages[0].extra.get(GROUP)
+        yield numbers.setdefault(group, index) if group else index, example
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from http.client import HTTPException
 from pathlib import PurePosixPath
@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 
 from pyarrow import fs
 
+from offrl.corpus import limits
 from offrl.corpus.dataset import StoredCandidates
 from offrl.corpus.dialogue import Dialogue
 from offrl.errors import UserError
@@ -26,8 +27,26 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
 SPLIT_NAMES = {"train": "train", "dev": "dev", "validation": "dev", "valid": "dev", "val": "dev", "test": "test"}
 _COMPANIONS = ("schema.json", "dialog_acts.json", "ontology.json")
 """Public corpora keep these beside their dialogues."""
+_SLACK_INDEX = "channels.json"
 _WEB = ("http://", "https://")
 _TIMEOUT_SECONDS = 60
+
+
+class _Unzipping(gzip.GzipFile):
+    """Refuses a file that expands out of all proportion, before it fills memory."""
+
+    def __init__(self, stream: Any, uri: str) -> None:
+        super().__init__(fileobj=stream, mode="rb")
+        self._stream = stream
+        self._uri = uri
+        self._given = 0
+
+    def read1(self, size: int = -1) -> bytes:
+        content = super().read1(size)
+        self._given += len(content)
+        if self._given > 4 * limits.RECORD and self._given > limits.EXPANSION * self._stream.tell():
+            raise UserError(f"{self._uri} expands past the limit of {limits.EXPANSION} times its size.")
+        return content
 
 
 @dataclass(frozen=True)
@@ -39,6 +58,8 @@ class Source:
     """Its path within the corpus."""
     dialogues: Callable[[], Iterator[Dialogue]] | None = None
     """For a shard that offrl wrote, which needs no recognising."""
+    continued: tuple["Source", ...] = ()
+    """Files whose records follow its own. A Slack thread can span the files of several days."""
 
     @property
     def suffix(self) -> str:
@@ -71,9 +92,10 @@ class Source:
     def binary(self, seekable: bool = False) -> Iterator[Any]:
         with ExitStack() as stack:
             stream = stack.enter_context(self.raw())
-            if seekable and self.uri.startswith(_WEB):
+            is_zipped = self.name.lower().endswith(".gz")
+            if (seekable or is_zipped) and self.uri.startswith(_WEB):
                 stream = io.BytesIO(stream.read())
-            yield stack.enter_context(gzip.open(stream)) if self.name.lower().endswith(".gz") else stream
+            yield stack.enter_context(_Unzipping(stream, self.uri)) if is_zipped else stream
 
     @contextmanager
     def text(self, encoding: str = "utf-8", errors: str = "strict") -> Iterator[TextIO]:
@@ -92,6 +114,22 @@ def _glob(pattern: str) -> re.Pattern[str]:
     parts = re.split(r"(\*\*/?|\*|\?|\[[\w-]+\])", pattern)
     joined = "".join(pieces.get(part, part) if index % 2 else re.escape(part) for index, part in enumerate(parts))
     return re.compile(f"{joined}(?:/.*)?")
+
+
+def _slack_channels(files: list[Source]) -> list[Source]:
+    """One source for each folder of days. The export's other files list its users and channels."""
+    channels: dict[str, list[Source]] = {}
+    for file in files:
+        if re.fullmatch(r"(.*/)?\d{4}-\d\d-\d\d\.json", file.name):
+            channels.setdefault(file.name.rpartition("/")[0], []).append(file)
+    return [replace(days[0], continued=tuple(days[1:])) for days in channels.values()]
+
+
+def _is_slack_export(root: str, files: list[Source]) -> bool:
+    """`root` is the export's folder, or one of its channels."""
+    folder = Folder.at(root)
+    places = (folder, Folder(folder.uri.rpartition("/")[0])) if folder.is_local else (folder,)
+    return bool(_slack_channels(files)) and any(each.has(_SLACK_INDEX) for each in places)
 
 
 def sources(place: str, counts: Counter[str] | None = None) -> list[Source]:
@@ -121,6 +159,17 @@ def sources(place: str, counts: Counter[str] | None = None) -> list[Source]:
     found = [s for s in found if not s.name.lower().removesuffix(".gz").endswith(_COMPANIONS)]
     if not found:
         raise UserError(f"{place} holds no data files ({', '.join(SUFFIXES)}; plain or .gz).")
-    if counts is not None and len(listed) > len(found):
-        counts["other files skipped"] += len(listed) - len(found)
+    if _is_slack_export(root, found):
+        found = _slack_channels(found)
+    skipped = len(listed) - sum(1 + len(source.continued) for source in found)
+    if counts is not None and skipped:
+        counts["other files skipped"] += skipped
+    return found
+
+
+def files_of(place: str) -> list[Source]:
+    """Every file that reading `place` needs."""
+    found = [file for source in sources(place) for file in (source, *source.continued)]
+    if Folder.at(place).is_folder() and Folder.at(place).has(_SLACK_INDEX):
+        found.append(Source(f"{place.rstrip('/')}/{_SLACK_INDEX}", _SLACK_INDEX))
     return found

@@ -10,6 +10,9 @@ MESSAGES = 10_000
 RECORD = 16_000_000
 """Characters in a line, a row or a JSON record."""
 DEPTH = 100
+COLUMNS = 20_000
+EXPANSION = 200
+"""How many times its stored size a compressed file may be, once it is larger than a record."""
 
 
 def too_long(where: str) -> UserError:
@@ -33,6 +36,11 @@ def check_depth(value: Any, where: str) -> None:
 def check_messages(count: int, where: str) -> None:
     if count > MESSAGES:
         raise UserError(f"{where}: a dialogue has more than the limit of {MESSAGES:,} messages.")
+
+
+def check_columns(count: int, where: str) -> None:
+    if count > COLUMNS:
+        raise UserError(f"{where}: a row has more than the limit of {COLUMNS:,} cells.")
 
 
 def checked_text(value: Any, what: str) -> str:

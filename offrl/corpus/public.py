@@ -1,7 +1,10 @@
 """Public corpora by name: downloaded once from their publishers at a fixed commit, with the paper's splits."""
 
+import gzip
+import json
 import logging
 import os
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +18,7 @@ from offrl.corpus.formats.names import Reader
 from offrl.corpus.reading import counted, read_corpus
 from offrl.corpus.synthetic import synthetic_dialogues
 from offrl.errors import UserError
+from offrl.storage.checksums import checksums, damaged_files
 from offrl.storage.folder import Folder
 
 if TYPE_CHECKING:
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _SYNTHETIC = 140
+_CHECKED = ".checksums.json"
 _HOST = "https://raw.githubusercontent.com"
 
 
@@ -71,21 +76,42 @@ CORPORA = {
 }
 
 
+def _is_corpus_file(file: str, content: bytes) -> bool:
+    """A proxy may answer with a page of its own and status 200."""
+    try:
+        value = json.loads(gzip.decompress(content) if file.endswith(".gz") else content)
+    except (ValueError, OSError, EOFError, zlib.error):
+        return False
+    lists = list(value.values()) if isinstance(value, dict) else [value]
+    return bool(lists) and all(isinstance(each, list) and each and isinstance(each[0], dict) for each in lists)
+
+
+def _fetched(url: str, file: str) -> bytes:
+    advice = "Try again, or fetch the corpus yourself and give it as data.path."
+    try:
+        with Source(url, file).raw() as stream:
+            content: bytes = stream.read()  # whole, since only then is a short download an error
+    except UserError as error:
+        raise UserError(f"{error}. {advice}") from error
+    if not _is_corpus_file(file, content):
+        raise UserError(f"{url} gave something other than the corpus, which begins {content[:60]!r}. {advice}")
+    return content
+
+
 def _download(name: str, mirror: str | None) -> str:
     corpus = CORPORA[name]
     cache = Folder.at(
         Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "offrl", f"{name}-{corpus.commit}")
     )
-    if missing := [file for file in corpus.files if not cache.has(file)]:
-        log.info("Downloading %s (%s) to %s", name, corpus.credit, cache)
-    for file in missing:
-        url = f"{(mirror or _HOST).rstrip('/')}/{corpus.repository}/{corpus.commit}/{corpus.folder}/{file}"
-        try:
-            with Source(url, file).raw() as stream:
-                content = stream.read()  # whole, since only then is a short download an error
-        except UserError as error:
-            raise UserError(f"{error}. Try again, or fetch the corpus yourself and give it as data.path.") from error
-        cache.write(file, content)
+    checked: dict[str, str] = cache.read_json(_CHECKED) if cache.has(_CHECKED) else {}
+    damaged = damaged_files(cache, {}, checked)
+    for file in (file for file in corpus.files if file not in checked or file in damaged):
+        if file in damaged or not cache.has(file) or not _is_corpus_file(file, cache.read(file)):
+            log.info("Downloading %s of %s (%s) to %s", file, name, corpus.credit, cache)
+            url = f"{(mirror or _HOST).rstrip('/')}/{corpus.repository}/{corpus.commit}/{corpus.folder}/{file}"
+            cache.write(file, _fetched(url, file))
+        checked |= checksums(cache, [file])
+        cache.write_json(_CHECKED, checked)
     return cache.uri
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from offrl.corpus.cleaning import Cleaning
 from offrl.corpus.dialogue import GROUP, Dialogue
 from offrl.corpus.files import sources
+from offrl.corpus.forgotten import LEFT_OUT, is_forgotten
 from offrl.corpus.formats.names import Reader
 from offrl.corpus.formats.times import aware, day_first_readings, parse_time
 from offrl.corpus.public import read_named
@@ -27,14 +28,15 @@ def cleaned(dialogue: Dialogue, cleaning: Cleaning, counts: Counter[str]) -> Dia
     counts["messages dropped as blank after cleaning"] += len(dialogue.messages) - len(messages)
     if messages and GROUP in dialogue.messages[0].extra:
         messages[0].extra[GROUP] = dialogue.messages[0].extra[GROUP]
-    return replace(dialogue, messages=messages)
+    return replace(dialogue, messages=messages, fields=cleaning.masked(dialogue.fields))
 
 
 class Splitter:
     """A name decides if there is one; then a date, if one is set; then a hash of the content."""
 
-    def __init__(self, data: "Data", cleaning: Cleaning) -> None:
+    def __init__(self, data: "Data", cleaning: Cleaning, forgotten: Collection[str] = ()) -> None:
         self._data = data
+        self._forgotten = forgotten
         self._cleaning = cleaning
         self.reader = Reader(data)
         self.place = data.path or str(data.name)
@@ -55,6 +57,7 @@ class Splitter:
         for message in dialogue.messages:
             keys = ["time"] if "time" in message.extra else self.reader.matches(message.extra, "time")
             if stamps := [message.extra[key] for key in keys]:
+                self.reader.applied.update(("dates", "columns.time"))
                 (day_first,), _ = day_first_readings([(f"Dialogue {dialogue.id}", stamps[0])], self._data.dates)
                 return parse_time(stamps[0], day_first)
         raise ValueError
@@ -85,7 +88,7 @@ class Splitter:
         """For a small corpus that left splits empty: one dialogue for each of `names`, from the ends of the hash."""
         shares = {"test": self._ends[0] + 1e-12, "dev": 1 - self._ends[1] + 1e-12}
         changes = {f"{name}_share": share for name, share in shares.items() if name in names}
-        return Splitter(self._data.model_copy(update=changes), self._cleaning)
+        return Splitter(self._data.model_copy(update=changes), self._cleaning, self._forgotten)
 
     def _assign(self, dialogue: Dialogue, given: str | None, named: set[str | None]) -> str:
         """A duplicate follows its first copy, and feedback the chat of the same id, unless a name says otherwise."""
@@ -115,6 +118,9 @@ class Splitter:
             if any(source.suffix == ".json" and not source.split for source in files):  # its keys may name splits
                 named |= _inner_splits(data.path, Reader(data))
         for given, dialogue in read_named(data, self.reader):
+            if is_forgotten(dialogue.id, self._forgotten):
+                self.reader.counts[LEFT_OUT] += 1
+                continue
             dialogue = cleaned(dialogue, self._cleaning, self.reader.counts)
             if dialogue.messages:
                 yield self._assign(dialogue, given, named), dialogue

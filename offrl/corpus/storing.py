@@ -63,7 +63,9 @@ def _filled(
     for name, dialogue in splitter:
         if not dialogue.agent_turns and not dialogue.logged and not (unanswered and name == "train"):
             counts["dialogues with no agent turn dropped"] += 1
-        elif splits[name].dialogues != limits.get(name):
+        elif splits[name].dialogues == limits.get(name):
+            counts["dialogues past data.limit left out"] += 1
+        else:
             splits[name].add(dialogue)
     return splits
 

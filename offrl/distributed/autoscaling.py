@@ -19,11 +19,11 @@ _POLL_SECONDS = 1.0
 
 def worker_nodes() -> list[dict[str, Any]]:
     """A head with no CPUs runs only the driver."""
-    return [node for node in ray.nodes() if node["Alive"] and node["ResourcePlan"].get("CPU")]
+    return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
 
 
 def _total(resource: str) -> int:
-    return int(sum(node["ResourcePlan"].get(resource, 0) for node in worker_nodes()))
+    return int(sum(node["Resources"].get(resource, 0) for node in worker_nodes()))
 
 
 def _grow_to(resource: str, count: int, minutes: float) -> bool:
@@ -72,7 +72,7 @@ def await_nodes(compute: Compute) -> None:
 
 def cluster_resources(compute: Compute) -> ClusterResources:
     await_nodes(compute)
-    nodes = [node["ResourcePlan"] for node in worker_nodes()]
+    nodes = [node["Resources"] for node in worker_nodes()]
     if compute.gpus != 0 and any(node.get("GPU") for node in nodes):
         nodes = [node for node in nodes if node.get("GPU")]
     # An embedded Ray offers more CPUs than it has cores.

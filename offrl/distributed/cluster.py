@@ -102,7 +102,7 @@ def _check_readable(key: str, folder: Folder, name: str, address: str) -> None:
 def _ask_nodes(files: Files, device: DeviceSpec, packages: tuple[str, ...], minutes: float) -> list[_NodeReport]:
     asked = []
     for node in worker_nodes():
-        opens_gpu = device.uses_cuda and bool(node["ResourcePlan"].get("GPU"))
+        opens_gpu = device.uses_cuda and bool(node["Resources"].get("GPU"))
         # One call ends the process, or it would keep its CUDA context.
         task = ray.remote(max_calls=1)(_inspect_node).options(
             num_cpus=0,

@@ -17,7 +17,7 @@ import yaml
 from offrl.config.job import AnyJob, Job, Regeneration, Selection
 from offrl.config.loading import as_given, sweep_changes, varied
 from offrl.corpus.dataset import StoredCandidates
-from offrl.corpus.files import sources
+from offrl.corpus.files import files_of
 from offrl.distributed.startup import SUBMISSION
 from offrl.errors import UserError
 from offrl.redaction import NAMED
@@ -61,6 +61,11 @@ def _reward_files(job: AnyJob, roots: list[Path]) -> dict[str, Path]:
     for function in functions:
         function.load()
     files = {}
+    for function in functions:  # also what is imported only when the function is called
+        for name, path in function.sources().items():
+            inner = name.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
+            if any(path == root / inner for root in roots):
+                files[inner] = path
     if functions:
         for name, module in list(sys.modules.items()):
             path = Path(getattr(module, "__file__", None) or "")
@@ -86,7 +91,7 @@ def _data_files(place: str | None) -> dict[str, Path]:
     if not place or "://" in place or StoredCandidates.at(place):
         return {}
     try:
-        files = {f"{_DATA}/{source.name}": Path(source.uri).expanduser() for source in sources(place)}
+        files = {f"{_DATA}/{source.name}": Path(source.uri).expanduser() for source in files_of(place)}
     except UserError:
         if Path(place).is_absolute():  # it may be on the cluster's disks
             return {}

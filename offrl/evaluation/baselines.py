@@ -7,17 +7,27 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import regex
 from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from offrl.corpus.dialogue import ASSISTANT, RANK_SCORE, USER, Candidate, Dialogue, Example
 from offrl.corpus.shards import Shard, examples_of
+from offrl.corpus.words import spaced
 from offrl.tokens.pairs import spoken_before
 
 _MAX_TURNS = 200_000
 _WEIGHTS = (1.0, 1.0, 0.5, 0.25)
 """Of the last messages, newest first."""
 _QUERIES_AT_ONCE = 64
+
+
+def _words_and_questions(text: str) -> list[str]:
+    return regex.findall(r"\w+|\?", spaced(text))
+
+
+def _words_and_signs(text: str) -> list[str]:
+    return regex.findall(r"\w+|[^\w\s]", spaced(text))
 
 
 def _turns(train: Sequence[Shard]) -> Iterator[tuple[Dialogue, int]]:
@@ -53,7 +63,9 @@ class Tfidf:
         turns = list(_turns(train))
         self._replies = [dialogue.messages[turn].content for dialogue, turn in turns]
         self._count = count
-        self._words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, token_pattern=r"\w+|\?", dtype=np.float32)
+        self._words = TfidfVectorizer(
+            ngram_range=(1, 2), sublinear_tf=True, tokenizer=_words_and_questions, token_pattern=None, dtype=np.float32
+        )
         self._words.fit([_recent(*place, 1) for place in turns])
         self._known = self._vectors(turns).T.tocsr()
 
@@ -76,7 +88,9 @@ class TfidfSelector:
 
     def __init__(self, train: Iterable[Example]) -> None:
         texts = (message.content for example in train for message in example.dialogue.messages)
-        self._words = TfidfVectorizer(sublinear_tf=True, token_pattern=r"\w+|[^\w\s]").fit(islice(texts, _MAX_TURNS))
+        self._words = TfidfVectorizer(sublinear_tf=True, tokenizer=_words_and_signs, token_pattern=None).fit(
+            islice(texts, _MAX_TURNS)
+        )
 
     def _ranked(self, example: Example) -> Example:
         found = example.candidates

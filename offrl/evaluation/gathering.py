@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from offrl.config.job import BASE, EMPTY_STATE, REAL_DIALOGUES, SELECTOR, TFIDF, Job, Selection
+from offrl.config.job import BASE, BASELINES, EMPTY_STATE, REAL_DIALOGUES, SELECTOR, TFIDF, Job, Selection
+from offrl.corpus.dialogue import by_conversation
 from offrl.corpus.shards import Shard, examples_of
+from offrl.evaluation.health import few_clicks
 from offrl.evaluation.measuring import Measured, main_metric
 from offrl.evaluation.metrics import NAMES
 from offrl.evaluation.ranking import Groups, as_a_reward
@@ -54,9 +56,9 @@ def reply_results(
     """Also returns each held-out turn, and the calibration of each model's confidences."""
     resampling = job.evaluate.resamples, job.seed
     methods = {label: Measured.of(examples_of(shards), rule) for label, shards in replies.evaluated.items()}
-    dialogues = enumerate(example.dialogue for example in examples_of([s.only() for s in replies.evaluated[BASE]]))
+    held_out = by_conversation(examples_of([shard.only() for shard in replies.evaluated[BASE]]))
     turns = Turns(
-        Turns.describe((number, dialogue, turn) for number, dialogue in dialogues for turn in dialogue.agent_turns),
+        Turns.describe((number, e.dialogue, turn) for number, e in held_out for turn in e.dialogue.agent_turns),
         {label: measured.columns() for label, measured in methods.items()},
         {label: measured.replies for label, measured in methods.items()},
     )
@@ -65,10 +67,16 @@ def reply_results(
     rankers = {label: Measured.of(examples_of(shards), rule) for label, shards in replies.ranked.items()}
     results.update(_ranker_results(rankers, turns, comparison.bootstrap(turns)))
 
+    if comparison.metric in ("bertclick", "strict_click"):
+        most = max(int(methods[label].clicks_among(1).sum()) for label in methods if label not in BASELINES)
+        results["warnings"] += few_clicks(most, "The best model", "the comparison says little")
+
     calibrations = {}
     results["suggestions"] = {}
     for label, pools in replies.suggestions.items():
         calibrations[label], results["suggestions"][label] = _suggestion_results(job, pools, methods[label])
+        clicks = results["suggestions"][label]["calibration_clicks"]
+        results["warnings"] += few_clicks(clicks, f"On dev, {label}'s suggestions", "their confidences mean little")
     stock = recurring_replies(example.dialogue for example in islice(examples_of(train), _STOCK_DIALOGUES))
     results["usefulness"] = usefulness(methods, stock, resampling)
     return results, turns, calibrations
@@ -97,17 +105,23 @@ def _suggestion_results(job: Job, pools: SuggestionPools, replies: Measured) -> 
     """A model's calibration, and how its suggestions fare: on the held-out split if asked, and otherwise on dev."""
     pooled = Pooled.of(examples_of(pools.calibration), job.reward.threshold)
     calibration = pooled.calibration()
+    clicks = pooled.clicks
     beam_clicks = None
     if pools.held_out:
         pooled = Pooled.of(examples_of(pools.held_out), job.reward.threshold)
         beam_clicks = replies.clicks_among(SHOWN) if job.evaluate.top_k >= SHOWN else None
     summary = pooled.summary(calibration, beam_clicks, (job.evaluate.resamples, job.seed))
-    return calibration, summary | {"split": job.evaluate.split if pools.held_out else "dev"}
+    return calibration, summary | {
+        "split": job.evaluate.split if pools.held_out else "dev",
+        "calibration_clicks": clicks,
+    }
 
 
 def tracking_results(tracked: ByLabel, slots: tuple[Slot, ...], resamples: int, seed: int) -> dict[str, Any]:
     examples = {label: list(examples_of(shards)) for label, shards in tracked.items()}
-    turns = [(n, states_of(e.dialogue)[c.turn]) for n, e in enumerate(examples[REAL_DIALOGUES]) for c in e.candidates]
+    turns = [
+        (n, states_of(e.dialogue)[c.turn]) for n, e in by_conversation(examples[REAL_DIALOGUES]) for c in e.candidates
+    ]
     rows = {label: [c.measures for e in each for c in e.candidates] for label, each in examples.items()}
     rows[EMPTY_STATE] = [joint_goal({}, gold, slots) for _, gold in turns]
     columns = {label: {key: np.array([row[key] for row in each]) for key in each[0]} for label, each in rows.items()}

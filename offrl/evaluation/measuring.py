@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from offrl.corpus.dialogue import RANK_SCORE, Candidate, Example
+from offrl.corpus.dialogue import RANK_SCORE, Candidate, Example, by_conversation
 from offrl.evaluation.metrics import NAMES
 from offrl.evaluation.statistics import MetricColumns, Values
 from offrl.rewards.contradiction import contradiction
@@ -31,7 +31,7 @@ class Measured:
 
     @classmethod
     def of(cls, examples: Iterable[Example], rule: RewardRule) -> "Measured":
-        turns = [(index, e.gold(turn[0]), turn) for index, e in enumerate(examples) for turn in e.generated()]
+        turns = [(index, e.gold(turn[0]), turn) for index, e in by_conversation(examples) for turn in e.generated()]
         owners, gold, candidates = map(list, zip(*turns, strict=True))
         return cls(rule, owners, gold, candidates)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from offrl.corpus.dialogue import LOGGED, RANK_SCORE, Candidate, Dialogue, Example
+from offrl.corpus.dialogue import LOGGED, RANK_SCORE, Candidate, Dialogue, Example, by_conversation
 from offrl.errors import UserError
 from offrl.evaluation.statistics import MetricColumns, Values
 from offrl.tokens.pairs import spoken_before
@@ -50,7 +50,7 @@ class Groups:
     @classmethod
     def of(cls, examples: Iterable[Example]) -> "Groups":
         groups = cls()
-        for number, example in enumerate(examples):
+        for number, example in by_conversation(examples):
             for turn, found in example.by_turn().items():
                 right = _right(found)
                 context = spoken_before(example.dialogue.messages, turn)

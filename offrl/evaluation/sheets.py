@@ -2,12 +2,12 @@
 
 import io
 import random
+import re
 import string
 from collections.abc import Sequence
 from typing import Any
 
 import openpyxl
-from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 from openpyxl.styles import Alignment, Font
 from openpyxl.worksheet.datavalidation import DataValidation
 
@@ -36,10 +36,11 @@ SCALES = {
 }
 _WIDTHS = {"Item": 11, "Chat": 70, "Agent's reply": 40, "Suggestion": 40, "Similarity": 11, "Relevance": 11}
 _CELL_CHARACTERS = 32_000
+_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
 def _append(sheet: Any, texts: Sequence[str]) -> None:
-    sheet.append([ILLEGAL_CHARACTERS_RE.sub(" ", text)[-_CELL_CHARACTERS:] for text in texts])
+    sheet.append([_NOT_XML.sub(" ", text)[-_CELL_CHARACTERS:] for text in texts])
     for cell in sheet[sheet.max_row][: len(texts)]:
         # Both, so that a cell which starts like a formula is text now, and still after it has been edited.
         cell.data_type = "s"

@@ -22,7 +22,7 @@ from offrl.corpus.splits import cleaned
 from offrl.errors import UserError
 from offrl.evaluation.metrics import NAMES, OVERLAPS, SETTINGS, optional_metrics
 from offrl.generation.interface import top_k
-from offrl.models.metadata import ModelMetadata, SelectorMetadata
+from offrl.models.metadata import ModelMetadata, SelectorMetadata, require_whole
 from offrl.models.sources import require_model
 from offrl.rewards.contradiction import contradiction
 from offrl.rewards.encoders import Encoder
@@ -74,6 +74,8 @@ def score_pairs(place: str, reward: Reward, precision: str) -> Iterator[dict[str
 def _dialogues(place: str, reader: Reader, cleaning: Cleaning) -> list[Example]:
     dialogues = (cleaned(dialogue, cleaning, reader.counts) for _, dialogue in read_corpus(place, reader))
     examples = [Example(dialogue) for dialogue in dialogues if dialogue.agent_turns or dialogue.logged]
+    for warning in reader.warnings():
+        log.warning("%s", warning)
     if not examples:
         raise UserError(f"{place} has no agent turn: no message has the role `assistant`.")
     return examples
@@ -85,6 +87,7 @@ def evaluate_model(
     examples = [e for e in _dialogues(place, reader, ModelMetadata.read(model).cleaning) if e.dialogue.agent_turns]
     if not examples:
         raise UserError(f"{place} has no reply that an agent sent, and so nothing to score against.")
+    require_whole(model)
     scorer = _scorer(reward, precision)
     from offrl.evaluation.measuring import Measured
     from offrl.evaluation.statistics import Bootstrap
@@ -114,6 +117,7 @@ def evaluate_model(
 
 def evaluate_selector(model: Folder, place: str, reader: Reader, resamples: int, precision: str) -> dict[str, Any]:
     examples = _dialogues(place, reader, SelectorMetadata.read(model).cleaning)
+    require_whole(model)
     examples = Distractors(examples, Negatives().test, 0)(examples)
     from offrl.evaluation.ranking import Groups
     from offrl.evaluation.statistics import Bootstrap

@@ -54,10 +54,9 @@ class Bootstrap:
     def differences(self, columns: MetricColumns, others: MetricColumns) -> dict[str, Interval]:
         """Paired, with two-sided p-values, and the smallest true difference that would be found four times in five."""
         gaps = {name: values - others[name] for name, values in columns.items() if name in others}
-        errors = float(stats.norm.ppf(1 - LEVEL / 2) + stats.norm.ppf(_POWER))
         return {
             name: _interval(gaps[name], means)
-            | {"p": _p(means), "t_test_p": t_test(gaps[name]), "detectable": errors * float(means.std())}
+            | {"p": _p(means), "t_test_p": t_test(gaps[name]), "detectable": _detectable(gaps[name], means)}
             for name, means in self._means(gaps).items()
         }
 
@@ -65,6 +64,14 @@ class Bootstrap:
 def _interval(values: Values, means: Values) -> Interval:
     low, high = np.quantile(means, [LEVEL / 2, 1 - LEVEL / 2])
     return {"mean": float(np.nanmean(values)), "low": float(low), "high": float(high)}
+
+
+def _detectable(gaps: Values, means: Values) -> float:
+    """Clicks that hardly ever differ have no spread, yet a gain of d on n turns has an error of at least √(d / n)."""
+    errors = float(stats.norm.ppf(1 - LEVEL / 2) + stats.norm.ppf(_POWER))
+    known = gaps[~np.isnan(gaps)]
+    least = min(1.0, errors**2 / len(known)) if np.isin(known, (-1, 0, 1)).all() else 0.0
+    return max(least, errors * float(means.std()))
 
 
 def _p(means: Values) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from offrl.corpus.dialogue import ASSISTANT, Dialogue
+from offrl.corpus.words import spaced
 from offrl.errors import UserError
 from offrl.evaluation.schema import Results
 from offrl.evaluation.statistics import MetricColumns
@@ -44,7 +45,7 @@ class Turns:
                     "turn": turn,
                     "example": f"{dialogue.key}/{turn}",
                     "agent_turn": 1 + sum(message.role == ASSISTANT for message in context),
-                    "context_words": sum(len(message.content.split()) for message in context),
+                    "context_words": sum(len(spaced(message.content).split()) for message in context),
                     "context": json.dumps([(m.role, m.content) for m in context[-_CONTEXT_MESSAGES:]]),
                     "gold": dialogue.messages[turn].content,
                 }

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from offrl.corpus.dialogue import Candidate, Example
+from offrl.corpus.dialogue import Candidate, Example, by_conversation
+from offrl.corpus.words import spaced
 from offrl.evaluation.measuring import Measured
 from offrl.evaluation.ranking import calibration_bands
 from offrl.evaluation.statistics import Bootstrap, Interval, Values
@@ -18,15 +19,18 @@ SHOWN = 3
 _COVERAGES = (1.0, 0.75, 0.5, 0.25, 0.1)
 
 
+def _typed_words(text: str) -> list[str]:
+    """Each with the space that follows it, in a script that has them."""
+    return [piece + " " * (spaced(piece) == piece) for piece in spaced(text).split()]
+
+
 def keystrokes_saved(suggestion: str, sent: str) -> int:
     """Typing `sent`, less one click, a key to remove each wrong run of words, and typing those that are missing."""
-    offered = suggestion.split()
-    wanted = sent.split()
+    offered = _typed_words(suggestion)
+    wanted = _typed_words(sent)
     edits = [edit for edit in SequenceMatcher(None, offered, wanted, False).get_opcodes() if edit[0] != "equal"]
-    cost = 1 + sum(
-        (end > start) + sum(len(word) + 1 for word in wanted[low:high]) for _, start, end, low, high in edits
-    )
-    return max(0, len(" ".join(wanted)) - cost)
+    cost = 1 + sum((end > start) + sum(map(len, wanted[low:high])) for _, start, end, low, high in edits)
+    return max(0, len(" ".join(sent.split())) - cost)
 
 
 def _among(owners: Sequence[int], values: Values, chosen: Any, resampling: tuple[int, int]) -> Interval | None:
@@ -64,11 +68,15 @@ class Pooled:
 
     @classmethod
     def of(cls, examples: Iterable[Example], threshold: float) -> "Pooled":
-        turns = [(index, pool) for index, example in enumerate(examples) for pool in example.generated()]
+        turns = [(index, pool) for index, example in by_conversation(examples) for pool in example.generated()]
         return cls([index for index, _ in turns], [pool for _, pool in turns], threshold)
 
     def _click(self, reply: Candidate) -> bool:
         return (reply.bertscore or 0) > self.threshold
+
+    @property
+    def clicks(self) -> int:
+        return sum(self._click(reply) for pool in self.pools for reply in pool)
 
     def calibration(self) -> Calibration:
         replies = [reply for pool in self.pools for reply in pool]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch.nn.functional as F
 from torch import Tensor
 
-from offrl.corpus.dialogue import GOLD, Candidate
+from offrl.corpus.dialogue import GOLD, PAIR, Candidate, Example
 from offrl.methods.method import Method
 from offrl.tokens.packing import SampleGroup
 from offrl.tokens.tree import Ids
@@ -26,6 +26,12 @@ class DpoMethod(Method["config.Dpo"]):
     """Raises each chosen reply above a rejected one, relative to the reference model."""
 
     needs_ref_logprobs = True
+
+    def groups(self, example: Example) -> list[SampleGroup]:
+        """A pair that came with the data is trained on as it is, without any generated reply."""
+        messages = example.dialogue.messages
+        kept = (candidate for candidate in example.candidates if not messages[candidate.turn].extra.get(PAIR))
+        return super().groups(Example(example.dialogue, tuple(kept)))
 
     def _pairs(self, candidates: list[Candidate]) -> list[tuple[Candidate, Candidate]]:
         """Those with the widest gaps in score."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from offrl.corpus.cleaning import Cleaning
 from offrl.errors import UserError
+from offrl.storage.checksums import checksums, damaged_files
 from offrl.storage.stage import read_versioned, write_versioned
 from offrl.tokens.prompt_format import PromptFormat
 from offrl.tokens.truncation import Strategy
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from offrl.storage.folder import Folder
 
 METADATA = "offrl.json"
+CHECKSUMS = "checksums.json"
 CRITIC = "critic"
 SUGGESTIONS = "suggestions"
 
@@ -24,6 +26,26 @@ def read_metadata(folder: "Folder | Path") -> dict[str, Any]:
         cause = f"it has no {METADATA}" if exists else "there is no such folder"
         raise UserError(f"{folder} is not an offrl model: {cause}. A run's models are in models/<label>.")
     return read_versioned(folder, METADATA)
+
+
+def write_checksums(model: "Folder") -> None:
+    """Of all but the files that a person may want to edit."""
+    names = model.sizes().keys() - {METADATA, CHECKSUMS, "README.md", "generation_config.json"}
+    write_versioned(model, CHECKSUMS, {"sha256": checksums(model, sorted(names))})
+
+
+def damaged_in(model: "Folder") -> list[str]:
+    """A model from the first release has no checksums."""
+    return damaged_files(model, {}, read_versioned(model, CHECKSUMS)["sha256"]) if model.has(CHECKSUMS) else []
+
+
+def require_whole(model: "Folder") -> None:
+    damaged = damaged_in(model)
+    if damaged:
+        raise UserError(
+            f"{model}/{damaged[0]} is damaged: it does not match its checksum. Copy the model again, or run its job "
+            f"again. If you changed the file on purpose, delete {CHECKSUMS}."
+        )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Where a model comes from: a hub's name, a folder, or a folder's URI."""
 
-import hashlib
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from offrl.errors import UserError
+from offrl.models.metadata import CHECKSUMS, require_whole
+from offrl.storage.checksums import checksums
 from offrl.storage.folder import Folder
 
 
@@ -32,11 +33,9 @@ def model_identity(name: str) -> Any:
     folder = folder_of(name)
     if not folder:
         return name
-    digests = {}
-    for file in (file for file in folder.sizes() if "/" not in file and file != "README.md"):
-        with folder.reading(file) as stream:
-            digests[file] = hashlib.file_digest(stream, "sha256").hexdigest()
-    return digests
+    return checksums(
+        folder, (file for file in folder.sizes() if "/" not in file and file not in ("README.md", CHECKSUMS))
+    )
 
 
 def require_model(name: str, key: str) -> None:
@@ -44,7 +43,7 @@ def require_model(name: str, key: str) -> None:
     if folder := folder_of(name):
         if not folder.is_folder() or not folder.has("config.json"):
             raise UserError(f"{key}: {name} is not a model folder: it has no config.json.")
-        return
+        return require_whole(folder)
     try:
         if not isinstance(try_to_load_from_cache(name, "config.json"), str):
             hf_hub_download(name, "config.json")

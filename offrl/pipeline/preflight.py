@@ -7,8 +7,12 @@ from typing import TYPE_CHECKING
 
 from offrl.config.job import AnyJob, Job, Regeneration, Selection
 from offrl.config.methods import Binned
+from offrl.corpus.dialogue import by_conversation
+from offrl.corpus.shards import examples_of
+from offrl.corpus.words import ENGLISH
 from offrl.distributed.startup import require_training_extra
 from offrl.errors import UserError
+from offrl.evaluation.health import english_only
 from offrl.evaluation.metrics import FEWEST_DIALOGUES, NAMES, SETTINGS
 from offrl.models.sources import folder_of, local_source, require_model
 from offrl.pipeline.session import Session
@@ -66,7 +70,10 @@ def check_models(job: Job | Selection, data: Data, plan: "Plan") -> dict[str, st
         require_model(name, key)
     if isinstance(job, Job):
         _check_settings_suit_models(job)
-    held_out = data.splits[job.evaluate.split].dialogues
+        if data.language != ENGLISH:
+            log.warning("%s", english_only(data.language))
+    conversations = by_conversation(examples_of(data.splits[job.evaluate.split].shards))
+    held_out = len({number for number, _ in conversations})
     if held_out < FEWEST_DIALOGUES:
         effect = f"Under {FEWEST_DIALOGUES}, intervals are too narrow and no winner is named"
         log.warning("The %s split has %d dialogue(s). %s", job.evaluate.split, held_out, effect)

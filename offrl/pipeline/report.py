@@ -9,6 +9,7 @@ from typing import Any
 
 from offrl.config.job import BASE
 from offrl.corpus.shards import Shard
+from offrl.corpus.words import ENGLISH
 from offrl.evaluation.gathering import (
     HeldOutReplies,
     SuggestionPools,
@@ -16,6 +17,7 @@ from offrl.evaluation.gathering import (
     selection_results,
     tracking_results,
 )
+from offrl.evaluation.health import CandidateHealth, english_only
 from offrl.evaluation.report import write_report
 from offrl.evaluation.schema import Results
 from offrl.evaluation.turns import Turns
@@ -92,6 +94,10 @@ def _of_training(plan: TrainPlan, data: Data) -> tuple[Results, Turns]:
     if plan.tracking:
         tracked = _outputs(plan.tracking.tracked)
         results["tracking"] = tracking_results(tracked, plan.tracking.slots, job.evaluate.resamples, job.seed)
+    for candidates in dict.fromkeys(model.candidates for model in plan.models.values() if model.candidates):
+        results["warnings"] += CandidateHealth.of(candidates.outputs, job.reward.threshold).warnings()
+    if data.language != ENGLISH:
+        results["warnings"].append(english_only(data.language))
     results["missing"] = plan.scoring.missing
     results["seconds"] = {stage.title: stage.seconds() for stage in plan.graph.stages}
     results["training"] = {label: _history(model, model.candidate_stages()) for label, model in plan.models.items()}

@@ -15,16 +15,17 @@ from offrl.errors import MetricUnavailable, UserError, storage_fault
 from offrl.evaluation.metrics import NAMES
 from offrl.evaluation.schema import Results
 from offrl.pipeline import preflight
+from offrl.pipeline.leftovers import leftovers
 from offrl.pipeline.recipes.generate import run_regeneration
 from offrl.pipeline.recipes.select import SelectPlan, select_recipe
-from offrl.pipeline.recipes.sweep import points_of, summarise_sweep
+from offrl.pipeline.recipes.sweep import Point, points_of, summarise_sweep
 from offrl.pipeline.recipes.train import TrainPlan, train_recipe
 from offrl.pipeline.scheduler import run_stages
 from offrl.pipeline.session import Session
 from offrl.pipeline.stages.ingest import Data, ingest
 from offrl.storage.folder import Folder
 from offrl.storage.lease import lease
-from offrl.storage.run_file import RunFile
+from offrl.storage.run_file import RunFile, Usage
 
 log = logging.getLogger(__name__)
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -73,6 +74,7 @@ def _run_experiment(job: Job | Selection, folders: tuple[str, ...], redo: Sequen
                 found = [(point, _run_experiment(point.job, folders)) for point in points]
                 results["sweep"] = summarise_sweep(job, results["verdict"]["metric"], found)
                 write(results)
+            _finish_run(plan, data, points)
     for warning in results["warnings"]:
         log.warning("%s", warning)
     log.info("The report is %s/report.html, and the models are in %s/models", out, out)
@@ -129,10 +131,37 @@ def _begin_run(job: Job | Selection, data: Data, redone: Sequence[str]) -> None:
     out = Folder.at(job.out)
     data.log_reading()
     run_file = RunFile.read(out)
+    run_file.usage = None
     for key in redone:
         run_file.redo(key)
     run_file.write(out)
     out.write("job.yaml", dump_job(job))
+
+
+def _finish_run(plan: Plan, data: Data, points: Sequence[Point]) -> None:
+    out = Folder.at(plan.job.out)
+    run_file = RunFile.read(out)
+    run_file.usage = Usage(
+        stages=[stage.key for stage in plan.graph.stages],
+        train=data.shard_names("train"),
+        held_out=data.shard_names("dev") + data.shard_names("test"),
+        models=list(plan.trained()),
+        untrained=[label for label, stage in plan.trained().items() if stage.spec.settings is None],
+        points=[point.job.out.rpartition("/")[2] for point in points],
+    )
+    run_file.write(out)
+    unused = leftovers(out)
+    if any("dialogues/" in leftover.path for leftover in unused):
+        log.warning(
+            "%s still holds chats as an earlier job read and cleaned them, and any models trained on those. To remove "
+            "them: offrl prune %s",
+            out,
+            out,
+        )
+    elif unused:
+        log.info(
+            "This job no longer uses %d MB, which `offrl prune %s` removes", sum(e.size for e in unused) / 1e6, out
+        )
 
 
 def module_folders(source: JobSource) -> tuple[str, ...]:

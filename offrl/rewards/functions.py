@@ -13,7 +13,12 @@ from typing import Any
 
 from offrl.corpus.dialogue import GOLD, Candidate, Dialogue
 from offrl.errors import UserError
+from offrl.rewards.imports import own_imports
 from offrl.rewards.reply_metric import MetricFunction, ReplyMetric
+from offrl.storage.stage import fingerprint
+
+_loaded: dict[str, dict[str, str]] = {}
+"""For each function, the digests of its sources when they were imported."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,23 @@ class RewardFunction(ReplyMetric):
             raise UserError(f"The reward {self.name} must be a function of (context, candidate, gold).") from error
         return function
 
-    def version(self) -> str:
-        """Changes with its module's source, so that an edited reward is computed again."""
+    def sources(self) -> dict[str, Path]:
+        """Its module and the user's own modules that it imports, by name."""
         self.load()
-        source = sys.modules[self.name.split(":")[0]].__file__
-        return hashlib.sha256(Path(source).read_bytes()).hexdigest() if source else ""
+        module = self.name.split(":")[0]
+        source = sys.modules[module].__file__
+        if not source:
+            return {}
+        return {module: Path(source)} | (own_imports(module, Path(source)) if source.endswith(".py") else {})
+
+    def version(self) -> str:
+        """Changes with any of those sources, so that an edited reward is computed again."""
+        digests = {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in self.sources().items()}
+        if _loaded.setdefault(self.name, digests) != digests:  # edited since this process imported it
+            for name in _loaded[self.name]:
+                sys.modules.pop(name, None)
+            _loaded[self.name] = digests
+        return "".join(digests.values()) if len(digests) <= 1 else fingerprint(digests)
 
     def open(self, hardware: Any, stack: ExitStack) -> MetricFunction:
         function = self.load()

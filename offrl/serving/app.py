@@ -19,10 +19,10 @@ from offrl.corpus.formats.names import Reader
 from offrl.corpus.limits import checked_text
 from offrl.errors import UserError
 from offrl.serving.batcher import Batcher, Overloaded
-from offrl.serving.feedback_log import FeedbackLog
 from offrl.serving.gate import Gate
 from offrl.serving.metrics import Metrics
 from offrl.serving.pilot import WITHHELD, group_of
+from offrl.storage.feedback_log import FeedbackLog
 from offrl.suggestion.suggester import MAX_SUGGESTIONS, MAX_TYPED, SuggestRequest
 
 _Name = Annotated[str, Field(min_length=1, max_length=200)]
@@ -133,6 +133,8 @@ def create_app(batcher: Batcher, log: FeedbackLog | None, pilot: float, token: s
                 log.append([cleaning.text(text, ASSISTANT) for text in outcome.shown], outcome.used, turn)
             except OSError as error:
                 raise HTTPException(503, f"The feedback was not stored: {error.strerror}.") from error
+            except UserError as error:  # the log was replaced by another kind of file
+                raise HTTPException(503, f"The feedback was not stored: {error}") from error
         metrics.feedback.labels(
             "none shown" if not outcome.shown else "unused" if outcome.used is None else "used"
         ).inc()

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from offrl.errors import UserError
-from offrl.serving.feedback_log import FeedbackLog
 from offrl.serving.gate import is_loopback
+from offrl.storage.feedback_log import FeedbackLog
 from offrl.storage.folder import Folder
 from offrl.suggestion.suggester import Suggester
 
@@ -58,7 +58,7 @@ def serve(models: Sequence[str], service: Service, options: dict[str, Any]) -> N
     tune_process(torch.get_num_threads(), _KERNELS)
     loaded = {name: Suggester(model, **options) for name, model in zip(_names(models), models, strict=True)}
     with ExitStack() as stack:
-        feedback = stack.enter_context(closing(FeedbackLog(service.log))) if service.log else None
+        feedback = FeedbackLog(service.log) if service.log else None
         batcher = stack.enter_context(closing(Batcher(loaded, service.capacity)))
         for name in loaded:  # builds the tables that the first request would wait for
             batcher.submit(name, SuggestRequest((), typed="a")).result()

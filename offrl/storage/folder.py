@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -50,6 +50,29 @@ def _naming_a_full_disk(path: str) -> Iterator[None]:
         raise
 
 
+def _link(source: Path, target: Path) -> bool:
+    """False across disks, or on one without hard links."""
+    if target.exists() and target.samefile(source):
+        return True
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.hardlink_to(source)
+    except OSError:
+        return False
+    partial.replace(target)
+    return True
+
+
+def sync_path(path: Path) -> None:
+    """Puts a file's content, or a folder's names, on the disk."""
+    file = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(file)
+    finally:
+        os.close(file)
+
+
 @dataclass(frozen=True)
 class Folder:
     """A folder on a disk or in object storage."""
@@ -87,9 +110,13 @@ class Folder:
 
     def sizes(self) -> dict[str, int]:
         """The size of every file below this folder, by its relative path."""
+        return {name: size for name, (size, _) in self.stamps().items()}
+
+    def stamps(self) -> dict[str, tuple[int, int]]:
+        """The size of each, and when it was last written."""
         system, path = self._locate()
         found = system.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=True))
-        return {info.path[len(path) + 1 :]: info.size for info in found if info.is_file}
+        return {info.path[len(path) + 1 :]: (info.size, info.mtime_ns) for info in found if info.is_file}
 
     def children(self) -> list[str]:
         system, path = self._locate()
@@ -104,7 +131,7 @@ class Folder:
             return bytes(stream.read())
 
     @contextmanager
-    def _writing(self, name: str) -> Iterator[Any]:
+    def writing(self, name: str) -> Iterator[Any]:
         system, path = self._locate(name)
         if not self.is_local:  # an object appears only when its upload ends
             stream = system.open_output_stream(path, compression=None)
@@ -130,7 +157,7 @@ class Folder:
             partial.unlink(missing_ok=True)
 
     def write(self, name: str, content: bytes | str) -> None:
-        with self._writing(name) as stream:
+        with self.writing(name) as stream:
             stream.write(content.encode() if isinstance(content, str) else content)
 
     def read_json(self, name: str) -> Any:
@@ -156,8 +183,22 @@ class Folder:
 
     def copy_to(self, other: "Folder", names: list[str] | None = None) -> None:
         for name in self.sizes() if names is None else names:
-            with self.reading(name) as source, other._writing(name) as target:
+            with self.reading(name) as source, other.writing(name) as target:
                 shutil.copyfileobj(source, target, 1 << 24)
+
+    def link_to(self, other: "Folder", names: list[str]) -> None:
+        """As `copy_to`, but on one disk the two names share a file, which is then stored once."""
+        for name in names:
+            is_linked = self.is_local and other.is_local and _link(Path(self.uri, name), Path(other.uri, name))
+            if not is_linked and not other.has(name):
+                self.copy_to(other, [name])
+
+    def sync(self, names: Iterable[str]) -> None:
+        """A manifest must not reach the disk before the files that it names."""
+        if self.is_local:
+            files = [Path(self.uri, name) for name in names]
+            for path in [*files, *{file.parent for file in files}, Path(self.uri)]:
+                sync_path(path)
 
     def remove(self, name: str) -> None:
         system, path = self._locate(name)

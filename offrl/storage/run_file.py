@@ -7,6 +7,21 @@ from offrl.storage.folder import Folder
 from offrl.storage.stage import RUN, read_versioned, write_versioned
 
 
+@dataclass(frozen=True)
+class Usage:
+    """The names of all that a finished job uses."""
+
+    stages: list[str]
+    train: list[str]
+    held_out: list[str]
+    """With `train`, its dialogue shards."""
+    models: list[str]
+    untrained: list[str]
+    """Those of the models that are a pretrained one as it came."""
+    points: list[str]
+    """The folders of its sweep."""
+
+
 @dataclass
 class RunFile:
     """What a run folder records beside its stages."""
@@ -15,11 +30,16 @@ class RunFile:
     """For each folder under models/, the stage and export that it came from."""
     redone: dict[str, str] = field(default_factory=dict)
     """For each stage that `--redo` has replaced, the key of its successor."""
+    usage: Usage | None = None
+    """None while a job is unfinished."""
+    forgotten: list[str] = field(default_factory=list)
+    """Digests of the ids that `offrl forget` was given."""
 
     @classmethod
     def read(cls, run: Folder) -> "RunFile":
         saved = read_versioned(run, RUN) if run.has(RUN) else {}
-        return cls(saved.get("models", {}), saved.get("redone", {}))
+        usage = Usage(**saved["usage"]) if saved.get("usage") else None
+        return cls(saved.get("models", {}), saved.get("redone", {}), usage, saved.get("forgotten", []))
 
     def write(self, run: Folder) -> None:
         write_versioned(run, RUN, asdict(self))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from offrl.errors import UserError
+from offrl.storage.checksums import checksums, damaged_files
 
 if TYPE_CHECKING:  # the tensor code reads a model's metadata, and must run without PyArrow
     from offrl.storage.folder import Folder
@@ -58,15 +59,28 @@ class StageFolder:
         return read_versioned(self.folder, MANIFEST)
 
     def damaged(self) -> list[str]:
-        """Published files that have since gone or changed size."""
+        """Published files that have since gone or changed."""
         if not self.folder.has(MANIFEST):
             return []
-        sizes = self.folder.sizes()
-        return [name for name, size in self.manifest()["files"].items() if sizes.get(name) != size]
+        manifest = self.manifest()
+        return damaged_files(self.folder, manifest["files"], manifest.get("sha256", {}))
 
     def finished(self) -> bool:
         return self.folder.has(MANIFEST) and not self.damaged()
 
     def publish(self, files: list[str], **facts: Any) -> None:
+        self.folder.sync(files)
         sizes = self.folder.sizes()
-        write_versioned(self.folder, MANIFEST, {**facts, "files": {name: sizes[name] for name in files}})
+        content = {"files": {name: sizes[name] for name in files}, "sha256": checksums(self.folder, files)}
+        write_versioned(self.folder, MANIFEST, facts | content)
+
+    def withdraw(self, files: list[str]) -> None:
+        """Removes some shards, and leaves the rest published."""
+        if files and self.folder.has(MANIFEST):
+            manifest = self.manifest()
+            for name in files:
+                manifest["files"].pop(name, None)
+                manifest.get("sha256", {}).pop(name, None)
+            write_versioned(self.folder, MANIFEST, manifest)
+        for name in files:
+            self.folder.remove(name)

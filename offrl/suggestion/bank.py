@@ -15,6 +15,7 @@ from torch import Tensor
 
 from offrl.corpus.batching import batches
 from offrl.corpus.dialogue import Dialogue
+from offrl.corpus.words import ENGLISH
 from offrl.models.language_model import LanguageModel
 from offrl.models.network import ForwardRequest, Network
 from offrl.storage.stage import read_versioned, write_versioned
@@ -60,13 +61,13 @@ class Bank:
     def load(cls, path: Path) -> "Bank":
         saved = read_versioned(path, "bank.json")
         tensors = load_file(path / "bank.safetensors")
-        guard = Guard(saved["allowed"], frozenset(saved["ordinary"]))
+        guard = Guard(saved["allowed"], frozenset(saved["ordinary"]), saved.get("language", ENGLISH))
         return cls(saved["replies"], tensors | {"keys": tensors["keys"].float()}, guard)
 
     def save(self, path: Path) -> None:
         save_file(self.tensors, path / "bank.safetensors")
         guard = {"allowed": list(self.guard.allowed), "ordinary": sorted(self.guard.ordinary or ())}
-        write_versioned(path, "bank.json", {"replies": self.replies, **guard})
+        write_versioned(path, "bank.json", {"replies": self.replies, "language": self.guard.language, **guard})
 
     @cached_property
     def _texts(self) -> list[str]:

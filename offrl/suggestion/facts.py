@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice
 
 from offrl.corpus.dialogue import BLANK, Dialogue
+from offrl.corpus.words import DIALOGUES_FOR_A_LANGUAGE, ENGLISH, main_language
 from offrl.rewards.contradiction import SPELT_NUMBERS
 from offrl.suggestion.recurring import prune
 
@@ -35,6 +37,9 @@ _SUSPECTS = [
         r"(?i)\b(?:name|password|code|pin|id|username)(?: is\b| will be\b| to\b|:) ?:? *[\"']?([^\s\"']*[^\s\"'.,!?])",
     )
 ]
+_CODES = _SUSPECTS[1:2]
+CAPITALISING_NOUNS = ("de", "lb")
+"""In these languages a capital is no sign of a name."""
 _ALWAYS = frozenset(["i", "i'm", "i'll", "i've", "i'd", "id", "ok", "faq", "pin", "mr", "mrs", "ms", "sir", "madam"])
 _LEAST_FOR_A_POLICY = 5
 Span = tuple[int, int]
@@ -75,6 +80,7 @@ class Guard:
     """Phrases within which a fact needs no support."""
     ordinary: frozenset[str] | None = None
     """Words that agents use unprompted, and so are not a customer's name. Without them, lower case is ordinary."""
+    language: str = ENGLISH
 
     @cached_property
     def _allowed(self) -> re.Pattern[str]:
@@ -89,7 +95,8 @@ class Guard:
         facts = list(_FACT.finditer(text))
         yield from (match.span() for match in _PLACEHOLDER.finditer(text))
         yield from (fact.span() for fact in facts if _value(fact[0]) not in known)
-        for match in (match for pattern in _SUSPECTS for match in pattern.finditer(text)):
+        suspects = _CODES if self.language in CAPITALISING_NOUNS else _SUSPECTS
+        for match in (match for pattern in suspects for match in pattern.finditer(text)):
             for word in re.compile(_WORD).finditer(text, *match.span(1)):
                 first = not text[: word.start()].strip() or text[: word.start()].rstrip()[-1] in ".!?"
                 inside = any(fact.start() <= word.start() < fact.end() for fact in facts)
@@ -137,7 +144,9 @@ def drafted_guard(dialogues: Iterable[Dialogue]) -> Guard:
     unprompted = Counter[str]()
     used = Counter[str]()
     total = 0
-    for dialogue in dialogues:
+    rest = iter(dialogues)
+    first = list(islice(rest, DIALOGUES_FOR_A_LANGUAGE))
+    for dialogue in chain(first, rest):
         known = set[str]()
         said = set[str]()
         new = set[str]()
@@ -161,4 +170,4 @@ def drafted_guard(dialogues: Iterable[Dialogue]) -> Guard:
         word for word, count in unprompted.items() if count >= 3 and (count >= 0.15 * used[word] or count > total / 20)
     )
     listed = sorted((phrase for phrase, count in policies.items() if count >= least), key=lambda p: (-policies[p], p))
-    return Guard(listed, frozenset(ordinary))
+    return Guard(listed, frozenset(ordinary), main_language(first))

@@ -1,5 +1,6 @@
 """Suggestions for the next agent turn."""
 
+import logging
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -14,14 +15,20 @@ from offrl.corpus.dialogue import USER, Message
 from offrl.corpus.formats.messages import parse_messages
 from offrl.corpus.formats.names import Reader
 from offrl.corpus.limits import checked_text
+from offrl.corpus.words import ENGLISH
 from offrl.errors import UserError
-from offrl.models.metadata import SUGGESTIONS, ModelMetadata, SelectorMetadata
+from offrl.models.metadata import SUGGESTIONS, ModelMetadata, SelectorMetadata, require_whole
 from offrl.storage.folder import Folder
 from offrl.suggestion.choosing import BLANKS, FIRST, Calibration, covering
 
 if TYPE_CHECKING:
     from offrl.generation.branches import ConversationCache, DecodeTask
 
+log = logging.getLogger(__name__)
+_NOT_ENGLISH = (
+    "This model's chats are in `%s`, and the guard's rules for names and spelt-out numbers read English only. It "
+    "still checks digits, links and addresses"
+)
 MAX_SUGGESTIONS = 32
 MAX_TYPED = 1000
 _RANKED = 6
@@ -55,12 +62,14 @@ class Suggester:
         folder = Folder.at(model)
         self._showing = checked(Showing, options, "")
         metadata = ModelMetadata.read(folder)
-        showing = self._showing  # a wrong folder fails before torch is imported
+        require_whole(folder)  # a wrong folder fails before torch is imported
+        showing = self._showing
         self.cleaning = metadata.cleaning
         self._lock = threading.Lock()
         self._calibration = Calibration(**metadata.confidence) if metadata.confidence else None
         if showing.ranker:
             SelectorMetadata.read(Folder.at(showing.ranker))
+            require_whole(Folder.at(showing.ranker))
         elif showing.min_confidence and not self._calibration:
             raise UserError(f"{folder} has no confidences. Add its label to suggest.models, and run its job again.")
         from offrl.models.hardware import Hardware
@@ -70,6 +79,8 @@ class Suggester:
         with folder.on_disk() as path:
             bank = path / SUGGESTIONS if metadata.confidence else None
             self._pools = PoolBuilder(path, bank, Hardware.detect(showing.precision), rules, showing.cache_mb << 20)
+        if self._pools.guard.language != ENGLISH and showing.facts != "keep":
+            log.warning(_NOT_ENGLISH, self._pools.guard.language)
         self._selector = None
         if showing.ranker:
             from offrl.selection.selector import Selector

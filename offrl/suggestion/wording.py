@@ -1,12 +1,9 @@
 """How alike two replies are in their words. It is a cheap stand-in for BERTScore."""
 
-import re
 from functools import lru_cache
 from itertools import pairwise
 
-
-def words(text: str) -> list[str]:
-    return re.findall(r"\w+(?:'\w+)?", text.casefold().replace("’", "'"))
+from offrl.corpus.words import words
 
 
 def plainly(text: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from offrl.errors import UserError
+from offrl.storage.checksums import checksums, damaged_files
 from offrl.storage.stage import POINTER, StageFolder, read_versioned, write_versioned
 from offrl.training.learner import Learner
 
@@ -55,9 +56,8 @@ class Checkpoints:
             self._learner.workers.lead(self._keep_only)
             return Position()
         saved = read_versioned(self._folder, POINTER)
-        sizes = self._folder.sizes()
         self._check_setup(saved["setup"])
-        if self._learner.workers.gather(any(sizes.get(name) != size for name, size in saved["files"].items()))[0]:
+        if self._learner.workers.lead(lambda: damaged_files(self._folder, saved["files"], saved.get("sha256", {}))):
             log.warning("%s: its checkpoint is damaged, so it starts again", self._stage.title)
             self._learner.workers.lead(lambda: self._folder.remove(""))
             return Position()
@@ -96,6 +96,9 @@ class Checkpoints:
     def _point_at(self, name: str, position: Position) -> None:
         files = self._files(name, position.model)
         content = {"state": name, "setup": self._setup, "position": position.stored(), "files": files}
+        if self._folder.is_local:  # an object store checks its own, and reading a checkpoint back would take minutes
+            self._folder.sync(files)
+            content["sha256"] = checksums(self._folder, files)
         write_versioned(self._folder, POINTER, content)
         self._keep_only(name, position.model)
 

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Dialogues = Sequence[list[SampleGroup]]
 """For each dialogue, a group of samples for each of its turns."""
+DIVERGED = "The loss is no longer a finite number. Lower `lr`."
 _READ_AT_ONCE = 16
 """Dialogues for each worker in a pass without gradients."""
 
@@ -55,8 +56,10 @@ class Learner:
         if not metrics:
             return {}
         if not math.isfinite(metrics["loss"]):
-            raise UserError("The loss is no longer a finite number. Lower `lr`.")
+            raise UserError(DIVERGED)
         norm = self.backend.step(rate)
+        if not math.isfinite(norm):
+            raise UserError(DIVERGED)
         self.objective.after_step(self.backend.gathered)
         return {**metrics, "gradient_norm": norm, "lr": rate}
 

@@ -1,6 +1,7 @@
 """Steps, checkpoints and the best model so far, for any task. An online method's rounds are its epochs."""
 
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from offrl.storage.stage import stable_seed
 from offrl.training.backend import Optimisation
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.dataset import Dataset
-from offrl.training.learner import Learner
+from offrl.training.learner import DIVERGED, Learner
 
 log = logging.getLogger(__name__)
 Export = Callable[[dict[str, Tensor], Path], None]
@@ -127,6 +128,8 @@ class Trainer:
         return {name: fmean(values) for name, values in seen.items()}
 
     def end_epoch(self, trained: dict[str, float], evaluation: Evaluation, export: Export, resumable: bool) -> None:
+        if not all(map(math.isfinite, evaluation.metrics.values())):  # the last step has no next one to find this
+            raise UserError(DIVERGED)
         position = self._position
         timing = {
             "training_seconds": self._trained_at - self._epoch_began,

@@ -145,6 +145,21 @@ def test_a_failed_download_is_named_and_continues_later(publisher):
     assert Counter(split for split, _ in publisher("multiwoz", content)) == {"train": 17, "dev": 2, "test": 2}
 
 
+def test_a_proxys_page_is_never_cached_and_a_cached_one_is_replaced(publisher, tmp_path):
+    with pytest.raises(UserError, match="something other than the corpus"):
+        list(publisher("abcd", lambda _: {"error": "Sign in"}))
+    splitter = publisher("abcd", lambda _: {"train": [{"convo_id": 1, "original": [["agent", "hi"]]}]})
+    assert len(list(splitter)) == 1
+    next(tmp_path.glob("**/offrl/abcd-*/*.gz")).write_text("<html>Sign in</html>")
+    assert len(list(splitter)) == 1
+
+
+def test_taskmaster_4s_api_calls_are_tool_messages(real_data):
+    messages = [message for dialogue in offrl.read(real_data / "taskmaster4") for message in dialogue["messages"]]
+    calls = [json.loads(message["content"]) for message in messages if message["role"] == "tool"]
+    assert (len(calls), calls[0]["name"], set(calls[0])) == (12_522, "get_menu_items", {"name", "request", "response"})
+
+
 def test_taskmaster_3_gets_the_papers_split(publisher):
     def content(index):
         return [

@@ -169,10 +169,10 @@ def test_tool_calls_are_kept_but_never_taken_for_replies(tmp_path):
 
 
 def test_two_keys_that_fit_need_the_option(tmp_path):
-    record = [{"chosen": HELLO, "rejected": HELLO[:1]}]
-    with pytest.raises(UserError, match=r"'chosen' and 'rejected'.*data\.key"):
+    record = [{"chosen": HELLO, "draft": HELLO[:1]}]
+    with pytest.raises(UserError, match=r"'chosen' and 'draft'.*data\.key"):
         read_json(tmp_path, record)
-    assert read_json(tmp_path, record, key="chosen")[0]["messages"] == HELLO
+    assert read_json(tmp_path, [record[0] | {"rejected": HELLO[:1]}], key="chosen")[0]["messages"] == HELLO
 
 
 def test_a_broken_json_file_names_its_line(tmp_path):

@@ -166,7 +166,7 @@ def test_in_bf16_the_master_weights_start_exact_and_keep_a_tiny_update(two_worke
     before, after = saved(out / "masters.pt")[stage]
     torch.testing.assert_close(before, build(out / "gpt2", "ppo", shard)[0].weights(), atol=0, rtol=0)
     name = "lm.transformer.h.0.mlp.c_fc.weight"
-    assert (after[name] - before[name]).abs().median() == pytest.approx(1e-6, rel=0.05)
+    assert (after[name] - before[name]).abs().max() == pytest.approx(1e-6, rel=0.05)
 
 
 def test_a_crash_is_reported_once_with_its_node_and_traceback(cluster, tmp_path):

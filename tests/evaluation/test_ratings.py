@@ -17,7 +17,7 @@ FORMULA = '=HYPERLINK("http://example.com")'
 def sheets(tmp_path):
     """Replies above 0.8 mean the same as the gold one, so the click's 0.6 is too lenient."""
     scores = {"tf": [0.1, 0.7] * 30, "dt": [0.9, 0.9, 0.9, 0.7] * 15}
-    texts = {0.1: FORMULA, 0.7: "near\x00", 0.9: "same"}
+    texts = {0.1: FORMULA, 0.7: "near\x00\ufffe", 0.9: "same"}
     write_run(tmp_path / "run", {label: [texts[score] for score in each] for label, each in scores.items()}, scores)
     said("sheets", tmp_path / "run", "--out", tmp_path / "sheets", "--raters", 3)
     return tmp_path / "sheets"
@@ -28,7 +28,7 @@ def rows_of(path):
 
 
 def synthetic(row):
-    return {FORMULA: 1, "near ": 2, "same": 3}[row[3]]
+    return {FORMULA: 1, "near  ": 2, "same": 3}[row[3]]
 
 
 def fill(path, rate=synthetic):

@@ -112,7 +112,7 @@ def test_workers_that_cannot_drop_a_step_ask_for_a_restart_with_smaller_packs(fo
     refused = run_out_above(learner.network.lm, 150)
     with pytest.raises(PackTooBig) as caught:
         learner.step(DIALOGUES, 0, 0)
-    assert caught.value.args[1] == refused[0] // 2
+    assert caught.value.pack_tokens == refused[0] // 2
 
 
 def test_decoding_and_scoring_split_a_batch_that_runs_out_of_memory(folder, hardware, tiny_encoder):

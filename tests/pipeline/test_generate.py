@@ -12,7 +12,7 @@ import pytest
 import offrl
 from offrl.commands.estimate import estimate
 from offrl.errors import UserError
-from offrl.pipeline.stages.map import ShardWorker
+from offrl.pipeline.stages.generate import Generate
 from offrl.redaction import redacted
 from offrl.rewards.scoring import Scorer
 from tests.support import toy
@@ -43,10 +43,10 @@ def test_a_dataset_has_every_turn_once_and_a_manifest_that_vouches_for_it(job, t
     assert {path.name for path in (tmp_path / "made").iterdir()} == {"manifest.json", "dialogues", "candidates"}
 
 
-@pytest.mark.parametrize(("owner", "name"), [(ShardWorker, "process"), (Scorer, "score")])
+@pytest.mark.parametrize(("owner", "name"), [(Generate, "apply"), (Scorer, "score")])
 def test_after_a_crash_only_the_unfinished_work_is_done(job, tmp_path, monkeypatch, owner, name):
     offrl.run(whole := job | {"out": str(tmp_path / "whole")})
-    generated, _ = stop_at(monkeypatch, ShardWorker, "process", None), stop_at(monkeypatch, owner, name, 4)
+    generated, _ = stop_at(monkeypatch, Generate, "apply", None), stop_at(monkeypatch, owner, name, 4)
     with pytest.raises(KeyboardInterrupt):
         offrl.run(job)
     with pytest.raises(UserError, match="not finished"):
@@ -69,7 +69,7 @@ def test_new_dialogues_cost_only_themselves_wherever_they_are_put(job, tmp_path,
     write(old)
     offrl.run(job)
     write([new[0], *old[:30], new[1], *old[30:], new[2]])
-    generated = stop_at(monkeypatch, ShardWorker, "process", None)
+    generated = stop_at(monkeypatch, Generate, "apply", None)
     assert offrl.run(job)["counts"]["turns"] == offrl.run(job)["counts"]["turns"] == 91
     assert len(generated) == 1
 

@@ -13,9 +13,9 @@ import offrl
 from offrl.errors import UserError
 from offrl.serving.app import create_app
 from offrl.serving.batcher import Batcher
-from offrl.serving.feedback_log import FeedbackLog
 from offrl.serving.pilot import compare_groups, pilot_table
 from offrl.serving.server import Service, serve
+from offrl.storage.feedback_log import FeedbackLog
 from tests.suggestion.test_suggestions import BROKEN, CHATS, plain
 from tests.support import toy
 from tests.support.browser import browser_page
@@ -157,7 +157,7 @@ def test_clicks_are_kept_through_a_kill_and_teach_the_next_model(toy_job, toy_ru
         list(pool.map(agent, [client] * 8))
     with log.open("a") as stream:
         stream.write('{"format": 1, "event": "torn')
-    FeedbackLog(log).close()
+    FeedbackLog(log)
     assert set(acknowledged) <= {json.loads(line)["conversation"] for line in log.read_text().splitlines()}
     job = toy_job(
         tmp_path / "run", model=str(toy_run / "models/tf"), methods={"dt": {"lr": 3e-3}}, candidates={"count": 0}
@@ -165,15 +165,6 @@ def test_clicks_are_kept_through_a_kill_and_teach_the_next_model(toy_job, toy_ru
     job["base"] |= {"lr": 0, "epochs": 1}  # so that only the clicks can change its mind
     offrl.run(job, [f"data.path={log}", "data.dev_share=0.3", "data.test_share=0.3", "evaluate.top_k=1"])
     assert [toy.first_reply(tmp_path / "run/models" / label) for label in ("tf", "dt")] == [toy.USUAL, toy.GOOD]
-
-
-def test_a_log_is_never_opened_over_another_file_or_by_two_servers(tmp_path):
-    (tmp_path / "chats.jsonl").write_text('{"messages": []}')
-    with pytest.raises(UserError, match="not a feedback log"):
-        FeedbackLog(tmp_path / "chats.jsonl")
-    assert (tmp_path / "chats.jsonl").read_text() == '{"messages": []}'
-    with closing(FeedbackLog(tmp_path / "log.jsonl")), pytest.raises(UserError, match="another server"):
-        FeedbackLog(tmp_path / "log.jsonl")
 
 
 def test_a_pilot_withholds_whole_conversations_and_its_report_finds_the_effect(in_process, tmp_path):

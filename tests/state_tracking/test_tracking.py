@@ -44,11 +44,11 @@ def test_rows_keep_the_slot_and_subsample_the_empty_ones(t5):
     slots = tuple(Slot(f"shop-{n}", "shop", f"[slot] {n}", False) for n in range(40))
     messages = [Message("user", "word " * 30, {"state": {f"shop-{n}": ["yes"] for n in range(4)}})] * 30
     task, example = TrackerObjective(t5, BySlot(slots), 32, 100, 0.5, 0), Example(Dialogue("a", tuple(messages)))
-    rows = [row for (row,) in task.units(example, 0)]
+    rows = [row for (row,) in task.groups(example, 0)]
     decode = task._tracker.tokenizer.decode
     assert all(len(row.question) == 32 and "[slot]" in decode(row.question) for row in rows)
     assert 35 <= sum(decode(row.answer) == "yes</s>" for row in rows) <= 60
-    assert task.units(example, 0) == task.units(example, 0) != task.units(example, 1)
+    assert task.groups(example, 0) == task.groups(example, 0) != task.groups(example, 1)
 
 
 @pytest.mark.parametrize("asking", [BySlot(SLOTS), WholeState(SLOTS)])

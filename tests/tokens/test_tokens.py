@@ -76,11 +76,11 @@ def test_training_and_generation_share_a_prompt_and_the_targets_are_the_whole_re
 def test_truncation_drops_the_oldest_context_and_keeps_the_reply(load, bins):
     renderer = load(positions=32, bins=bins, max_new_tokens=4).renderer
     prompt = renderer.prompt(renderer.contexts(chat("z" * 100 + "?").messages)[-1])
-    row = renderer.row(prompt, renderer.reply("yes, qqqqqq"))
+    row = renderer.sample(prompt, renderer.reply("yes, qqqqqq"))
     assert len(row.prompt + row.reply) == 32
     assert row.reply == (*renderer.encode("yes, qqqqqq"), renderer.end)
     assert row.prompt[-5:] == prompt[-5:]
-    assert renderer.row(prompt, renderer.reply("z" * 40)) is None
+    assert renderer.sample(prompt, renderer.reply("z" * 40)) is None
 
 
 @pytest.mark.parametrize("sliding", [False, True])

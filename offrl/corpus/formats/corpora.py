@@ -1,5 +1,6 @@
 """The native layouts of public corpora, each turned into a plain list of messages."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -54,8 +55,24 @@ def _schema_guided(turns: list[Any]) -> Messages:
     return messages
 
 
+def _api_calls(turn: dict[str, Any]) -> list[Any]:
+    """Taskmaster-3 lists them. Taskmaster-4 spreads each over four annotations, which a number ties together."""
+    calls: dict[str, dict[str, Any]] = {}
+    for note in turn.get("annotations") or ():
+        kind, _, number = str(note.get("context")).rpartition("_")
+        if kind in ("api_call", "api_response"):
+            calls.setdefault(number, {})["name" if note["name"] == kind else note["name"]] = note.get("value")
+    return [*(turn.get("apis") or ()), *calls.values()]
+
+
 def _taskmaster(utterances: list[Any]) -> Messages:
-    return [{"role": turn["speaker"], "content": turn["text"]} for turn in utterances]
+    """A call comes after the customer's message that led to it, and before the agent's that reports it."""
+    messages: Messages = []
+    for turn in utterances:
+        said = {"role": turn["speaker"], "content": turn["text"]}
+        calls = [{"role": "tool", "content": json.dumps(call, ensure_ascii=False)} for call in _api_calls(turn)]
+        messages += [said, *calls] if str(turn["speaker"]).lower() == "user" else [*calls, said]
+    return messages
 
 
 @dataclass(frozen=True)
@@ -67,6 +84,7 @@ class Native:
     marks: frozenset[str]
     """Keys that each turn has. ABCD's turns are pairs, and have none."""
     messages: Callable[[list[Any]], Messages]
+    adds_calls: bool = False
 
     def fits(self, record: dict[str, Any]) -> bool:
         turns = record.get(self.key)
@@ -81,5 +99,5 @@ NATIVE = (
     Native("ABCD", "original", frozenset(), _abcd),
     Native("MultiWOZ 2.1", "log", frozenset({"text", "metadata"}), _multiwoz_21),
     Native("MultiWOZ 2.2 or Schema-Guided Dialogue", "turns", frozenset({"speaker", "utterance"}), _schema_guided),
-    Native("Taskmaster", "utterances", frozenset({"speaker", "text"}), _taskmaster),
+    Native("Taskmaster", "utterances", frozenset({"speaker", "text"}), _taskmaster, adds_calls=True),
 )

@@ -9,8 +9,8 @@ from offrl.corpus.dialogue import ASSISTANT, BLANK, GROUP, REPEATED, SHOWN, UNSE
 from offrl.corpus.formats.chats import unpacked
 from offrl.corpus.formats.json_files import Record, parse_json
 from offrl.corpus.formats.messages import parse_messages
-from offrl.corpus.formats.names import Reader, identifier, truth
-from offrl.corpus.formats.rows import cell_text
+from offrl.corpus.formats.names import Reader, identifier, plain, truth
+from offrl.corpus.formats.rows import cell_text, exact_id
 from offrl.errors import UserError
 from offrl.storage.stage import fingerprint
 
@@ -29,6 +29,8 @@ class Feedback:
         self._columns = {
             purpose: reader.column(header, purpose, where) for purpose in (*_NEEDED, "sent", "conversation")
         }
+        reader.note_unused(name for name in header if name.strip() and name not in self._columns.values())
+        reader.applied.add("rating_scale")
 
     @property
     def layout(self) -> str:
@@ -43,8 +45,8 @@ class Feedback:
         text = cell_text(value, where)
         return (Message(USER, text),) if text.strip() else ()
 
-    def _suggestion(self, value: Any, where: str) -> str:
-        if isinstance(value, str) and value.startswith('{"role"'):
+    def _suggestion(self, value: Any, where: str, is_our_log: bool) -> str:
+        if isinstance(value, str) and value.startswith('{"role"') and not is_our_log:
             value = parse_json(value, where)
         if not isinstance(value, dict | list):
             return cell_text(value, where)
@@ -68,37 +70,43 @@ class Feedback:
             )
         return reward
 
+    def _turn(self, record: Record, file: str) -> tuple[str, Dialogue] | None:
+        """A row's conversation, and its context and reply. None if it says nothing that can be used."""
+        row, where = record.value, record.where
+        if not isinstance(row, dict) or self._columns["context"] not in row:
+            raise UserError(f"{where}: expected {', '.join(repr(self._columns[purpose]) for purpose in _NEEDED)}.")
+        cells = {purpose: row.get(name) for purpose, name in self._columns.items()}
+        text = self._suggestion(cells["suggestion"], where, "format" in row and "event" in row)
+        sent = cell_text(cells["sent"], where)
+        judged = bool(text.strip() and identifier(cells["reward"]))
+        if judged and BLANK in text:  # a model must not learn to write blanks; what was sent has them filled
+            text = sent
+            judged = bool(sent.strip() and self._reward(cells["reward"], where))
+            self._reader.counts["suggestions with blanks dropped"] += not judged
+        elif not judged and (text.strip() or not sent.strip()):
+            self._reader.counts[f"suggestions with no {'outcome' if text.strip() else 'text'} dropped"] += 1
+        if not judged and not sent.strip():
+            return None
+        shown = [{"text": text, "reward": self._reward(cells["reward"], where)}] if judged else []
+        reply = Message(ASSISTANT, sent, {SHOWN: shown})
+        if not sent.strip():
+            reply = Message(ASSISTANT, text, {SHOWN: shown, UNSENT: True})
+        name = exact_id(cells["conversation"], where)
+        context = self._context(cells["context"], where)
+        return name, Dialogue(name or record.name or f"{file}:{record.number}", (*context, reply))
+
     def dialogues(self, records: Iterable[Record], file: str) -> Iterator[Dialogue]:
         """Suggestions for one turn share a dialogue, and a conversation's messages count once however often logged."""
         turns: dict[tuple[str, tuple[tuple[str, str], ...], str], Dialogue] = {}
-        for where, number, row, *_ in records:
-            if not isinstance(row, dict) or self._columns["context"] not in row:
-                raise UserError(f"{where}: expected {', '.join(repr(self._columns[purpose]) for purpose in _NEEDED)}.")
-            cells = {purpose: row.get(name) for purpose, name in self._columns.items()}
-            text = self._suggestion(cells["suggestion"], where)
-            sent = cell_text(cells["sent"], where)
-            judged = bool(text.strip() and identifier(cells["reward"]))
-            if judged and BLANK in text:  # a model must not learn to write blanks; what was sent has them filled
-                text = sent
-                judged = bool(sent.strip() and self._reward(cells["reward"], where))
-                self._reader.counts["suggestions with blanks dropped"] += not judged
-            elif not judged and (text.strip() or not sent.strip()):
-                self._reader.counts[f"suggestions with no {'outcome' if text.strip() else 'text'} dropped"] += 1
-            if not judged and not sent.strip():
-                continue
-            context = self._context(cells["context"], where)
-            reply = (
-                Message(ASSISTANT, sent, {SHOWN: []})
-                if sent.strip()
-                else Message(ASSISTANT, text, {SHOWN: [], UNSENT: True})
-            )
-            name = identifier(cells["conversation"])
-            key = (name, tuple((message.role, message.content) for message in context), sent)
-            dialogue = turns.setdefault(key, Dialogue(name or f"{file}:{number}", (*context, reply)))
-            if judged:
-                dialogue.messages[-1].extra[SHOWN].append(
-                    {"text": text, "reward": self._reward(cells["reward"], where)}
-                )
+        for name, row in filter(None, self._reader.each(records, lambda record: self._turn(record, file))):
+            *context, reply = row.messages
+            sent = "" if UNSENT in reply.extra else reply.content
+            known = turns.setdefault((name, tuple((m.role, m.content) for m in context), sent), row)
+            if known is not row:
+                known.messages[-1].extra[SHOWN].extend(reply.extra[SHOWN])
+        is_labelled = plain(self._columns["reward"] or "") in ("label", "ktotag")
+        if is_labelled and not any(dialogue.agent_turns for dialogue in turns.values()):
+            turns = {key: _with_good_reply_as_gold(dialogue) for key, dialogue in turns.items()}
         seen: set[str] = set()
         for (name, _, _), dialogue in turns.items():
             # With no conversation id, an equal opening is the only sign of the same conversation.
@@ -111,3 +119,12 @@ class Feedback:
                 seen.add(prefix)
             messages[0].extra[GROUP] = fingerprint(name or opening)
             yield Dialogue(dialogue.id, tuple(messages))
+
+
+def _with_good_reply_as_gold(dialogue: Dialogue) -> Dialogue:
+    """For a labelled set that has no other gold reply, from which no base model could otherwise be trained."""
+    shown = dialogue.messages[-1].extra[SHOWN]
+    good = [reply["text"] for reply in shown if reply["reward"] == 1]
+    if not good:
+        return dialogue
+    return replace(dialogue, messages=(*dialogue.messages[:-1], Message(ASSISTANT, good[0], {SHOWN: shown})))

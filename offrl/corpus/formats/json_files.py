@@ -14,7 +14,10 @@ from offrl.corpus.formats.names import Reader
 from offrl.errors import UserError
 
 _CHUNK = 1 << 20
+_ESCAPE = re.compile(r"\\.", re.DOTALL)
+_STRING_OR_NAN = re.compile(r'("(?:[^"\\]|\\.)*+"?)|NaN|-?Infinity')
 Events = Iterator[tuple[str, Any]]
+Test = Callable[[Any], bool]
 
 
 class Record(NamedTuple):
@@ -47,18 +50,18 @@ def bounded_lines(text: TextIO, uri: str) -> Iterator[str]:
             raise limits.too_long(f"{uri}, line {number}")
         if "\0" in line[:8]:  # UTF-16 with no byte-order mark decodes without an error
             raise UnicodeError
-        yield line
+        yield line.removeprefix("\ufeff")  # where files that each had a byte-order mark were joined
 
 
 def json_lines(source: Source, reader: Reader) -> Iterator[Record]:
-    with source.text(reader.options.encoding, "surrogateescape" if reader.reject else "strict") as text:
+    with source.text(reader.options.encoding, "surrogateescape" if reader.skips_bad_rows else "strict") as text:
         for number, line in enumerate(bounded_lines(text, source.uri), 1):
-            if line.strip() in ("[", "{") and not (reader.reject and number > 1):
+            if line.strip() in ("[", "{") and not (reader.skips_bad_rows and number > 1):
                 raise UserError(f"{source.uri}, line {number}: JSONL has a record on each line. Name this file .json.")
             if line.strip():
                 where = f"{source.uri}, line {number}"
                 try:
-                    if reader.reject and not line.isascii() and re.search("[\udc80-\udcff]", line):
+                    if reader.skips_bad_rows and not line.isascii() and re.search("[\udc80-\udcff]", line):
                         raise UserError(f"{where}: not {reader.options.encoding.upper()} text.")
                     yield Record(where, number, parse_json(line, where))
                 except UserError as error:
@@ -73,6 +76,7 @@ class _Feed:
         self._uri = uri
         self._line = 0
         self._ended = True
+        self._in_string = False
         self.taken = 0
 
     @property
@@ -81,23 +85,43 @@ class _Feed:
 
     def read(self, size: int) -> bytes:
         chunk = self._text.readline(size)
+        if chunk and len(chunk) == size:
+            chunk += self._rest_of_token(chunk)
         if chunk:
             self._line = self._line + self._ended
             self._ended = chunk.endswith(("\n", "\r"))
         self.taken += len(chunk)
         if self.taken > limits.RECORD + _CHUNK:
             raise limits.too_long(self.where)
-        return chunk.encode()
+        return self._without_nan(chunk).encode()
+
+    def _rest_of_token(self, chunk: str) -> str:
+        """So that no chunk ends inside an escape, or inside NaN or Infinity."""
+        rest = ""
+        while len(rest) < 9 and (chunk[-1] + rest)[-1] in "-NaInfity":
+            rest += self._text.read(1) or " "
+        text = chunk + rest
+        is_escaping = (len(text) - len(text.rstrip("\\"))) % 2
+        return rest + self._text.read(1) if is_escaping else rest
+
+    def _without_nan(self, chunk: str) -> str:
+        """Python and pandas write NaN for a missing number, which is not JSON."""
+        opened = '"' if self._in_string else ""
+        self._in_string = not self._ended and (opened + _ESCAPE.sub("", chunk)).count('"') % 2 == 1
+        if "NaN" not in chunk and "Infinity" not in chunk:
+            return chunk
+        return _STRING_OR_NAN.sub(lambda match: match[1] or "null", opened + chunk)[len(opened) :]
 
 
 class _Walk:
     """Finds records in an array, in arrays under keys, or under their ids, without holding more than one."""
 
-    def __init__(self, feed: _Feed, is_record: Callable[[Any], bool]) -> None:
+    def __init__(self, feed: _Feed, is_record: Test, is_messages: Test) -> None:
         self._feed = feed
         self._is_record = is_record
+        self._is_messages = is_messages
         self._count = 0
-        self.skipped = 0
+        self.skipped: list[str] = []
         self._events: Events = ijson.basic_parse(feed, multiple_values=True, use_float=True, buf_size=_CHUNK)
 
     def _value(self, event: str, value: Any, depth: int = 1) -> Any:
@@ -117,10 +141,16 @@ class _Walk:
         self._feed.taken = 0
         return Record(f"{self._feed.where}, record {self._count}", self._count, value, split, name)
 
+    def _are_chats_by_id(self, fields: dict[str, Any]) -> bool:
+        """Two lists of messages may be versions of one chat, unless their keys look like ids."""
+        is_enough = len(fields) == 3 or (len(fields) == 2 and all(re.search(r"\d", key) for key in fields))
+        return is_enough and all(isinstance(each, list) and self._is_messages(each) for each in fields.values())
+
     def _within_map(self) -> Iterator[Record]:
         fields: dict[str, Any] = {}
         before = self._count
         keyed = False
+        keyed_lists = False
         for _, key in self._until("end_map"):
             event, value = next(self._events)
             if event == "start_array":
@@ -131,6 +161,9 @@ class _Walk:
                     if self._is_record(item):
                         split = SPLIT_NAMES.get(key.lower())
                         yield from (self._record(each, split) for each in chain(fields.pop(key), items))
+                if key in fields and (keyed_lists or self._are_chats_by_id(fields)):
+                    keyed_lists = True
+                    yield from (self._record(fields.pop(name), name=name) for name in list(fields))
             elif self._is_record(found := self._value(event, value, 2)) or (keyed and isinstance(found, dict)):
                 keyed = True
                 yield self._record(found, name=key)
@@ -139,23 +172,43 @@ class _Walk:
         if self._count == before:
             yield self._record(fields)
         else:
-            self.skipped += sum(isinstance(value, dict | list) and bool(value) for value in fields.values())
+            self.skipped += [key for key, value in fields.items() if isinstance(value, dict | list) and value]
 
-    def records(self) -> Iterator[Record]:
+    def records(self, whole: bool) -> Iterator[Record]:
+        """With `whole`, an object at the top is one record."""
         for event, value in self._events:
             if event == "start_array":
                 yield from (self._record(self._value(*item)) for item in self._until("end_array"))
+            elif event == "start_map" and not whole:
+                yield from self._within_map()
             else:
-                yield from self._within_map() if event == "start_map" else [self._record(value)]
+                yield self._record(self._value(event, value))
 
 
-def json_records(source: Source, reader: Reader, is_record: Callable[[Any], bool]) -> Iterator[Record]:
+def _first_object(source: Source, reader: Reader) -> Any:
+    """None unless the file starts with an object that is small enough to be one record."""
+    with source.text(reader.options.encoding) as text:
+        start = text.read(_CHUNK).lstrip()
+        if not start.startswith("{"):
+            return None
+        start += text.read(limits.RECORD - _CHUNK)
+    try:
+        return json.JSONDecoder().raw_decode(start)[0]
+    except (ValueError, RecursionError):
+        return None
+
+
+def json_records(
+    source: Source, reader: Reader, is_record: Test, is_compound: Test, is_chat: Callable[[Any, Reader], bool]
+) -> Iterator[Record]:
+    whole = is_compound(_first_object(source, reader))
     with source.text(reader.options.encoding) as text:
         feed = _Feed(text, source.uri)
-        walk = _Walk(feed, is_record)
+        walk = _Walk(feed, is_record, lambda value: not reader.options.key and is_chat(value, reader))
         try:
-            yield from walk.records()
-            reader.counts["keys with no dialogue skipped"] += walk.skipped
+            yield from walk.records(whole)
+            reader.counts["keys with no dialogue skipped"] += len(walk.skipped)
+            reader.note_unused(walk.skipped)
         except ijson.JSONError as error:
             reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
             raise UserError(f"{feed.where}: not valid JSON ({reason.splitlines()[0].strip('. ')}).") from error

@@ -5,13 +5,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from offrl.corpus import limits
-from offrl.corpus.dialogue import MARKS, ROLES, Message
+from offrl.corpus.dialogue import CONTEXT_ONLY, MARKS, ROLES, Message
+from offrl.corpus.formats.markup import as_text
 from offrl.corpus.formats.names import Reader, plain
+from offrl.corpus.formats.notes import NOTES, is_note
 from offrl.errors import UserError
 
 _SPEAKER_KEYS = ("role", "from", "speaker", "sender", "author")
 _TEXT_KEYS = ("content", "value", "text", "utterance", "message", "body")
 _CALL_KEYS = ("tool_calls", "function_call", "api", "response")
+_AS_WRITTEN = ("content", "value")
+"""Under OpenAI's and ShareGPT's keys, HTML is what someone typed."""
+_READ_LATER = ("time", "author", "addressee", "state", "weight")
 
 
 def _key(message: dict[str, Any], usual: tuple[str, ...], given: str | None) -> str | None:
@@ -60,21 +65,47 @@ def _check_marks(extra: dict[str, Any], what: str) -> None:
             raise UserError(f"{what}: offrl reserves the key {name!r}, and {extra[name]!r:.40} is not a value of it.")
 
 
+def _speaker(value: Any) -> Any:
+    """Some exports describe the speaker with an object."""
+    if not isinstance(value, dict):
+        return value
+    return next((value[key] for key in ("role", "type", "name", "id") if value.get(key) is not None), None)
+
+
 def _messages(given: dict[str, Any], what: str, reader: Reader) -> Iterator[Message]:
     columns = reader.options.columns
     speaker = _key(given, _SPEAKER_KEYS, columns.speaker)
     text = _key(given, _TEXT_KEYS, columns.text)
     if speaker is None or (text is None and not given.keys() & set(_CALL_KEYS)):
-        raise UserError(f'{what} needs "role" and "content".')
-    role = reader.role(given[speaker], what)
+        raise UserError(
+            f'{what} needs "role" and "content". Other keys can be named with data.columns.speaker and '
+            "data.columns.text."
+        )
+    if columns.speaker and plain(columns.speaker) == plain(speaker):
+        reader.applied.add("columns.speaker")
+    if columns.text and plain(columns.text) == plain(text or ""):
+        reader.applied.add("columns.text")
+    if len(given) <= 2 or not is_note(given, reader):
+        role = reader.role(_speaker(given[speaker]), what, speaker)
+    elif reader.options.notes:
+        role = "system"
+    else:
+        reader.counts[NOTES] += 1
+        return
     content, calls = _parts(given[text] if text else None, what, reader)
+    limits.checked_text(content, f"{what}'s content")
+    if text not in _AS_WRITTEN or reader.options.html:
+        content = as_text(content, None, reader)
     extra = {}
     if len(given) > 2 or text is None:
         calls += [given[key] for key in _CALL_KEYS if given.get(key)]
         left_out = (speaker, text, "role", "content", *_CALL_KEYS)
         extra = {key: value for key, value in given.items() if key not in left_out and value is not None}
+        if extra.get("weight") == 0:
+            extra[CONTEXT_ONLY] = True
         _check_marks(extra, what)
-    if limits.checked_text(content, f"{what}'s content").strip():
+        reader.note_unused(key for key in extra if key not in MARKS and key not in _READ_LATER)
+    if content.strip():
         yield Message(role, content, extra)
     elif not calls:
         reader.counts["blank messages dropped"] += 1
@@ -95,7 +126,8 @@ def parse_messages(given: Any, where: str, reader: Reader) -> tuple[Message, ...
         raise UserError(f'{where}: expected "messages": a list of {{"role": …, "content": …}}.')
     limits.check_messages(len(given), where)
     found: list[Message] = []
-    untouched = not (reader.options.agent or reader.options.roles or reader.options.columns.model_fields_set)
+    options = reader.options
+    untouched = not (options.agent or options.roles or options.html or options.columns.speaker or options.columns.text)
     for number, message in enumerate(given, 1):
         if untouched and _is_plain(message):
             found.append(Message(message["role"], message["content"]))

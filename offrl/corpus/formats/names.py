@@ -3,17 +3,27 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from offrl.corpus.dialogue import ASSISTANT, USER
+from offrl.corpus.dialogue import ASSISTANT, USER, Dialogue
+from offrl.corpus.formats.help_desks import GENERIC, HELP_DESKS, HelpDesk
 from offrl.errors import UserError
 
 if TYPE_CHECKING:
     from offrl.config.data import Reading
+    from offrl.corpus.formats.json_files import Record
 
+T = TypeVar("T")
+BAD_ROWS = "bad rows set aside"
+UNDECIDED = "?"
+"""Starts the role of a speaker who is known only by name, until data.opener settles it."""
+_MOST_UNUSED = 200
+_OPTIONS = "encoding key columns agent roles dates sheet quotes rating_scale opener notes html".split()  # noqa: SIM905
+_FLAGS = ("inbound", "isinbound", "iscustomer", "fromcustomer", "isagent", "fromagent")
+_LATER_FLAGS = ("incoming", "isincoming")
 _GROUPS = ("conversation", "dialogue", "dialog", "chat", "ticket", "thread", "session", "case", "convo", "conv")
 _PEOPLE = ("sender", "author", "speaker", "user", "participant", "actor")
 CLOCKS = ("time", "createdtime", "senttime", "timesent", "timecreated")
@@ -22,15 +32,18 @@ COLUMNS: dict[str, list[tuple[str, ...]]] = {
     "conversation": [*((f"{group}id", f"{group}number", f"{group}no") for group in _GROUPS), _GROUPS],
     "speaker": [
         ("role", *(f"{person}{kind}" for person in _PEOPLE for kind in ("role", "type"))),
-        ("inbound", "isinbound", "iscustomer", "fromcustomer", "isagent", "fromagent", "direction"),
+        (*_FLAGS, "direction"),
         ("speaker",),
         ("from", "sender", "sentby", "who"),
         ("author", "participant", "party", "actor"),
         (*(f"{person}{kind}" for person in _PEOPLE for kind in ("name", "id")), "user", "name"),
+        _LATER_FLAGS,
     ],
     "text": [
         ("text", "content", "body", "utterance", "messagetext", "messagebody", "messagecontent", "message", "msg"),
         ("comment", "value"),
+        ("bodytext", "plainbody"),
+        ("htmlbody", "bodyhtml"),
     ],
     "time": [
         ("timestamp", "sentat", "datetime", "messagetime"),
@@ -55,8 +68,20 @@ COLUMNS: dict[str, list[tuple[str, ...]]] = {
     ],
     "context": [("context", "history", "messages", "prompt")],
     "suggestion": [("suggestion", "suggestedreply", "generation", "candidate", "completion")],
-    "reward": [("reward", "used", "clicked", "accepted", "rating", "label")],
+    "reward": [("reward", "used", "clicked", "accepted", "rating", "label"), ("ktotag",)],
     "sent": [("gold", "reference", "sentreply", "senttext", "finalreply")],
+    "question": [
+        ("question", "instruction", "prompt"),
+        ("query", "inquiry", "customermessage", "customerquery", "customerquestion", "usermessage"),
+        ("input",),
+    ],
+    "answer": [
+        ("answer", "response", "completion"),
+        ("reply", "agentreply", "agentresponse", "agentmessage", "agentanswer"),
+        ("output",),
+    ],
+    "chosen": [("chosen", "preferredoutput", "chosenresponse", "responsechosen")],
+    "rejected": [("rejected", "nonpreferredoutput", "rejectedresponse", "responserejected")],
 }
 """For each purpose, names in falling order of preference. Two columns of one rank are ambiguous."""
 
@@ -69,6 +94,7 @@ _SPEAKERS = {
 }
 _ROLES = {name: role for role, names in _SPEAKERS.items() for name in names.split()}
 _TRUTH = dict.fromkeys(("true", "yes", "y", "t", "1"), True) | dict.fromkeys(("false", "no", "n", "f", "0"), False)
+_WHOLE_NUMBER = re.compile(r"^(\d+)[.,]00?$")
 
 
 @lru_cache(4096)
@@ -80,11 +106,36 @@ def plain(name: str) -> str:
 def identifier(value: Any) -> str:
     """Spreadsheets and pandas write the id 3 as 3.0. Leading zeros are kept."""
     text = "" if value is None or value != value else str(value).strip()
-    return re.sub(r"^(\d+)(\.0|,0)0?$", r"\1", text)
+    return _WHOLE_NUMBER.sub(r"\1", text) if text.endswith((".0", ",0", ".00", ",00")) else text
 
 
 def truth(value: Any) -> bool | None:
     return _TRUTH.get(identifier(value).lower())
+
+
+def usual_role(name: str) -> str | None:
+    return _ROLES.get(plain(name))
+
+
+@lru_cache(256)
+def desk_of(header: tuple[Any, ...]) -> HelpDesk:
+    """The help desk whose messages have these columns."""
+    names = {plain(name) for name in header if isinstance(name, str)}
+    return next((desk for desk in HELP_DESKS if any(marks <= names for marks in desk.marks)), GENERIC)
+
+
+@lru_cache(4096)
+def _matches(header: tuple[Any, ...], purpose: str, given: str | None) -> tuple[str, ...]:
+    names = [name for name in header if isinstance(name, str)]
+    if given is not None and given in names:
+        return tuple(name for name in names if name == given)
+    ranks: list[tuple[str, ...]] = [(plain(given or ""),)]
+    if given is None:
+        own = desk_of(header).columns.get(purpose, ())
+        if own and purpose == "speaker":
+            own = ("role", *own)
+        ranks = [*((name,) for name in own), *COLUMNS[purpose]]
+    return next(filter(None, (tuple(name for name in names if plain(name) in rank) for rank in ranks)), ())
 
 
 @dataclass
@@ -93,54 +144,118 @@ class Reader:
 
     options: "Reading"
     counts: Counter[str] = field(default_factory=Counter)
+    """What was read, and what was dropped."""
     layouts: Counter[str] = field(default_factory=Counter)
     """How each file was understood, in words."""
+    remarks: Counter[str] = field(default_factory=Counter)
+    """What was kept, but changed."""
+    unused: dict[str, None] = field(default_factory=dict)
+    """Columns and keys, in the order of their first appearance."""
+    applied: set[str] = field(default_factory=set)
+    """The options that had something to act on."""
     agent_seen: bool = False
     reject: Callable[[UserError, Any], None] | None = None
     """Takes each bad record with its fault, where a bad record is not to end the reading."""
+    _first_fault: str = ""
+
+    @property
+    def skips_bad_rows(self) -> bool:
+        return self.reject is not None or self.options.bad_rows == "skip"
 
     def bad_record(self, error: UserError, record: Any) -> None:
-        if self.reject is None:
-            raise error
-        self.reject(error, record)
+        if not self.skips_bad_rows:
+            advice = " To set such rows aside and count them, add data.bad_rows=skip."
+            has_advice = "data." in str(error).partition(": ")[2] or "limit of" in str(error)
+            raise error if has_advice else UserError(f"{error}{advice}")
+        self.counts[BAD_ROWS] += 1
+        self._first_fault = self._first_fault or str(error)
+        if self.reject:
+            self.reject(error, record)
+
+    def each(self, records: Iterable["Record"], read: Callable[["Record"], T]) -> Iterator[T]:
+        """What `read` makes of each record that is not bad."""
+        for record in records:
+            try:
+                found = read(record)
+            except UserError as error:
+                self.bad_record(error, record.value)
+            else:
+                yield found
+
+    def note_unused(self, names: Iterable[str]) -> None:
+        for name in names:
+            if len(self.unused) < _MOST_UNUSED:
+                self.unused[name] = None
+
+    def warnings(self) -> list[str]:
+        """Once all is read: the rows that were set aside, and the options that had no effect."""
+        given = self.options.model_dump(exclude_defaults=True, include=set(_OPTIONS))
+        names = [name for name in given if name not in ("columns", "roles", "agent")]
+        names += [f"columns.{purpose}" for purpose in given.get("columns", {})]
+        idle = [f"data.{name}" for name in names if name not in self.applied]
+        for option in ("roles", "agent"):
+            unseen = [
+                name for name in given.get(option, ()) if f"speaker {name.strip().casefold()}" not in self.applied
+            ]
+            idle += [f"`{name}` in data.{option}" for name in unseen]
+        warnings = [f"{option} has no effect on these files" for option in idle]
+        if self._first_fault:
+            warnings.append(f"{self.counts[BAD_ROWS]:,} {BAD_ROWS}. The first: {self._first_fault}")
+        return warnings
 
     @cached_property
     def _named(self) -> dict[str, str]:
         named: dict[str, str] = {name.strip().casefold(): role for name, role in self.options.roles.items()}
         return named | {name.strip().casefold(): ASSISTANT for name in self.options.agent}
 
-    def role(self, speaker: Any, where: str, column: str = "") -> str:
+    def role(self, speaker: Any, where: str, column: str = "", stated: str | None = None) -> str:
+        """`stated` is the role that the file gives this speaker elsewhere."""
         name = speaker if speaker in ("user", "assistant") else identifier(speaker)
         if not name:
             raise UserError(f"{where} has no speaker, so its role is unknown.")
-        if role := self._named.get(name.casefold()):
+        role = self._named.get(name.casefold())
+        if role:
             self.agent_seen |= role == ASSISTANT
+            self.applied.add(f"speaker {name.casefold()}")
             return role
-        role = _ROLES.get(plain(name))
+        role = usual_role(name)
         # Once agents are named, a customer may well be called Ai or Rep.
         if role and not (role == ASSISTANT and self.options.agent and plain(name) not in ("assistant", "agent")):
             return role
-        if column and (flag := truth(name)) is not None and plain(column) in COLUMNS["speaker"][1][:-1]:
-            return ASSISTANT if flag == plain(column).endswith("agent") else USER
+        if plain(column) in (*_FLAGS, *_LATER_FLAGS) and truth(name) is not None:
+            return ASSISTANT if truth(name) == plain(column).endswith("agent") else USER
+        if stated and not (stated == ASSISTANT and self.options.agent):
+            return stated
         if self.options.agent:
             return USER
+        if self.options.opener:
+            self.applied.add("opener")
+            return UNDECIDED + name
         raise UserError(
             f"{where}: cannot tell the role of the speaker {name!r:.40}. Name the agents with data.agent=NAME,NAME and "
-            "everyone else is a customer; or give each role, as in data.roles.NAME=user."
+            "everyone else is a customer; give each role, as in data.roles.NAME=user; or, if whoever opens a chat is "
+            "its customer, set data.opener=customer."
         )
 
-    def matches(self, header: Iterable[Any], purpose: str) -> list[str]:
+    def with_opener(self, dialogue: Dialogue) -> Dialogue:
+        """The first undecided speaker takes the role of data.opener, and the others take the opposite one."""
+        undecided = [message.role for message in dialogue.messages if message.role.startswith(UNDECIDED)]
+        own, other = (USER, ASSISTANT) if self.options.opener == "customer" else (ASSISTANT, USER)
+        roles = dict.fromkeys(undecided, other) | dict.fromkeys(undecided[:1], own)
+        return replace(dialogue, messages=tuple(replace(m, role=roles.get(m.role, m.role)) for m in dialogue.messages))
+
+    def matches(self, header: Iterable[Any], purpose: str) -> tuple[str, ...]:
         """The columns that fit a purpose best. The option `none` turns a purpose off."""
         given = getattr(self.options.columns, purpose)
-        names = [name for name in header if isinstance(name, str)]
-        if given is not None and given in names:
-            return [name for name in names if name == given]
-        ranks = COLUMNS[purpose] if given is None else [(plain(given),)]
-        return next(filter(None, ([name for name in names if plain(name) in rank] for rank in ranks)), [])
+        names = tuple(header)
+        if given == "none" and _matches(names, purpose, None):
+            self.applied.add(f"columns.{purpose}")
+        return _matches(names, purpose, given)
 
     def column(self, header: Iterable[Any], purpose: str, where: str) -> str | None:
         found = self.matches(header, purpose)
         given = getattr(self.options.columns, purpose)
+        self.applied.add(f"columns.{purpose}")
         if len(found) > 1:
             choices = " and ".join(map(repr, found))
             raise UserError(f"{where}: both {choices} could be the {purpose}. Choose with data.columns.{purpose}=NAME.")

@@ -1,30 +1,37 @@
 """Tables with one message a row, grouped by conversation or linked by replies."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from offrl.corpus import limits
-from offrl.corpus.dialogue import Dialogue
+from offrl.corpus.dialogue import ASSISTANT, USER, Dialogue
+from offrl.corpus.formats.fields import ColumnFields
+from offrl.corpus.formats.help_desks import EVENT
 from offrl.corpus.formats.json_files import Record
-from offrl.corpus.formats.names import CLOCKS, DAYS, Reader, identifier, plain
-from offrl.corpus.formats.threads import Post, dialogue_of, threads
-from offrl.corpus.formats.times import counts_days, day_first_readings, is_clock, parse_time
+from offrl.corpus.formats.markup import as_text
+from offrl.corpus.formats.names import CLOCKS, DAYS, Reader, desk_of, identifier, plain
+from offrl.corpus.formats.notes import NOTES, is_note, note_tests
+from offrl.corpus.formats.ordering import in_order, is_newest_first, without_repeats
+from offrl.corpus.formats.threads import Post, threads
+from offrl.corpus.formats.times import counts_days, day_first_readings, has_numeric_date, is_clock, parse_time
 from offrl.errors import UserError
 
-_PURPOSES = ("conversation", "speaker", "text", "time", "order", "author", "id", "parent")
+PURPOSES = ("conversation", "speaker", "text", "time", "order", "author", "id", "parent")
 _UNDATED = "timestamps ignored (to keep them, set data.dates=day-first or month-first)"
+_EVENTS = "events and automatic messages dropped"
+_UNTHREADED = "messages outside any thread dropped"
+_ROUNDED = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d+")
 
 
 def is_message_table(header: Sequence[Any], reader: Reader) -> bool:
     def has(*purposes: str) -> bool:
         return all(reader.matches(header, purpose) for purpose in purposes)
 
-    return has("text", "speaker") and (
-        has("conversation") or has("id") or reader.options.columns.conversation == "none"
-    )
+    is_grouped = has("conversation") or has("id") or reader.options.columns.conversation == "none"
+    return has("text", "speaker") and (is_grouped or bool(desk_of(tuple(header)).thread))
 
 
 def cell_text(value: Any, where: str) -> str:
@@ -37,26 +44,53 @@ def cell_text(value: Any, where: str) -> str:
     )
 
 
+def exact_id(value: Any, where: str) -> str:
+    """A spreadsheet keeps 15 digits of a number, and may save only six. Different ids then become one."""
+    name = identifier(value)
+    if ("+" in name and _ROUNDED.fullmatch(name)) or (isinstance(value, float) and value >= 1e15):
+        raise UserError(
+            f"{where}: a spreadsheet has rounded the id {name}, so different ids may have merged. Export the file "
+            "again, and open that column as text."
+        )
+    return name
+
+
 class MessageTable:
     """Reads a table with one message in each row."""
 
-    def __init__(self, header: Sequence[str], where: str, reader: Reader) -> None:
+    def __init__(self, header: Sequence[str], where: str, reader: Reader, people: dict[str, str] | None = None) -> None:
+        """`people` is given for the messages of one ticket, and has the roles that the ticket states."""
         self._reader = reader
-        self._columns = {purpose: reader.column(header, purpose, where) for purpose in _PURPOSES}
-        columns = self._columns
-        self._linked = bool(columns["id"] and columns["parent"] and not columns["conversation"])
-        if not self._linked:  # a bare `id` then names the conversation
-            bare = columns["id"] and plain(columns["id"]) == "id" and reader.options.columns.conversation is None
-            self._guessed = bool(bare and not columns["conversation"])
-            columns |= {
-                "conversation": columns["id"] if self._guessed else columns["conversation"],
-                "id": None,
-                "parent": None,
-            }
-        if not (self._linked or columns["conversation"] or reader.options.columns.conversation == "none"):
-            raise self._no_conversation(where)
-        clock = plain(columns["time"] or "") in CLOCKS
-        self._day = next((name for name in header if clock and plain(name) in DAYS), None)
+        self._people = people or {}
+        self._is_ticket = people is not None
+        self._desk = desk_of(tuple(header))
+        if self._desk.thread and not reader.matches(header, "conversation"):
+            header = [*header, self._desk.thread]
+        self._columns = columns = {purpose: reader.column(header, purpose, where) for purpose in PURPOSES}
+        self._linked = bool(columns["id"] and columns["parent"] and not columns["conversation"]) and not self._is_ticket
+        self._guessed = False
+        if self._is_ticket:
+            columns["conversation"] = None
+        elif not self._linked and not columns["conversation"] and reader.options.columns.conversation != "none":
+            if not columns["id"] or plain(columns["id"]) != "id":
+                raise self._no_conversation(where)
+            self._guessed = True  # a bare `id` names the conversation
+            columns |= {"conversation": columns["id"], "id": None}
+        if not self._linked:
+            columns["parent"] = None
+        named = {plain(name): name for name in header}
+        has_clock = plain(columns["time"] or "") in CLOCKS
+        self._day = next((name for name in header if has_clock and plain(name) in DAYS), None)
+        self._requester = named.get("requesterid") if plain(columns["speaker"] or "") == "authorid" else None
+        self._spoken = {named[key]: values for key, values in self._desk.spoken.items() if key in named}
+        spare_texts = self._desk.columns.get("text", ()) if not reader.options.columns.text else ()
+        self._texts = list(dict.fromkeys([columns["text"] or "", *(named[key] for key in spare_texts if key in named)]))
+        used = {*columns.values(), self._day, self._requester, *self._spoken, *self._texts}
+        used.update(note_tests(tuple(header), reader.options.columns.note))
+        others = [name for name in header if name not in used]
+        has_fields = not (self._linked or self._is_ticket)
+        self._fields = ColumnFields(name for name in others if has_fields and name.strip())
+        reader.note_unused(name for name in others if not has_fields and name.strip())
         self._sizes: Counter[str] = Counter()
 
     @staticmethod
@@ -69,73 +103,134 @@ class MessageTable:
     @property
     def layout(self) -> str:
         chosen = ", ".join(f"{purpose}: {name!r}" for purpose, name in self._columns.items() if name)
-        return f"{'reply-linked threads' if self._linked else 'one message a row'} ({chosen})"
+        kind = "reply-linked threads" if self._linked else "one message a row"
+        return f"{self._desk.name}, {kind} ({chosen})" if self._desk.name else f"{kind} ({chosen})"
 
-    def _post(self, record: Record) -> Post | None:
-        if not isinstance(record.value, dict):
-            raise UserError(f"{record.where}: expected an object with one message.")
-        cells = {purpose: record.value.get(name) for purpose, name in self._columns.items()}
-        text = cell_text(cells["text"], record.where)
-        if not text.strip():
-            self._reader.counts["blank messages dropped"] += 1
-            if not (self._linked and identifier(cells["id"])):  # in a thread it still links others
-                return None
-        own = "id" if self._linked else "conversation"
-        if self._columns[own] and not identifier(cells[own]):
-            raise UserError(f"{record.where}: the cell under {self._columns[own]!r} is empty.")
-        role = self._reader.role(cells["speaker"], record.where, self._columns["speaker"] or "") if text.strip() else ""
-        stamp = cells["time"] if identifier(cells["time"]) else None
+    def _text(self, row: dict[str, Any], where: str) -> str:
+        for name in self._texts:
+            text = cell_text(row.get(name), where)
+            if text.strip():
+                return as_text(text, self._desk.markup.get(plain(name)), self._reader)
+        return ""
+
+    def _role(self, row: dict[str, Any], where: str) -> str:
+        column = self._columns["speaker"] or ""
+        name = identifier(row.get(column))
+        stated = self._people.get(name) or self._desk.roles.get(plain(name))
+        if self._requester and not stated and identifier(row.get(self._requester)):
+            stated = USER if name == identifier(row[self._requester]) else ASSISTANT
+        return self._reader.role(name, where, column, stated)
+
+    def _said(self, row: dict[str, Any], where: str) -> tuple[str, str]:
+        """A row's role and text. Both are empty if it is left out, and it is then counted."""
+        reader = self._reader
+        text = self._text(row, where)
+        if any(plain(identifier(row.get(name))) not in values for name, values in self._spoken.items()):
+            reason = _EVENTS
+        elif not text.strip():
+            reason = "blank messages dropped"
+        elif self._desk.thread and self._columns["conversation"] and not row.get(self._columns["conversation"]):
+            reason = _UNTHREADED
+        elif is_note(row, reader):
+            if reader.options.notes:
+                return "system", text
+            reason = NOTES
+        else:
+            role = self._role(row, where)
+            if role != EVENT:
+                return role, text
+            reason = _EVENTS
+        reader.counts[reason] += 1
+        return "", ""
+
+    def _stamp(self, row: dict[str, Any], where: str) -> Any:
+        stamp = row.get(self._columns["time"] or "")
+        if not self._columns["time"] or not identifier(stamp):
+            return None
         if self._day and is_clock(stamp):
-            if not identifier(day := record.value.get(self._day)):
-                raise UserError(f"{record.where}: the cell under {self._day!r} is empty.")
-            stamp = f"{day.date() if isinstance(day, datetime) else day} {stamp}"
+            day = row.get(self._day)
+            if not identifier(day):
+                raise UserError(f"{where}: the cell under {self._day!r} is empty.")
+            return f"{day.date() if isinstance(day, datetime) else day} {stamp}"
+        return stamp
+
+    def _order(self, row: dict[str, Any], where: str) -> float:
+        if not self._columns["order"]:
+            return 0
+        cell = row.get(self._columns["order"])
         try:
-            order = float(identifier(cells["order"]) or "nan") if self._columns["order"] else 0
+            order = float(identifier(cell) or "nan")
         except ValueError:
             order = float("nan")
         if order != order:
-            raise UserError(
-                f"{record.where}: {cells['order']!r} is no turn number. To ignore it, set data.columns.order=none."
-            )
-        ids = (identifier(cells[purpose]) for purpose in (own, "parent", "author"))
-        post = Post(record.where, role, text, stamp, order, *ids)
+            raise UserError(f"{where}: {cell!r} is no turn number. To ignore it, set data.columns.order=none.")
+        return order
+
+    def _post(self, record: Record) -> Post | None:
+        row, where = record.value, record.where
+        if not isinstance(row, dict):
+            raise UserError(f"{where}: expected an object with one message.")
+        columns = self._columns
+        role, text = self._said(row, where)
+        own = columns["id" if self._linked else "conversation"]
+        name = exact_id(row.get(own), where) if own else ""
+        if not role and not (self._linked and name):  # in a thread it still links others
+            return None
+        if own and not name:
+            raise UserError(f"{where}: the cell under {own!r} is empty.")
+        parent = exact_id(row.get(columns["parent"]), where) if columns["parent"] else ""
+        author = identifier(row.get(columns["author"])) if columns["author"] else ""
+        row_id = identifier(row.get(columns["id"])) if columns["id"] else ""
+        post = Post(where, role, text, self._stamp(row, where), self._order(row, where), name, parent, author, row_id)
         if not self._linked:
-            self._sizes[post.id] += 1
-            limits.check_messages(self._sizes[post.id], record.where)
+            self._sizes[name] += 1
+            limits.check_messages(self._sizes[name], where)
+            self._fields.add(name, row)
         return post
 
-    def _timed(self, post: Post, day_first: bool, days: bool) -> Post:
-        try:
-            return post if post.time is None else replace(post, time=parse_time(post.time, day_first, days))
-        except (ValueError, OverflowError) as error:
-            raise UserError(
-                f"{post.where}: {post.time!r:.50} is not a time. To keep the file's order, set data.columns.time=none."
-            ) from error
+    def _timed(self, posts: list[Post], day_first: bool, days: bool) -> Iterator[Post]:
+        for post in posts:
+            try:
+                yield post if post.time is None else post._replace(time=parse_time(post.time, day_first, days))
+            except (ValueError, OverflowError):
+                advice = "To keep the file's order, set data.columns.time=none."
+                self._reader.bad_record(
+                    UserError(f"{post.where}: {post.time!r:.50} is not a time. {advice}"), post.text
+                )
 
-    def _assembled(self, posts: list[Post], file: str) -> list[Dialogue]:
+    def _assembled(self, posts: list[Post], file: str, counts: Counter[str]) -> list[Dialogue]:
         if self._linked:
-            return list(threads(posts, self._reader.counts))
+            return list(threads(posts, counts))
         groups: dict[str, list[Post]] = defaultdict(list)
         for post in posts:
             groups[post.id].append(post)
         if self._guessed and len(groups) == len(posts) > 1:  # those were message ids
             raise self._no_conversation(posts[0].where)
-        return [dialogue_of(name or file, group) for name, group in groups.items()]
+        distinct = {name: without_repeats(group, counts) for name, group in groups.items()}
+        newest_first = is_newest_first(distinct.values())
+        return [
+            Dialogue(name or file, tuple(p.message() for p in in_order(group, newest_first)), self._fields.of(name))
+            for name, group in distinct.items()
+        ]
 
     def dialogues(self, records: Iterable[Record], file: str) -> Iterator[Dialogue]:
-        posts = list(filter(None, map(self._post, records)))
-        readings, unclear = day_first_readings([(post.where, post.time) for post in posts], self._reader.options.dates)
+        reader = self._reader
+        posts = [post for post in reader.each(records, self._post) if post]
+        reader.note_unused(self._fields.varying)
+        readings, unclear = day_first_readings([(post.where, post.time) for post in posts], reader.options.dates)
+        if reader.options.dates and any(has_numeric_date(post.time) for post in posts):
+            reader.applied.add("dates")
         days = counts_days(post.time for post in posts)
-        first, *other = (
-            self._assembled([self._timed(post, reading, days) for post in posts], file) for reading in readings
-        )
-        if other and other[0] != first:
-            raise UserError(
-                f"{unclear} could have the day or the month first, and the messages' order depends on which. "
-                "Set data.dates=day-first or data.dates=month-first."
-            )
-        for dialogue in first:
-            if other:
-                for message in dialogue.messages:
-                    self._reader.counts[_UNDATED] += bool(message.extra.pop("time", None))
-            yield dialogue
+        timed = list(self._timed(posts, readings[0], days))
+        dialogues = self._assembled(timed, file, reader.counts)
+        if len(readings) > 1:
+            readable = {post.where for post in timed}
+            other = self._timed([post for post in posts if post.where in readable], readings[1], days)
+            if self._assembled(list(other), file, Counter()) != dialogues:
+                raise UserError(
+                    f"{unclear} could have the day or the month first, and the messages' order depends on which. "
+                    "Set data.dates=day-first or data.dates=month-first."
+                )
+            for dialogue in dialogues:
+                reader.counts[_UNDATED] += sum(bool(m.extra.pop("time", None)) for m in dialogue.messages)
+        yield from dialogues

@@ -2,6 +2,7 @@
 
 import csv
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -16,8 +17,12 @@ from offrl.corpus.formats.names import Reader
 from offrl.errors import UserError
 
 _TITLE_ROWS = 30
+_XLSX_TOP_ROWS = 200
+_XLSX_COLUMNS = 1000
+_SPARE_COLUMNS = 16
 _SEPARATORS = ",;\t|"
-_XLSX_EXPANSION = 200
+_RETURN = "\ud800"
+"""Stands for a carriage return while the CSV parser runs. No decoded text can hold it."""
 IsHeader = Callable[[Sequence[Any]], bool]
 Rows = Iterable[tuple[int, Sequence[Any]]]
 
@@ -34,7 +39,8 @@ def no_header(where: str, first: Sequence[Any]) -> UserError:
     found = ", ".join(f"{name!r:.30}" for name in first[:12])
     return NoHeader(
         f"{where}: cannot tell which columns hold the chats; found {found}. "
-        "Name them with data.columns.conversation=NAME, data.columns.speaker=NAME and data.columns.text=NAME."
+        "For one message a row, name them with data.columns.conversation=NAME, data.columns.speaker=NAME and "
+        "data.columns.text=NAME. For a question and its answer, use data.columns.question and data.columns.answer."
     )
 
 
@@ -53,13 +59,15 @@ def _records(rows: Rows, place: str, is_header: IsHeader, reader: Reader) -> Ite
     original = list(cells)
     header = [("" if _blank(name) else str(name).strip()) for name in cells]
     # A second column of the same name stays visible, so that choosing between them is reported.
-    header = [name + " " * header[:index].count(name) for index, name in enumerate(header)]
+    seen: Counter[str] = Counter()
+    for index, name in enumerate(header):
+        header[index] = name + " " * seen[name]
+        seen[name] += 1
     for number, cells in filled:
         if not all(map(_blank, cells[len(header) :])):
-            raise UserError(
-                f"{place} {number}: more cells than the header has. Text with a separator in it needs quotes."
-            )
-        if list(cells) == original:
+            fault = "more cells than the header has. Text with a separator in it needs quotes."
+            reader.bad_record(UserError(f"{place} {number}: {fault}"), list(cells))
+        elif list(cells) == original:
             reader.counts["repeated headers skipped"] += 1
         else:
             yield Record(
@@ -67,8 +75,29 @@ def _records(rows: Rows, place: str, is_header: IsHeader, reader: Reader) -> Ite
             )
 
 
+def _joined_at_returns(lines: Iterator[str], uri: str) -> Iterator[str]:
+    """In a file whose rows end with a line feed, a carriage return on its own is part of a cell."""
+    pieces: list[str] = []
+    size = 0
+    for line in lines:
+        if line.endswith("\r"):
+            pieces.append(line[:-1] + _RETURN)
+            size += len(line)
+            if size > limits.RECORD:
+                raise limits.too_long(uri)
+        elif pieces:
+            yield "".join(pieces) + line
+            pieces = []
+            size = 0
+        else:
+            yield line
+    if pieces:
+        yield "".join(pieces).removesuffix(_RETURN)
+
+
 def delimited_records(source: Source, is_header: IsHeader, reader: Reader) -> Iterator[Record]:
     csv.field_size_limit(limits.RECORD)
+    reader.applied.add("quotes")
     quoting: Any = csv.QUOTE_MINIMAL if reader.options.quotes else csv.QUOTE_NONE
     with source.text(reader.options.encoding) as text:
         lines = bounded_lines(text, source.uri)
@@ -82,14 +111,32 @@ def delimited_records(source: Source, is_header: IsHeader, reader: Reader) -> It
         separator = separator or max(_SEPARATORS, key="".join(top[:3]).count)
         # A space after every separator of the header is layout. Otherwise a leading space is part of the text.
         spaced = bool(top) and top[-1].count(f"{separator} ") == top[-1].count(separator)
-        rows = csv.reader(chain(top, lines), delimiter=separator, quoting=quoting, skipinitialspace=spaced, strict=True)
+        if top and top[-1].endswith("\n"):
+            lines = _joined_at_returns(lines, source.uri)
         start = 1
+        size = 0
+        has_returns = False
+
+        def bounded() -> Iterator[str]:
+            """Quotes let one row span any number of lines."""
+            nonlocal size, has_returns
+            for line in chain(top, lines):
+                size += len(line)
+                has_returns = has_returns or _RETURN in line
+                if size > limits.RECORD:
+                    raise limits.too_long(f"{source.uri}, line {start}")
+                yield line
+
+        rows = csv.reader(bounded(), delimiter=separator, quoting=quoting, skipinitialspace=spaced, strict=True)
 
         def numbered() -> Rows:
-            nonlocal start
+            nonlocal start, size, has_returns
             for cells in rows:
-                yield start, cells
+                limits.check_columns(len(cells), source.uri)
+                yield start, [cell.replace(_RETURN, "\r") for cell in cells] if has_returns else cells
                 start = rows.line_num + 1
+                size = 0
+                has_returns = False
 
         try:
             yield from _records(numbered(), f"{source.uri}, line", is_header, reader)
@@ -102,13 +149,18 @@ def delimited_records(source: Source, is_header: IsHeader, reader: Reader) -> It
             ) from error
 
 
+def _top_rows(sheet: Any) -> list[Sequence[Any]]:
+    """A cell that is only formatted, far to the right, would otherwise pad each row to its column."""
+    return list(islice(sheet.iter_rows(max_col=_XLSX_COLUMNS, values_only=True), _XLSX_TOP_ROWS))
+
+
 def _sheet(book: Any, source: Source, is_header: IsHeader, wanted: str | None) -> Any:
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # some programs store a wrong size
     if wanted:
         fitting = [sheet for sheet in book.worksheets if sheet.title.casefold() == wanted.casefold()]
     else:
-        fitting = [s for s in book.worksheets if any(map(is_header, islice(s.values, 2 * _TITLE_ROWS)))]
+        fitting = [s for s in book.worksheets if any(map(is_header, _top_rows(s)[: 2 * _TITLE_ROWS]))]
         fitting = fitting or book.worksheets[:1]
     if len(fitting) != 1:
         titles = ", ".join(repr(sheet.title) for sheet in fitting or book.worksheets)
@@ -123,12 +175,15 @@ def xlsx_records(source: Source, is_header: IsHeader, reader: Reader) -> Iterato
     with source.binary(seekable=True) as stream:
         try:
             parts = zipfile.ZipFile(stream).infolist()
-            if any(part.file_size > max(limits.RECORD, _XLSX_EXPANSION * part.compress_size) for part in parts):
-                raise UserError(f"{source.uri} expands past the limit of {_XLSX_EXPANSION} times its size.")
+            if any(part.file_size > max(limits.RECORD, limits.EXPANSION * part.compress_size) for part in parts):
+                raise UserError(f"{source.uri} expands past the limit of {limits.EXPANSION} times its size.")
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             sheet = _sheet(book, source, is_header, reader.options.sheet)
+            reader.applied.add("sheet")
+            filled = (index for row in _top_rows(sheet) for index, cell in enumerate(row) if cell is not None)
+            cells = sheet.iter_rows(max_col=max(filled, default=0) + _SPARE_COLUMNS, values_only=True)
             # A workbook stores a carriage return as _x000D_.
-            rows = ([unescape(cell) if isinstance(cell, str) else cell for cell in row] for row in sheet.values)
+            rows = ([unescape(cell) if isinstance(cell, str) else cell for cell in row] for row in cells)
             yield from _records(enumerate(rows, 1), f"{source.uri}, row", is_header, reader)
         except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
             raise UserError(f"{source.uri} is not a readable xlsx workbook ({error}).") from error

@@ -1,20 +1,20 @@
-"""From a table's posts to dialogues: ordering a conversation, and unfolding a tree of replies."""
+"""From a table's posts to dialogues, by unfolding a tree of replies."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from datetime import date
-from typing import Any
+from typing import Any, NamedTuple
 
 from offrl.corpus import limits
 from offrl.corpus.dialogue import GROUP, REPEATED, USER, Dialogue, Message
+from offrl.corpus.formats.names import UNDECIDED
 from offrl.errors import UserError
 from offrl.storage.stage import fingerprint
 
+REPEATED_ROWS = "repeated rows dropped"
 
-@dataclass(frozen=True, slots=True)
-class Post:
-    """A message that names the one it answers."""
+
+class Post(NamedTuple):
+    """One row of a table."""
 
     where: str
     role: str
@@ -26,43 +26,21 @@ class Post:
     """Its own id in a thread, and otherwise its conversation's."""
     parent: str
     author: str
+    row_id: str
 
     def message(self) -> Message:
         extra = {"author": self.author, "time": self.time and self.time.isoformat()}
         return Message(self.role, self.text, {key: value for key, value in extra.items() if value})
 
 
-def _in_order(posts: Sequence[Post]) -> list[Post]:
-    """Equal times keep the order given."""
-    untimed = [post for post in posts if post.time is None]
-    if 0 < len(untimed) < len(posts) and len({post.order for post in posts}) < len(posts):
-        raise UserError(
-            f"{untimed[0].where}: this message has no time, so its place is unknown. Fill it in, or keep the file's "
-            "order with data.columns.time=none."
-        )
-    return sorted(posts, key=lambda post: post.order if untimed else (post.time, post.order))
-
-
-def dialogue_of(name: str, posts: Sequence[Post]) -> Dialogue:
-    ordered = _in_order(posts)
-    if ordered != posts and all(post.time and post.time.date() == date(1970, 1, 1) for post in posts):
-        hours = (ordered[-1].time - ordered[0].time).total_seconds() / 3600
-        if hours > 12:
-            raise UserError(
-                f"{ordered[0].where}: the times have no date, and this chat may run past midnight. Add a date column, "
-                "or keep the file's order with data.columns.time=none."
-            )
-    return Dialogue(name, tuple(post.message() for post in ordered))
-
-
 def _distinct(posts: Sequence[Post], counts: Counter[str]) -> dict[str, Post]:
     found: dict[str, Post] = {}
     for post in posts:
         first = found.setdefault(post.id, post)
-        if replace(post, where=first.where) != first:
+        if post._replace(where=first.where) != first:
             raise UserError(f"{post.where}: the id {post.id} is also that of another message ({first.where}).")
         if first is not post:
-            counts["repeated rows dropped"] += 1
+            counts[REPEATED_ROWS] += 1
     return found
 
 
@@ -70,6 +48,8 @@ def _paths(root: Post, replies: dict[str, list[Post]]) -> Iterator[list[Post]]:
     """One for each customer who takes the thread on. Agents count as one side, whichever of them answers."""
 
     def side(post: Post) -> str:
+        if post.role.startswith(UNDECIDED):
+            return post.role
         return f"customer {post.author}" if post.role == USER else "agent"
 
     path: list[Post] = []

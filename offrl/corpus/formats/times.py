@@ -1,4 +1,4 @@
-"""A table's times, however they are spelt. A time with no zone is taken as UTC."""
+"""A table's times, however they are spelt. A time with no zone, or with one that is not known, is taken as UTC."""
 
 import re
 import warnings
@@ -11,6 +11,10 @@ from dateutil import parser
 from offrl.errors import UserError
 
 _NUMERIC = re.compile(r"(?<![\d:./-])(\d{1,2})([./-])(\d{1,2})\2\d{2,4}(?!\d)")
+_ZONE_HOURS = {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7, "BST": 1}
+_ZONE_HOURS |= {"WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "AEST": 10, "AEDT": 11}
+_ZONES = {name: hours * 3600 for name, hours in _ZONE_HOURS.items()}
+"""Those that change with the season, and so can change the order of a chat."""
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _SPREADSHEET_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
 
@@ -29,6 +33,10 @@ def _number(value: Any) -> float | None:
 def counts_days(column: Iterable[Any]) -> bool:
     """Whether a column's numbers are a spreadsheet's days, from 1954 to 2119, rather than seconds."""
     return all(20_000 < number < 80_000 for number in map(_number, column) if number is not None)
+
+
+def has_numeric_date(value: Any) -> bool:
+    return isinstance(value, str) and bool(_NUMERIC.search(value))
 
 
 def is_clock(value: Any) -> bool:
@@ -57,7 +65,7 @@ def parse_time(value: Any, day_first: bool = False, days: bool = False) -> datet
     except ValueError:
         with warnings.catch_warnings(action="ignore"):  # about zone names that it does not know
             dayfirst = day_first and bool(_NUMERIC.search(text))
-            moment = aware(parser.parse(text, default=_EPOCH.replace(tzinfo=None), dayfirst=dayfirst))
+            moment = aware(parser.parse(text, default=_EPOCH.replace(tzinfo=None), dayfirst=dayfirst, tzinfos=_ZONES))
         moment.utcoffset()  # raises for an impossible zone
         return moment
 

@@ -8,11 +8,12 @@ from typing import Any
 from offrl.config.job import Regeneration
 from offrl.corpus.dataset import KIND, StoredCandidates
 from offrl.corpus.files import sources
+from offrl.corpus.formats.names import BAD_ROWS
 from offrl.corpus.reading import describe
 from offrl.distributed.runner import Runner
 from offrl.distributed.startup import announce_accepted, require_training_extra
 from offrl.errors import UserError
-from offrl.models.metadata import ModelMetadata
+from offrl.models.metadata import ModelMetadata, require_whole
 from offrl.models.sources import model_identity, require_model
 from offrl.pipeline.preflight import check_apart
 from offrl.pipeline.scheduler import run_stages
@@ -20,7 +21,7 @@ from offrl.pipeline.session import Session
 from offrl.pipeline.settings import sampling_of
 from offrl.pipeline.stages.dataset import DatasetManifest, DatasetStage
 from offrl.pipeline.stages.generate import Generate
-from offrl.pipeline.stages.ingest_dataset import BAD, ingestion
+from offrl.pipeline.stages.ingest_dataset import ingestion
 from offrl.pipeline.stages.score import ScoreClicks
 from offrl.rewards.encoders import Encoder
 from offrl.storage.folder import Folder
@@ -36,6 +37,7 @@ def generate_recipe(job: Regeneration) -> DatasetStage:
     out = Folder.at(job.out)
     model = Folder.at(job.model)
     reward = job.reward.over(ModelMetadata.read(model).reward)
+    require_whole(model)
     encoder = Encoder.named(reward.encoder, reward.layer, reward.baseline)
     sampling = sampling_of(job.candidates, job.seed)
     if job.data.path:
@@ -48,7 +50,11 @@ def generate_recipe(job: Regeneration) -> DatasetStage:
         "settings": asdict(sampling) | {"threshold": reward.threshold, "precision": job.compute.precision},
     }
     _check_folder(out, made_with)
-    manifest = DatasetManifest(out, {"kind": KIND, **made_with})
+    about: dict[str, Any] = {"kind": KIND, **made_with}
+    dataset = StoredCandidates.at(out.uri)
+    if dataset and "forgotten" in dataset.manifest():
+        about["forgotten"] = dataset.manifest()["forgotten"]
+    manifest = DatasetManifest(out, about)
     steps = Generate(model, (sampling,)), ScoreClicks(encoder, reward.threshold)
     return DatasetStage(StageFolder("generate", out), (), manifest, *steps)
 
@@ -62,7 +68,7 @@ def run_regeneration(job: Regeneration, runner: Runner | None = None) -> dict[st
     out = Folder.at(job.out)
     with lease(out), ExitStack() as stack:
         announce_accepted()
-        with ingestion() as seen:
+        with ingestion(set(manifest.about.get("forgotten", ()))) as seen:
             manifest.survey(seen.is_new)
             if not out.has(MANIFEST):  # an earlier dataset stays usable if the new chats prove bad
                 manifest.write(complete=False)
@@ -73,7 +79,7 @@ def run_regeneration(job: Regeneration, runner: Runner | None = None) -> dict[st
         if not stage.finished():
             manifest.write(complete=False)
             run_stages([stage], session.resources, runner or stack.enter_context(session.runner(out, boards=False)))
-        return manifest.close(quarantined=counts[BAD])
+        return manifest.close(quarantined=counts[BAD_ROWS])
 
 
 def describe_regeneration(job: Regeneration, session: Session) -> str:

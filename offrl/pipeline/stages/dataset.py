@@ -24,7 +24,7 @@ from offrl.storage.folder import Folder
 from offrl.storage.stage import MANIFEST, write_versioned
 
 log = logging.getLogger(__name__)
-_UNSCORED = "unscored"
+UNSCORED = "unscored"
 """Shards wait here between the pools, so they outlive a crash and only their names travel."""
 
 
@@ -44,7 +44,7 @@ class DatasetManifest:
         return self.about | content
 
     def close(self, quarantined: int) -> dict[str, Any]:
-        self.out.remove(_UNSCORED)
+        self.out.remove(UNSCORED)
         return self.write(complete=True, quarantined=quarantined)
 
     def survey(self, note_identity: Callable[[str], Any]) -> None:
@@ -66,8 +66,8 @@ class DatasetManifest:
             elif f"candidates/{name}" in sizes and (examples := self._readable(name, "candidates")):
                 self.shards[name] = dataset.entry(name, examples)
             else:
-                if f"{_UNSCORED}/{name}" in sizes:
-                    self._readable(name, _UNSCORED)
+                if f"{UNSCORED}/{name}" in sizes:
+                    self._readable(name, UNSCORED)
                 self.unfinished.append(name)
 
     def _note_dialogues(self, name: str, note_identity: Callable[[str], Any]) -> bool:
@@ -76,7 +76,7 @@ class DatasetManifest:
             identities = self.out.read_table(f"dialogues/{name}", ["identity"])[0].to_pylist()
         if not identities:
             log.warning("The shard %s is damaged, and is made again", name)
-            for part in ("dialogues", _UNSCORED, "candidates"):
+            for part in ("dialogues", UNSCORED, "candidates"):
                 self.out.remove(f"{part}/{name}")
         for identity in identities:
             note_identity(identity)
@@ -100,8 +100,8 @@ class _Generating:
         self._worker = ShardWorker(device, engine)
 
     def __call__(self, name: str) -> str:
-        if not (self._out / _UNSCORED).has(name):
-            self._worker.process(self._step, StoredCandidates(self._out).shard(name).only(), self._out / _UNSCORED)
+        if not (self._out / UNSCORED).has(name):
+            self._worker.process(self._step, StoredCandidates(self._out).shard(name).only(), self._out / UNSCORED)
         return name
 
 
@@ -116,8 +116,8 @@ class _Scoring:
     def __call__(self, name: str) -> tuple[str, dict[str, Any]]:
         dataset = StoredCandidates(self._out)
         if not self._out.has(f"candidates/{name}"):  # or else an actor died before it could say so
-            self._worker.process(self._step, dataset.shard(name).only(self._out / _UNSCORED), self._out / "candidates")
-        (self._out / _UNSCORED).remove(name)
+            self._worker.process(self._step, dataset.shard(name).only(self._out / UNSCORED), self._out / "candidates")
+        (self._out / UNSCORED).remove(name)
         return name, dataset.entry(name, dataset.shard(name).read())
 
 

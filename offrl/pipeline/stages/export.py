@@ -1,19 +1,29 @@
-"""A run's `models` folder: each model copied from its stage, with its metadata and its model card."""
+"""A run's `models` folder: each model linked from its stage, with its metadata and its model card."""
 
 from dataclasses import asdict, replace
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from offrl.config.job import SELECTOR, TRACKER
+from offrl.config.job import BASE, SELECTOR, TRACKER
 from offrl.evaluation.metrics import NAMES
 from offrl.evaluation.schema import Results
-from offrl.models.metadata import METADATA, SUGGESTIONS, ModelMetadata, SelectorMetadata, read_metadata
+from offrl.models.metadata import (
+    METADATA,
+    SUGGESTIONS,
+    ModelMetadata,
+    SelectorMetadata,
+    damaged_in,
+    read_metadata,
+    write_checksums,
+)
 from offrl.pipeline.recipes.select import SelectPlan, strategy_of
 from offrl.pipeline.recipes.train import TrainPlan
 from offrl.pipeline.settings import cleaning_of
 from offrl.pipeline.stages.train import TrainStage
+from offrl.storage.checksums import checksums
 from offrl.storage.folder import Folder
 from offrl.storage.run_file import RunFile
+from offrl.storage.stage import StageFolder
 from offrl.suggestion.choosing import Calibration
 
 
@@ -27,7 +37,9 @@ def _model_card(label: str, kind: str, results: Results) -> str:
     )
 
 
-def _copy_model(out: Folder, label: str, stage: TrainStage, results: Results) -> Folder:
+def _place_model(
+    out: Folder, label: str, stage: TrainStage, results: Results, bank: StageFolder | None = None
+) -> Folder:
     """All but its metadata, which the caller writes last, so that a folder that has it is whole."""
     run_file = RunFile.read(out)
     source = stage.model()
@@ -35,13 +47,25 @@ def _copy_model(out: Folder, label: str, stage: TrainStage, results: Results) ->
     origin = f"{stage.key}/{source.uri.rsplit('/', 1)[1]}"
     sizes = source.sizes()
     del sizes[METADATA]
-    if run_file.models.get(label) != origin or not sizes.items() <= target.sizes().items():
+    if run_file.models.get(label) != origin or not sizes.items() <= target.sizes().items() or damaged_in(target):
         target.remove("")
-        source.copy_to(target, list(sizes))
-        run_file.models[label] = origin
-        run_file.write(out)
+    source.link_to(target, list(sizes))
+    run_file.models[label] = origin
+    run_file.write(out)
+    target.remove(SUGGESTIONS)
+    if bank:
+        bank.folder.link_to(target / SUGGESTIONS, list(bank.manifest()["files"]))
+    write_checksums(target)
     target.write("README.md", _model_card(label, stage.spec.kind, results))
     return target
+
+
+def _share_with_base(stage: TrainStage, base: TrainStage) -> None:
+    """An ILQL model holds the base model's weights, unchanged."""
+    if stage.spec.kind == "ilql":
+        own, theirs = (checksums(each.model(), each.model().sizes()) for each in (stage, base))
+        same = [name for name in own if name.endswith(".safetensors") and own[name] == theirs.get(name)]
+        base.model().link_to(stage.model(), same)
 
 
 def export_selectors(plan: SelectPlan, results: Results) -> None:
@@ -49,7 +73,7 @@ def export_selectors(plan: SelectPlan, results: Results) -> None:
     for label, stage in plan.models.items():
         metadata = SelectorMetadata.read(stage.model())
         metadata = replace(metadata, strategy=strategy_of(job, job.methods[label]), cleaning=cleaning_of(job))
-        metadata.write(_copy_model(Folder.at(job.out), label, stage, results))
+        metadata.write(_place_model(Folder.at(job.out), label, stage, results))
 
 
 def export_models(plan: TrainPlan, calibrations: dict[str, Calibration], results: Results) -> None:
@@ -59,16 +83,16 @@ def export_models(plan: TrainPlan, calibrations: dict[str, Calibration], results
     reward = {"encoder": encoder.name, "layer": encoder.layer, "baseline": encoder.baseline}
     reward["threshold"] = job.reward.threshold
     for label, stage in plan.models.items():
-        target = _copy_model(out, label, stage, results)
+        _share_with_base(stage, plan.models[BASE])
+        bank = plan.suggestions[label].bank.store if label in plan.suggestions else None
+        target = _place_model(out, label, stage, results, bank)
         metadata = replace(ModelMetadata.read(stage.model()), reward=reward, cleaning=cleaning_of(job))
-        if label in plan.suggestions:
-            bank = plan.suggestions[label].bank.store
-            bank.folder.copy_to(target / SUGGESTIONS, list(bank.manifest()["files"]))
+        if bank:
             metadata = replace(metadata, confidence=asdict(calibrations[label]))
         metadata.write(target)
     if plan.selector and plan.selector.stage:
         selector = replace(SelectorMetadata.read(plan.selector.stage.model()), cleaning=cleaning_of(job))
-        selector.write(_copy_model(out, SELECTOR, plan.selector.stage, results))
+        selector.write(_place_model(out, SELECTOR, plan.selector.stage, results))
     if plan.tracking:
         tracker = plan.tracking.model
-        _copy_model(out, TRACKER, tracker, results).write_json(METADATA, read_metadata(tracker.model()))
+        _place_model(out, TRACKER, tracker, results).write_json(METADATA, read_metadata(tracker.model()))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from offrl.corpus.dialogue import STORED, Candidate, Example
 from offrl.corpus.shards import Shard
+from offrl.corpus.words import ENGLISH
 from offrl.generation.interface import EngineConfig, SamplingParams
 from offrl.pipeline.graph import Graph, Stage
 from offrl.pipeline.stages.ingest import Data
@@ -110,4 +111,6 @@ class Retrieve(Step):
 def retrieve(graph: Graph, baseline: str, data: Data, split: str, count: int) -> MapStage:
     step = Retrieve(baseline, tuple(data.shards("train")), count)
     identity = [baseline, data.splits["train"].key, count]
+    if data.language != ENGLISH:  # it decides how replies are split into words
+        identity.append(data.language)
     return add_map(graph, f"{baseline} on {split}", step, identity, data.shards(split))

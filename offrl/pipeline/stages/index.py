@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 from offrl.config.job import Job
 from offrl.corpus.dialogue import Example
 from offrl.corpus.shards import Shard, examples_of
+from offrl.corpus.words import ENGLISH
 from offrl.distributed.resources import ResourcePlan
 from offrl.distributed.runner import Runner
 from offrl.generation.interface import EngineConfig, SamplingParams
@@ -117,6 +118,8 @@ class Suggestions:
 def prepare_suggestions(graph: Graph, job: Job, data: Data, label: str, model: Stage, scoring: Scoring) -> Suggestions:
     spec = IndexSpec(model.store, data.shards("train"), job.suggest.turns)
     identity = [model.key, data.splits["train"].key, job.suggest.turns]
+    if data.language != ENGLISH:  # it decides the guard's rules, and how replies are split into words
+        identity.append(data.language)
     bank = graph.add(f"index {label}", "index", identity, partial(IndexStage, needs=[model], spec=spec))
 
     def scored_pools(split: str, shards: list[Shard]) -> MapStage:

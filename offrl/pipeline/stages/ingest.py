@@ -6,14 +6,18 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from offrl.config.job import Job, Selection
 from offrl.corpus.reading import describe
-from offrl.corpus.shards import Shard
+from offrl.corpus.shards import Shard, examples_of
 from offrl.corpus.splits import Splitter
 from offrl.corpus.storing import Split, store_splits
+from offrl.corpus.words import main_language
 from offrl.pipeline.settings import cleaning_of, rule_of
+from offrl.storage.checksums import checksums, damaged_files
 from offrl.storage.folder import Folder
+from offrl.storage.run_file import RunFile
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +31,7 @@ class Data:
     samples: dict[str, Split]
     """The train and dev dialogues that get candidates."""
     counts: Counter[str]
-    overlap: Counter[str]
+    warnings: list[str]
 
     def _stored(self, split: Split) -> list[Shard]:
         return [replace(shard, dialogues=self.folder) for shard in split.shards]
@@ -38,21 +42,29 @@ class Data:
     def sampled_shards(self, split: str) -> list[Shard]:
         return self._stored(self.samples[split])
 
+    def shard_names(self, split: str) -> list[str]:
+        parts = [self.splits[split], *([self.samples[split]] if split in self.samples else [])]
+        return list(dict.fromkeys(shard.name for part in parts for shard in part.shards))
+
+    @cached_property
+    def language(self) -> str:
+        return main_language(example.dialogue for example in examples_of(self.splits["train"].shards))
+
     def log_reading(self) -> None:
         log.info("Read %s", describe(self.counts))
-        for pair, count in self.overlap.items():
-            log.warning("%s dialogue(s) are in both %s, which flatters every model", f"{count:,}", pair)
+        for warning in self.warnings:
+            log.warning("%s", warning)
 
     def store(self) -> None:
-        stored = self.folder.sizes()
         for split in [*self.splits.values(), *self.samples.values()]:
-            sizes = split.folder.sizes()
-            split.folder.copy_to(self.folder, [s.name for s in split.shards if stored.get(s.name) != sizes[s.name]])
+            wanted = checksums(split.folder, (shard.name for shard in split.shards))
+            split.folder.copy_to(self.folder, damaged_files(self.folder, {}, wanted))
 
 
 @contextmanager
 def ingest(job: Job | Selection) -> Iterator[Data]:
-    splitter = Splitter(job.data, cleaning_of(job))
+    forgotten = {digest for home in (job.out, *job.reuse) for digest in RunFile.read(Folder.at(home)).forgotten}
+    splitter = Splitter(job.data, cleaning_of(job), forgotten)
     keeps_unanswered = isinstance(job, Job) and not rule_of(job).needs_gold
     with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
         limits = job.data.limit.identity()
@@ -60,4 +72,9 @@ def ingest(job: Job | Selection) -> Iterator[Data]:
         samples = {}
         if isinstance(job, Job):
             samples = {name: splits[name].sample(job.candidates.share, job.seed) for name in ("train", "dev")}
-        yield Data(Folder.at(job.out) / "dialogues", splits, samples, splitter.reader.counts, splitter.overlap)
+        warnings = splitter.reader.warnings()
+        for pair, count in splitter.overlap.items():
+            warnings.append(f"{count:,} dialogue(s) are in both {pair}, which flatters every model")
+        if job.data.notes and "system" not in job.context.include:
+            warnings.append("data.notes keeps notes as system messages. To show them, set context.include=[system]")
+        yield Data(Folder.at(job.out) / "dialogues", splits, samples, splitter.reader.counts, warnings)

@@ -1,6 +1,7 @@
 """From chats to the dialogue shards of a dataset: each dialogue once, with bad rows set aside."""
 
 import json
+import logging
 import re
 import sqlite3
 import tempfile
@@ -13,7 +14,8 @@ from typing import Any
 from offrl.config.job import Regeneration
 from offrl.corpus.cleaning import Cleaning
 from offrl.corpus.dialogue import Dialogue
-from offrl.corpus.formats.names import Reader
+from offrl.corpus.forgotten import LEFT_OUT, is_forgotten
+from offrl.corpus.formats.names import BAD_ROWS, Reader
 from offrl.corpus.public import read_named
 from offrl.corpus.reading import describe
 from offrl.corpus.shards import write_dialogues
@@ -23,16 +25,17 @@ from offrl.redaction import redacted
 from offrl.storage.folder import Folder
 from offrl.storage.stage import fingerprint
 
+log = logging.getLogger(__name__)
 QUARANTINE = "quarantine.jsonl"
-BAD = "bad rows set aside"
 
 
 class Ingestion:
-    """Reads a stored dataset of candidates into shards."""
+    """Reads chats into a dataset's shards, leaving out those that it already holds."""
 
-    def __init__(self, seen: sqlite3.Connection, scratch: Path) -> None:
+    def __init__(self, seen: sqlite3.Connection, scratch: Path, forgotten: set[str]) -> None:
         self._seen = seen
         self._scratch = scratch
+        self._forgotten = forgotten
 
     def is_new(self, identity: str) -> bool:
         return self._seen.execute("insert or ignore into seen values (?)", (identity,)).rowcount == 1
@@ -68,12 +71,17 @@ class Ingestion:
         with (self._scratch / QUARANTINE).open("w") as quarantine:
 
             def reject(error: UserError, row: Any) -> None:
-                reader.counts[BAD] += 1
-                print(json.dumps({"reason": redacted(str(error)), "row": row}, default=str), file=quarantine)
+                print(
+                    json.dumps({"reason": redacted(str(error)), "row": cleaning.masked(row)}, default=str),
+                    file=quarantine,
+                )
 
             reader = Reader(job.data, reject=reject)
             limits = job.data.limit.identity()
             for split, found in read_named(job.data, reader):
+                if is_forgotten(found.id, self._forgotten):
+                    reader.counts[LEFT_OUT] += 1
+                    continue
                 dialogue = cleaned(found, cleaning, reader.counts)
                 if not dialogue.agent_turns or taken[split] == limits.get(split or "train"):
                     continue
@@ -84,8 +92,10 @@ class Ingestion:
                         flush(split)
         for split in list(waiting):
             flush(split)
+        for warning in reader.warnings():
+            log.warning("%s", warning)
         counts = reader.counts
-        bad = reader.counts[BAD]
+        bad = reader.counts[BAD_ROWS]
         out.remove(QUARANTINE)
         if bad:
             Folder(str(self._scratch)).copy_to(out, [QUARANTINE])
@@ -100,10 +110,10 @@ class Ingestion:
 
 
 @contextmanager
-def ingestion() -> Iterator[Ingestion]:
+def ingestion(forgotten: set[str]) -> Iterator[Ingestion]:
     """What has been seen is kept on disk, so memory does not grow with the corpus."""
     with tempfile.TemporaryDirectory(prefix="offrl-") as scratch, closing(sqlite3.connect(f"{scratch}/seen")) as seen:
         seen.execute("pragma journal_mode = off")
         seen.execute("create table seen (identity text primary key) without rowid")
         seen.execute("create table equal (key text primary key, n integer) without rowid")
-        yield Ingestion(seen, Path(scratch))
+        yield Ingestion(seen, Path(scratch), forgotten)

@@ -143,8 +143,7 @@ class MapStage(Stage):
 
     def missing(self) -> list[Shard]:
         """A shard is written whole or not at all, so one that no manifest lists yet still counts."""
-        published = self.manifest().files
-        present = {name for name, size in self.store.folder.sizes().items() if published.get(name, size) == size}
+        present = self.store.folder.sizes().keys() - set(self.store.damaged())
         return list({shard.name: shard for shard in self.inputs if shard.name not in present}.values())
 
     def finished(self) -> bool:
@@ -190,8 +189,10 @@ def _work_items(stages: Sequence[MapStage]) -> list[list[ShardTask]]:
     for index, stage in enumerate(stages):
         step = stage.step
         folder = stage.store.folder
-        if stage.store.damaged():
+        damaged = stage.store.damaged()
+        if damaged:
             log.warning("%s: damaged shards are made again", stage.title)
+            stage.store.withdraw(damaged)
         missing = stage.missing()
         if stage.source and step.changes_nothing(stage.source.manifest().approximate):
             stage.source.store.folder.copy_to(folder, [shard.name for shard in missing])

@@ -12,6 +12,7 @@ from offrl.corpus.shards import Shard
 from offrl.distributed.resources import ResourcePlan
 from offrl.distributed.runner import Runner
 from offrl.errors import PackTooBig
+from offrl.evaluation.health import CandidateHealth
 from offrl.generation.interface import SamplingParams
 from offrl.pipeline.graph import Stage
 from offrl.pipeline.stages.map import MapStage, model_folder
@@ -106,6 +107,9 @@ class TrainStage(Stage):
             if stage.store.damaged():
                 log.warning("%s: its model has been damaged, so it is trained again", stage.title)
                 stage.store.folder.remove("")
+        for candidates, task in {stage.candidates: stage.spec.task for stage in stages}.items():
+            if candidates and isinstance(task, MethodSpec):
+                _review(candidates, task.rule.threshold)
         models = [(stage.store, stage.spec) for stage in stages]
         pack_tokens = resources.compute.pack_tokens
         with _rollout_pool([stage.spec for stage in stages], resources, runner) as pool:
@@ -116,6 +120,14 @@ class TrainStage(Stage):
                 except PackTooBig as error:
                     log.warning("%s; training resumes from its last checkpoint", error)
                     pack_tokens = error.pack_tokens
+
+
+def _review(candidates: MapStage, threshold: float) -> None:
+    """Before hours are spent training on them."""
+    health = CandidateHealth.of(candidates.outputs, threshold)
+    log.info("%s", health.summary())
+    for warning in health.warnings():
+        log.warning("%s", warning)
 
 
 @contextmanager

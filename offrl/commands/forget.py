@@ -1,0 +1,141 @@
+"""`offrl forget`: removing named conversations from runs, datasets and feedback logs."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import pyarrow as pa
+
+from offrl.commands.prune import remove_from_run
+from offrl.corpus.dataset import StoredCandidates
+from offrl.corpus.forgotten import conversation_names, digest_of
+from offrl.corpus.shards import write_candidates
+from offrl.errors import UserError
+from offrl.models.metadata import METADATA, SUGGESTIONS, ModelMetadata, write_checksums
+from offrl.pipeline.stages.dataset import UNSCORED, DatasetManifest
+from offrl.pipeline.stages.ingest_dataset import QUARANTINE
+from offrl.storage.feedback_log import remove_conversations
+from offrl.storage.folder import Folder
+from offrl.storage.lease import lease
+from offrl.storage.run_file import RunFile
+from offrl.storage.stage import RUN
+
+_QUOTING = ("report.html", "turns.parquet")
+
+
+@dataclass
+class Forgotten:
+    """What was done in one place."""
+
+    place: str
+    found: set[str] = field(default_factory=set)
+    models: list[str] = field(default_factory=list)
+    """Those that learnt from a conversation that was found."""
+
+
+def _named(ids: list[str], names: Collection[str]) -> set[str]:
+    return {name for each in ids for name in conversation_names(each) if name in names}
+
+
+def _drop_suggestions(model: Folder) -> None:
+    if model.has(SUGGESTIONS):
+        if model.has(METADATA):
+            replace(ModelMetadata.read(model), confidence=None).write(model)
+        model.remove(SUGGESTIONS)
+        write_checksums(model)
+
+
+def _from_run(run: Folder, names: Collection[str]) -> Forgotten:
+    """Whole shards go, and the next run writes them again without those conversations."""
+    run_file = RunFile.read(run)
+    run_file.forgotten = sorted({*run_file.forgotten, *map(digest_of, names)})
+    run_file.write(run)
+    result = Forgotten(str(run))
+    shards = set()
+    for shard in (name for name in (run / "dialogues").sizes() if name.endswith(".parquet")):
+        found = _named((run / "dialogues").read_table(shard, ["id"])[0].to_pylist(), names)
+        if found:
+            result.found |= found
+            shards.add(shard)
+    if not shards:
+        return result
+    usage = run_file.usage
+    stored = [f"stages/{name}" for name in (run / "stages").sizes()]
+    doomed = [path for path in stored if path.rpartition("/")[2] in shards]
+    if usage is None or not shards <= set(usage.held_out):
+        # A training reply can be quoted in any other dialogue's candidates, and in any model's suggestions.
+        doomed = [path for path in stored if path.endswith(".parquet")]
+        doomed += [f"stages/{key}" for key in (run / "stages").children() if key.startswith("index-")]
+        labels = (run / "models").children()
+        for label in labels:
+            _drop_suggestions(run / "models" / label)
+        if usage is None or not shards.isdisjoint(usage.train):
+            result.models = [f"{run}/models/{label}" for label in labels if not usage or label not in usage.untrained]
+        earlier = {path.split("/")[1] for path in stored if "/model" in path} - set(usage.stages if usage else ())
+        result.models += [f"{run}/stages/{key}" for key in sorted(earlier)]
+    # The dialogues go last, so that this can be run again if it is stopped.
+    remove_from_run(run, [*_QUOTING, *doomed, *(f"dialogues/{shard}" for shard in shards)])
+    return result
+
+
+def _from_shard(dataset: StoredCandidates, name: str, keep: list[bool], manifest: DatasetManifest) -> None:
+    out = dataset.folder
+    examples = dataset.shard(name).read() if out.has(f"candidates/{name}") else []
+    dialogues = out.read_table(f"dialogues/{name}").filter(pa.array(keep))
+    manifest.shards.pop(name, None)
+    for part in ("candidates", UNSCORED):  # their rows are tied to the dialogues by position
+        out.remove(f"{part}/{name}")
+    if not any(keep):
+        return out.remove(f"dialogues/{name}")
+    out.write_table(f"dialogues/{name}", dialogues)
+    if examples:
+        kept = [example for example, stays in zip(examples, keep, strict=True) if stays]
+        write_candidates(out / "candidates", name, kept)
+        manifest.shards[name] = dataset.entry(name, kept)
+    return None
+
+
+def _from_dataset(dataset: StoredCandidates, names: Collection[str]) -> Forgotten:
+    out = dataset.folder
+    stored = dataset.manifest()
+    about = {key: value for key, value in stored.items() if key not in ("format", "complete", "counts", "shards")}
+    about["forgotten"] = sorted({*stored.get("forgotten", ()), *map(digest_of, names)})
+    manifest = DatasetManifest(out, about, stored["shards"])
+    manifest.write(complete=False)
+    result = Forgotten(str(out))
+    for shard in (name for name in (out / "dialogues").sizes() if name.endswith(".parquet")):
+        found = [_named([each], names) for each in out.read_table(f"dialogues/{shard}", ["id"])[0].to_pylist()]
+        if any(found):
+            result.found.update(*found)
+            _from_shard(dataset, shard, [not each for each in found], manifest)
+    if out.has(QUARANTINE):  # a bad row has no id that can be trusted, so any mention of the name counts
+        spellings = [json.dumps(name)[1:-1] for name in names]
+        lines = out.read(QUARANTINE).decode().splitlines(keepends=True)
+        out.write(QUARANTINE, "".join(line for line in lines if not any(each in line for each in spellings)))
+    manifest.write(stored["complete"], quarantined=stored["counts"].get("quarantined", 0))
+    return result
+
+
+def _check(place: str) -> None:
+    is_log = place.endswith(".jsonl") and Path(place).is_file()
+    if not is_log and not (Folder.at(place).is_folder() and (Folder.at(place).has(RUN) or StoredCandidates.at(place))):
+        raise UserError(f"{place} is not a run folder, a dataset or a feedback log.")
+
+
+def forget(names: Collection[str], places: list[str]) -> list[Forgotten]:
+    for place in places:
+        _check(place)
+    results = []
+    for place in places:
+        folder = Folder.at(place)
+        if not folder.is_folder():
+            results.append(Forgotten(place, remove_conversations(Path(place), names)))
+            continue
+        with lease(folder):
+            dataset = StoredCandidates.at(place)
+            points = [folder / "sweep" / name for name in (folder / "sweep").children()]
+            results += (
+                [_from_dataset(dataset, names)] if dataset else [_from_run(run, names) for run in (folder, *points)]
+            )
+    return results

@@ -1,0 +1,32 @@
+"""From a help desk's markup to the text that a customer read."""
+
+import re
+
+from offrl.corpus.formats.names import Reader
+
+_CONVERTED = "messages turned from HTML into text"
+_DOCUMENT = re.compile(r"\s*<(?:!doctype|html|body|div|p|span|table|ul|ol)[\s>]", re.IGNORECASE)
+_SLACK_LINK = re.compile(r"<([^<>|]*)(?:\|([^<>]*))?>")
+
+
+def _is_html(text: str, markup: str | None, option: bool | None) -> bool:
+    """Unless its column is known for it, a text must open and close with a tag. Others only mention one."""
+    if option is not None:
+        return option
+    return markup == "html" or bool(_DOCUMENT.match(text) and text.rstrip().endswith(">"))
+
+
+def as_text(text: str, markup: str | None, reader: Reader) -> str:
+    """`markup` is what the text's column is known to hold."""
+    if "<" not in text and "&" not in text:
+        return text
+    reader.applied.add("html")
+    if markup == "mrkdwn":
+        text = _SLACK_LINK.sub(lambda link: link[2] or link[1], text)
+        return text.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")  # Slack escapes only these
+    if not _is_html(text, markup, reader.options.html):
+        return text
+    import html_text
+
+    reader.remarks[_CONVERTED] += 1
+    return str(html_text.extract_text(text))
