@@ -9,17 +9,17 @@ import pyarrow as pa
 
 from offrl.commands.prune import remove_from_run
 from offrl.corpus.dataset import StoredCandidates
-from offrl.corpus.forgotten import conversation_names, digest_of
+from offrl.corpus.forgotten import conversation_names, digests_of
 from offrl.corpus.shards import write_candidates
 from offrl.errors import UserError
-from offrl.models.metadata import METADATA, SUGGESTIONS, ModelMetadata, write_checksums
+from offrl.models.metadata import CHECKSUMS, METADATA, SUGGESTIONS, ModelMetadata
 from offrl.pipeline.stages.dataset import UNSCORED, DatasetManifest
 from offrl.pipeline.stages.ingest_dataset import QUARANTINE
-from offrl.storage.feedback_log import remove_conversations
+from offrl.storage.feedback_log import FeedbackLog, remove_conversations
 from offrl.storage.folder import Folder
 from offrl.storage.lease import lease
 from offrl.storage.run_file import RunFile
-from offrl.storage.stage import RUN
+from offrl.storage.stage import RUN, read_versioned, write_versioned
 
 _QUOTING = ("report.html", "turns.parquet")
 
@@ -42,14 +42,17 @@ def _drop_suggestions(model: Folder) -> None:
     if model.has(SUGGESTIONS):
         if model.has(METADATA):
             replace(ModelMetadata.read(model), confidence=None).write(model)
+        if model.has(CHECKSUMS):
+            known = read_versioned(model, CHECKSUMS)["sha256"]
+            kept = {name: digest for name, digest in known.items() if not name.startswith(f"{SUGGESTIONS}/")}
+            write_versioned(model, CHECKSUMS, {"sha256": kept})
         model.remove(SUGGESTIONS)
-        write_checksums(model)
 
 
 def _from_run(run: Folder, names: Collection[str]) -> Forgotten:
-    """Whole shards go, and the next run writes them again without those conversations."""
+    """Whole shards of candidates go, and the next run makes them again without those conversations."""
     run_file = RunFile.read(run)
-    run_file.forgotten = sorted({*run_file.forgotten, *map(digest_of, names)})
+    run_file.forgotten = sorted({*run_file.forgotten, *digests_of(names)})
     run_file.write(run)
     result = Forgotten(str(run))
     shards = set()
@@ -75,7 +78,11 @@ def _from_run(run: Folder, names: Collection[str]) -> Forgotten:
         earlier = {path.split("/")[1] for path in stored if "/model" in path} - set(usage.stages if usage else ())
         result.models += [f"{run}/stages/{key}" for key in sorted(earlier)]
     # The dialogues go last, so that this can be run again if it is stopped.
-    remove_from_run(run, [*_QUOTING, *doomed, *(f"dialogues/{shard}" for shard in shards)])
+    remove_from_run(run, [*_QUOTING, *doomed])
+    for shard in shards:
+        table = (run / "dialogues").read_table(shard)
+        keep = [not _named([each], names) for each in table["id"].to_pylist()]
+        (run / "dialogues").write_table(shard, table.filter(pa.array(keep, pa.bool_())))
     return result
 
 
@@ -100,7 +107,7 @@ def _from_dataset(dataset: StoredCandidates, names: Collection[str]) -> Forgotte
     out = dataset.folder
     stored = dataset.manifest()
     about = {key: value for key, value in stored.items() if key not in ("format", "complete", "counts", "shards")}
-    about["forgotten"] = sorted({*stored.get("forgotten", ()), *map(digest_of, names)})
+    about["forgotten"] = sorted({*stored.get("forgotten", ()), *digests_of(names)})
     manifest = DatasetManifest(out, about, stored["shards"])
     manifest.write(complete=False)
     result = Forgotten(str(out))
@@ -118,8 +125,9 @@ def _from_dataset(dataset: StoredCandidates, names: Collection[str]) -> Forgotte
 
 
 def _check(place: str) -> None:
-    is_log = place.endswith(".jsonl") and Path(place).is_file()
-    if not is_log and not (Folder.at(place).is_folder() and (Folder.at(place).has(RUN) or StoredCandidates.at(place))):
+    if place.endswith(".jsonl") and Path(place).is_file():
+        FeedbackLog(Path(place))  # refuses any other kind of file
+    elif not (Folder.at(place).is_folder() and (Folder.at(place).has(RUN) or StoredCandidates.at(place))):
         raise UserError(f"{place} is not a run folder, a dataset or a feedback log.")
 
 

@@ -27,7 +27,6 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
 SPLIT_NAMES = {"train": "train", "dev": "dev", "validation": "dev", "valid": "dev", "val": "dev", "test": "test"}
 _COMPANIONS = ("schema.json", "dialog_acts.json", "ontology.json")
 """Public corpora keep these beside their dialogues."""
-_SLACK_INDEX = "channels.json"
 _WEB = ("http://", "https://")
 _TIMEOUT_SECONDS = 60
 
@@ -125,11 +124,12 @@ def _slack_channels(files: list[Source]) -> list[Source]:
     return [replace(days[0], continued=tuple(days[1:])) for days in channels.values()]
 
 
-def _is_slack_export(root: str, files: list[Source]) -> bool:
-    """`root` is the export's folder, or one of its channels."""
-    folder = Folder.at(root)
-    places = (folder, Folder(folder.uri.rpartition("/")[0])) if folder.is_local else (folder,)
-    return bool(_slack_channels(files)) and any(each.has(_SLACK_INDEX) for each in places)
+def _is_slack_export(files: list[Source]) -> bool:
+    for channel in _slack_channels(files)[:1]:
+        with channel.binary() as stream:
+            start = stream.read(1 << 16)
+        return b'"ts":' in start and bool(re.search(rb'"type": *"message"', start)) and b'"role":' not in start
+    return False
 
 
 def sources(place: str, counts: Counter[str] | None = None) -> list[Source]:
@@ -159,17 +159,9 @@ def sources(place: str, counts: Counter[str] | None = None) -> list[Source]:
     found = [s for s in found if not s.name.lower().removesuffix(".gz").endswith(_COMPANIONS)]
     if not found:
         raise UserError(f"{place} holds no data files ({', '.join(SUFFIXES)}; plain or .gz).")
-    if _is_slack_export(root, found):
+    if _is_slack_export(found):
         found = _slack_channels(found)
     skipped = len(listed) - sum(1 + len(source.continued) for source in found)
     if counts is not None and skipped:
         counts["other files skipped"] += skipped
-    return found
-
-
-def files_of(place: str) -> list[Source]:
-    """Every file that reading `place` needs."""
-    found = [file for source in sources(place) for file in (source, *source.continued)]
-    if Folder.at(place).is_folder() and Folder.at(place).has(_SLACK_INDEX):
-        found.append(Source(f"{place.rstrip('/')}/{_SLACK_INDEX}", _SLACK_INDEX))
     return found

@@ -13,6 +13,16 @@ def digest_of(name: str) -> str:
     return fingerprint("forgotten", name)
 
 
+def is_positional(dialogue_id: str) -> bool:
+    """A dialogue that had no id is named by its place in a file."""
+    return bool(re.fullmatch(r".+\.\w+:\d+", dialogue_id))
+
+
+def digests_of(names: Collection[str]) -> list[str]:
+    """Of those worth remembering. A place in a file may come to hold another chat."""
+    return [digest_of(name) for name in names if not is_positional(name)]
+
+
 def conversation_names(dialogue_id: str) -> set[str]:
     """A thread's later branches have ids such as ROOT/2."""
     return {dialogue_id, re.sub(r"/\d+$", "", dialogue_id)}

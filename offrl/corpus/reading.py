@@ -9,7 +9,15 @@ from offrl.corpus import limits
 from offrl.corpus.dialogue import Dialogue
 from offrl.corpus.files import SUFFIXES, Source, sources
 from offrl.corpus.formats.chats import chat_of, check_one_conversation, is_chat, message_keys
-from offrl.corpus.formats.examples import QuestionTable, as_feedback, is_pair, is_question_table, label_key, pair_of
+from offrl.corpus.formats.examples import (
+    QuestionTable,
+    as_feedback,
+    has_label,
+    is_pair,
+    is_question_table,
+    label_key,
+    pair_of,
+)
 from offrl.corpus.formats.feedback import Feedback, is_feedback
 from offrl.corpus.formats.fields import flattened
 from offrl.corpus.formats.json_files import Record, json_lines, json_records
@@ -18,7 +26,7 @@ from offrl.corpus.formats.messages import is_message, parse_messages
 from offrl.corpus.formats.names import Reader, desk_of, plain
 from offrl.corpus.formats.rows import PURPOSES, MessageTable, is_message_table
 from offrl.corpus.formats.table_files import delimited_records, no_header, parquet_records, xlsx_records
-from offrl.corpus.formats.tickets import ticket_desk, ticket_of
+from offrl.corpus.formats.tickets import page_items, ticket_desk, ticket_of, unpaged
 from offrl.errors import UserError
 
 _HEADER_RECORDS = 1000
@@ -36,7 +44,7 @@ def _records(source: Source, reader: Reader) -> Iterator[Record]:
 
     def is_compound(value: Any) -> bool:
         """A record that has parts which could pass for records themselves."""
-        return bool(ticket_desk(value)) or is_pair(value, reader)
+        return bool(ticket_desk(value) or page_items(value)) or is_pair(value, reader)
 
     def is_record(value: Any) -> bool:
         """Within a larger JSON value, where a message of a lone dialogue must not pass for a table's row."""
@@ -133,10 +141,15 @@ def _from_records(source: Source, reader: Reader) -> Found:
     top = list(islice(records, 1))
     if not top:
         return
+    if not reader.options.key and page_items(top[0].value):
+        records = unpaged(chain(top, records), reader)
+        top = list(islice(records, 1))
     first = top[0].value
     is_compound = bool(ticket_desk(first)) or is_pair(first, reader)
     is_whole = is_compound or is_chat(first, reader)
-    if not is_whole or reader.matches(_header(top), "suggestion"):  # JSON leaves empty cells out
+    if (
+        not is_whole or has_label(_header(top)) or reader.matches(_header(top), "suggestion")
+    ):  # JSON leaves empty cells out
         top += islice(records, _HEADER_RECORDS)
     header = _header(top)
     records = chain(top, records)
@@ -144,7 +157,6 @@ def _from_records(source: Source, reader: Reader) -> Found:
     if not is_whole and (desk_of(tuple(header)).name or any(isinstance(each, dict) for each in speakers)):
         header = _header(list(map(_flat, top)))
         records = map(_flat, records)
-    label = label_key(first, reader) if is_whole else None
     names_columns = reader.options.columns.model_dump(exclude_none=True)
 
     table: MessageTable | Feedback | QuestionTable
@@ -156,11 +168,14 @@ def _from_records(source: Source, reader: Reader) -> Found:
     elif not is_whole and is_message_table(header, reader):
         table = MessageTable(header, source.uri, reader)
     elif not is_compound and _is_exchange(first, header, reader):
-        table = QuestionTable(header, source.uri, reader)
-    elif label and not is_compound:
-        header = ["context", "suggestion", label]
-        table = Feedback(header, source.uri, reader)
-        records = as_feedback(records, label, source.name, reader)
+        table = questions = QuestionTable(header, source.uri, reader)
+        label = label_key(top, reader)
+        if label:
+            records = as_feedback(records, label, lambda record: questions.exchange(record, source.name), reader)
+            table, header = _labelled(label, source, reader)
+    elif is_whole and not is_compound and (label := label_key(top, reader)):
+        records = as_feedback(records, label, lambda record: chat_of(record, source.name, reader)[1], reader)
+        table, header = _labelled(label, source, reader)
     elif not is_whole and is_message(first, reader):
         return (yield None, _lone_dialogue(source, header, records, reader))
     elif not is_whole and source.suffix == ".parquet":
@@ -171,6 +186,11 @@ def _from_records(source: Source, reader: Reader) -> Found:
     yield from _table(
         table, records if isinstance(table, QuestionTable) else _under(header, records, reader), source.name
     )
+
+
+def _labelled(label: str, source: Source, reader: Reader) -> tuple[Feedback, list[str]]:
+    header = ["context", "suggestion", label]
+    return Feedback(header, source.uri, reader, good_is_gold=True), header
 
 
 def _lone_dialogue(source: Source, header: list[str], records: Iterator[Record], reader: Reader) -> Dialogue:

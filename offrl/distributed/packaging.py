@@ -17,7 +17,7 @@ import yaml
 from offrl.config.job import AnyJob, Job, Regeneration, Selection
 from offrl.config.loading import as_given, sweep_changes, varied
 from offrl.corpus.dataset import StoredCandidates
-from offrl.corpus.files import files_of
+from offrl.corpus.files import sources
 from offrl.distributed.startup import SUBMISSION
 from offrl.errors import UserError
 from offrl.redaction import NAMED
@@ -91,7 +91,8 @@ def _data_files(place: str | None) -> dict[str, Path]:
     if not place or "://" in place or StoredCandidates.at(place):
         return {}
     try:
-        files = {f"{_DATA}/{source.name}": Path(source.uri).expanduser() for source in files_of(place)}
+        found = [file for source in sources(place) for file in (source, *source.continued)]
+        files = {f"{_DATA}/{file.name}": Path(file.uri).expanduser() for file in found}
     except UserError:
         if Path(place).is_absolute():  # it may be on the cluster's disks
             return {}

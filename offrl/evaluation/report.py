@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from offrl.evaluation import figures, tables
 from offrl.evaluation.figures import Chart
+from offrl.evaluation.labels import meanings
 from offrl.evaluation.metrics import NAMES
 from offrl.evaluation.schema import Results
 from offrl.evaluation.table import Table
@@ -54,7 +55,7 @@ def _disagreements(turns: Turns, labels: list[str]) -> tuple[list[dict[str, Any]
         hit = bool(known.get("bertclick", known.get("r10_1")))
         note = "right" if hit else ""
         if "bertscore" in known:
-            note = f"{known['bertscore']:.2f} click" if hit else f"{known['bertscore']:.2f}"
+            note = f"BERTScore {known['bertscore']:.2f}" + (", a click" if hit else "")
         if hit and not known.get("strict_click", 1):
             note += ", contradicts"
         return {"text": turns.replies[label][index], "hit": hit, "note": note}
@@ -93,6 +94,7 @@ def write_report(out: Folder, results: Results, turns: Turns) -> None:
     page = pages.get_template("report.html").render(
         results=results,
         names=NAMES,
+        meanings=meanings(results),
         sections=sections,
         labels=labels,
         examples=examples,

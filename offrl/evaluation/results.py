@@ -78,6 +78,20 @@ def _warnings(differences: dict[str, Any]) -> list[str]:
     ]
 
 
+def _losses(differences: dict[str, Any], comparison: Comparison) -> list[str]:
+    """The verdict speaks of one metric, and a method may have paid for it on another."""
+    warnings = []
+    for label in comparison.tried:
+        gaps = differences.get(label, {})
+        names = {name: NAMES[name] for name in gaps if name in NAMES and name not in (comparison.metric, "perplexity")}
+        lists = [name for name in gaps if name.startswith(f"{comparison.metric}@")]
+        names |= {name: f"the best of {name.partition('@')[2]} replies" for name in lists[-1:]}
+        worse = [f"{title} ({gaps[name]['mean']:+.3f})" for name, title in names.items() if gaps[name]["high"] < 0]
+        if worse:
+            warnings.append(f"{label} is clearly worse than {comparison.reference} on {', '.join(worse)}.")
+    return warnings
+
+
 def summarise(turns: Turns, comparison: Comparison) -> Results:
     bootstrap = comparison.bootstrap(turns)
     columns = turns.columns
@@ -93,7 +107,7 @@ def summarise(turns: Turns, comparison: Comparison) -> Results:
     return {
         "format": FORMAT,
         "verdict": _verdict(main, gains, comparison, bootstrap),
-        "warnings": _warnings(gaps),
+        "warnings": _warnings(gaps) + (_losses(gaps, comparison) if bootstrap.dialogues >= FEWEST_DIALOGUES else []),
         "methods": {label: bootstrap.intervals(found) for label, found in columns.items()},
         "differences": gaps,
         "main": bootstrap.intervals(main),

@@ -6,7 +6,10 @@ from offrl.evaluation.table import Cell, Table, estimate, number
 
 
 def _table(name: str, title: str, header: list[str], rows: dict[str, list[Cell]]) -> list[Table]:
-    return [Table(name, title, ["", *header], [[label, *cells] for label, cells in rows.items()])] if rows else []
+    """Without any column that is empty."""
+    filled = [index for index in range(len(header)) if any(cells[index] for cells in rows.values())]
+    lines: list[list[Cell]] = [[label, *(cells[index] for index in filled)] for label, cells in rows.items()]
+    return [Table(name, title, ["", *(header[index] for index in filled)], lines)] if rows else []
 
 
 def _compared(

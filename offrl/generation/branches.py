@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from offrl.generation.decoding_model import DecodingModel
-from offrl.models.attention import additive, masked_attention, run_trunk
-from offrl.models.network import flat_forward
+from offrl.models.attention import AttentionRule, additive, masked_attention, run_trunk
+from offrl.models.network import flat_forward, stock_logits
 from offrl.tokens.tree import Ids, grow, shared_length
 
 T = TypeVar("T")
@@ -49,6 +49,8 @@ class Branches:
     """For each path, the slots of its nodes."""
     hidden: dict[Ids, Tensor] = field(default_factory=dict)
     """For each path, [trunks, D]."""
+    positions: list[int] = field(default_factory=list)
+    """Of the slots after the prompt's."""
     crowd: int = 1
     """How many searches shared the last pass."""
 
@@ -67,6 +69,7 @@ class Branches:
                         new[prefix] = len(tokens)
                         tokens.append(prefix[-1])
                         positions.append(length + len(prefix) - 1)
+                        self.positions.append(positions[-1])
         self.used += len(tokens)
         visible = np.arange(self.used) <= np.minimum(positions, length - 1)[:, None]
         for path, row in new.items():
@@ -82,7 +85,7 @@ class _Growth:
     new: dict[Ids, int]
     mask: Tensor
 
-    def attend(self, place: tuple[int, int], query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(self, place: tuple[int, int], query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         stores = self.branches.stores
         end = self.branches.used
         start = end - len(self.tokens)
@@ -94,7 +97,12 @@ class _Growth:
         store[0, start:end] = key
         store[1, start:end] = value
         self.mask = self.mask.to(value.device)
-        return masked_attention(query[None], store[:1, :end], store[1:, :end], self.mask, scale, 0)[0]
+        mask = rule.within_window(self.mask, self._distances)
+        return masked_attention(query[None], store[:1, :end], store[1:, :end], mask, rule)[0]
+
+    def _distances(self) -> Tensor:
+        positions = torch.tensor([*range(len(self.branches.prompt)), *self.branches.positions], device=self.mask.device)
+        return positions[-len(self.tokens) :, None] - positions
 
 
 @dataclass(frozen=True)
@@ -218,11 +226,11 @@ class Stepper:
             sizes.append(len(tokens) - sum(sizes))
 
             def attend(
-                trunk: int, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: Any, _: float
+                trunk: int, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule
             ) -> Tensor:
                 queries, keys, values = (part.split_with_sizes(sizes) for part in (query, key, value))
                 parts = zip(grown, queries, keys, values, strict=False)
-                return torch.cat([*(one.attend((trunk, layer), q, k, v, scale) for one, q, k, v in parts), queries[-1]])
+                return torch.cat([*(one.attend((trunk, layer), q, k, v, rule) for one, q, k, v in parts), queries[-1]])
 
             trunks = enumerate(self._model.trunks)
             hidden = torch.stack(
@@ -234,7 +242,7 @@ class Stepper:
         if not asked:
             return torch.empty(0, self._model.policy.vocabulary, device=self._device)
         states = _filled(torch.stack(asked))
-        logits = self._model.policy.lm.get_output_embeddings()(states[:, 0]).float()
+        logits = stock_logits(self._model.policy.lm, states[:, 0])
         return self._model.guided(logits, states[:, -1])[: len(asked)]
 
     def _flat(self, visits: list[Visit]) -> Tensor:

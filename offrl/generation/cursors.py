@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.models.attention import TreeAttention, additive, run_trunk
-from offrl.models.network import flat_forward
+from offrl.models.attention import AttentionRule, TreeAttention, additive, run_trunk
+from offrl.models.network import flat_forward, stock_logits
 from offrl.tokens.tree import Ids, Tree, grow
 
 _GROUP_PROMPTS = 12
@@ -56,6 +56,8 @@ class Prefill:
     group_of: Tensor
     mask: Tensor
     """[prompts, C], additive."""
+    depths: Tensor
+    """[G, C] the position of each cached token."""
     cache: dict[int, tuple[Tensor, Tensor]]
     """Each layer's keys and values [G, heads, C, head size]."""
 
@@ -69,13 +71,13 @@ class Prefill:
             for part in (*_groups(tree), [tail[0] for tail in tree.tails], tree.tokens, tree.depths)
         )
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, _: float) -> Tensor:
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
             keys, values = (part.to(value.dtype)[nodes].transpose(1, 2).contiguous() for part in (key, value))
             cache[layer] = keys, values
-            return attention(layer, query, key, value, scale, 0)
+            return attention(layer, query, key, value, rule)
 
         hidden = run_trunk(lm.base_model, tokens, depths, attend)[last]
-        return cls(hidden, depths[last] + 1, group_of, additive(visible), cache)
+        return cls(hidden, depths[last] + 1, group_of, additive(visible), depths[nodes], cache)
 
 
 class TreeCursor:
@@ -97,8 +99,7 @@ class TreeCursor:
         self._held = prefill.group_of.unique()
 
     def logits(self) -> Tensor:
-        logits: Tensor = self._lm.get_output_embeddings()(self.hidden).float()
-        return logits
+        return stock_logits(self._lm, self.hidden)
 
     def _arrange(self) -> None:
         """Seat the hypotheses in a grid with one row for each group."""
@@ -122,6 +123,7 @@ class TreeCursor:
         positions = self._prefill.lengths[self._owner] + self._paths.shape[1]
         new = torch.arange(self._used, self._used + len(tokens), device=tokens.device)
         self._paths = torch.cat([self._paths[parents], new[:, None]], 1)
+        self._positions = positions
         self.hidden = run_trunk(self._lm.base_model, tokens, positions, self._attend)
         self._used += len(tokens)
 
@@ -134,7 +136,16 @@ class TreeCursor:
     def _unseated(self, grid: Tensor) -> Tensor:
         return grid.unflatten(2, (self._width, -1))[self._row, :, self._column]
 
-    def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, _: float) -> Tensor:
+    def _masks(self, rule: AttentionRule) -> tuple[Tensor, Tensor | float]:
+        """Over the prompt's tokens, and over the hypothesis's own."""
+        if not rule.window:
+            return self._mask, 0.0
+        depths = self._prefill.depths[self._prefill.group_of[self._owner]]
+        back = torch.arange(self._paths.shape[1] - 1, -1, -1, device=depths.device)
+        on_prompt = rule.within_window(self._mask, lambda: (self._positions[:, None] - depths)[:, None, None])
+        return on_prompt, additive(back < rule.window)
+
+    def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         count, heads, size = key.shape
         if layer not in self._own:
             self._own[layer] = value.new_empty(self._slots, heads, size), value.new_empty(self._slots, *value.shape[1:])
@@ -145,11 +156,12 @@ class TreeCursor:
             store[self._used : self._used + count] = new
             own.append(store.flatten(0, 1).index_select(0, index).view(count, heads, -1, new.shape[2]))
         keys, values = self._cache[layer]
-        query = (query * (scale or size**-0.5)).to(value.dtype).reshape(count, heads, -1, size)
-        scores = [self._unseated(self._seated(query) @ keys.mT) + self._mask, (query @ own[0].mT).float()]
-        on_prompt, on_own = (
-            torch.cat(scores, 3).softmax(3).to(value.dtype).split_with_sizes([s.shape[3] for s in scores], 3)
-        )
+        query = (query * rule.scale).to(value.dtype).reshape(count, heads, -1, size)
+        scores = [self._unseated(self._seated(query) @ keys.mT), (query @ own[0].mT).float()]
+        masks = self._masks(rule)
+        scores = [rule.capped(scores[0]) + masks[0], rule.capped(scores[1]) + masks[1]]
+        weights = rule.softmax(torch.cat(scores, 3), (heads, -1, 1)).to(value.dtype)
+        on_prompt, on_own = weights.split_with_sizes([part.shape[3] for part in scores], 3)
         return (self._unseated(self._seated(on_prompt) @ values) + on_own @ own[1]).flatten(1, 2)
 
 

@@ -12,6 +12,7 @@ from offrl.models.hardware import Hardware, pack_weights
 from offrl.models.language_model import LanguageModel
 from offrl.models.metadata import ModelMetadata
 from offrl.models.network import Network
+from offrl.models.output_layer import LogitRule
 
 
 def _centred(weight: Tensor) -> Tensor:
@@ -21,7 +22,7 @@ def _centred(weight: Tensor) -> Tensor:
 
 def _tune(model: LanguageModel) -> None:
     layer = model.lm.get_output_embeddings()
-    if layer.weight.dtype != torch.float32:
+    if layer.weight.dtype != torch.float32 and not LogitRule.of(model.lm).cap:
         layer.weight = nn.Parameter(_centred(layer.weight))
     pack_weights(model.lm)
 

@@ -74,7 +74,8 @@ class TreeDecoder:
         """Runs of prompts whose keys, values and logits fit the budget."""
         model = self._models[0]
         budget = self._cache_bytes or self._hardware.spare_bytes(_CPU_BYTES)
-        token = 2 * model.lm.config.num_hidden_layers * model.hidden_size * self._hardware.dtype.itemsize
+        config = model.lm.config.get_text_config()
+        token = 2 * config.num_hidden_layers * config.hidden_size * self._hardware.dtype.itemsize
         hypothesis = token * self._limits.length + 8 * model.vocabulary
         start = used = 0
         for index, prompt in enumerate(prompts):

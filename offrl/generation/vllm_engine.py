@@ -93,8 +93,8 @@ class VllmEngine:
         config = pretrained(AutoConfig, path)
         prompt_format = ModelMetadata.read(path).prompt_format
         self.renderer = renderer_for(pretrained(AutoTokenizer, path), prompt_format, positions_of(config))
-        self.vocabulary = config.vocab_size
-        self.banned = set(self.renderer.banned(config.vocab_size))
+        self.vocabulary = config.get_text_config().vocab_size
+        self.banned = set(self.renderer.banned(self.vocabulary))
         self._sampling = vllm.SamplingParams
         length = min(self.renderer.positions, 2 * (prompt_format.window + prompt_format.max_new_tokens))
         gpu_bytes = torch.cuda.mem_get_info(hardware.device)[1] if hardware.is_gpu else 0

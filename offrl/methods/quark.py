@@ -39,7 +39,7 @@ class QuarkMethod(DtMethod["config.Quark"]):
         plain_samples = [Sample(renderer.without_rewards(sample.prompt), sample.reply) for sample in pack.samples]
         plain = packing.pack([plain_samples], pack.target.device)
         plain_state = torch.empty_like(pack.nodes).scatter_(0, pack.state, plain.state)
-        shared = torch.arange(ref_model.lm.config.vocab_size, device=plain_state.device)
+        shared = torch.arange(ref_model.lm.config.get_text_config().vocab_size, device=plain_state.device)
         shared = shared[~torch.isin(shared, shared.new_tensor(renderer.rewards))]
         ref_logits = ref_model.logits_of(plain)
 

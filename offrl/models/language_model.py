@@ -11,10 +11,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from offrl.errors import UserError
-from offrl.models.attention import IMPLEMENTATION
+from offrl.models.attention import IMPLEMENTATION, AttentionRule, TreeAttention, run_trunk
 from offrl.models.hardware import Hardware, fuse_activations
-from offrl.models.lora import Adapter
-from offrl.models.network import flat_forward, tree_forward
+from offrl.models.hub import name_and_revision, reason_of
+from offrl.models.lora import Adapter, per_layer_embeddings
+from offrl.models.network import flat_forward, stock_logits
 from offrl.tokens.chat import renderer_for
 from offrl.tokens.prompt_format import PromptFormat, Renderer
 from offrl.tokens.tree import grow
@@ -23,16 +24,22 @@ log = logging.getLogger(__name__)
 
 
 def pretrained(loader: Any, source: str | Path, **options: Any) -> Any:
+    """A repository's own code is never run. Left unsaid, transformers would stop to ask."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    name, revision = name_and_revision(source)
     try:
-        return loader.from_pretrained(source, **options)
+        return loader.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
-        raise UserError(f"Cannot load the model {source}: {str(error).splitlines()[0]}") from error
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"The model {source} needs code from its own repository, which offrl does not run."
+            ) from error
+        raise UserError(f"Cannot load the model {source}: {reason_of(error)}") from error
 
 
 def positions_of(config: Any) -> int:
-    return int(getattr(config, "max_position_embeddings", None) or 2048)
+    return int(getattr(config.get_text_config(), "max_position_embeddings", None) or 2048)
 
 
 def encoder_positions(encoder: Any) -> int:
@@ -41,21 +48,46 @@ def encoder_positions(encoder: Any) -> int:
 
 
 @torch.no_grad()
-def _runs_on_trees(lm: Any) -> bool:
-    """Compare a tiny tree with its flat rows, and leave the model on whichever attention is right."""
+def _runs_on_trees(lm: Any, longest: int) -> bool:
+    """Compare a tiny tree with its flat rows, and leave the model on whichever attention is right.
+
+    The tree is too small to show a window. So one that a row of `longest` outgrows must be stated by a layer.
+    """
     tree = grow([(1, 2, 3, 4), (1, 2, 5, 6, 7), (1, 8)])
     nodes = torch.arange(len(tree))
+    if getattr(lm.config.get_text_config(), "attn_logit_softcapping", None):
+        lm.set_attn_implementation("eager")  # the default kernel leaves the cap out
     stock = lm.config._attn_implementation
     expected = flat_forward(lm, tree, nodes)[1]
+    attention = TreeAttention(tree, nodes.device)
+    windows = set()
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+        windows.add(rule.window)
+        return attention(layer, query, key, value, rule)
+
     try:
         lm.set_attn_implementation(IMPLEMENTATION)
-        found = lm.get_output_embeddings()(tree_forward(lm, tree, nodes))
-        if (found - expected).abs().max() <= 1e-4 * expected.abs().max():
+        found = stock_logits(lm, run_trunk(lm.base_model, torch.tensor(tree.tokens), torch.tensor(tree.depths), attend))
+        window = _sliding_window(lm.config)
+        knows_window = not window or window >= longest or window in windows
+        if knows_window and (found - expected).abs().max() <= 1e-4 * expected.abs().max():
             return True
     except (TypeError, ValueError, AttributeError, RuntimeError) as error:
         log.debug("The tree pass failed: %s", error)
     lm.set_attn_implementation(stock)
     return False
+
+
+def _load_text_model(source: str | Path) -> Any:
+    """A model that also sees images keeps those weights, frozen, so that its folder stays one that others can load."""
+    lm = pretrained(AutoModelForCausalLM, source, dtype=torch.float32)
+    if lm.config.get_text_config() is not lm.config:
+        lm.requires_grad_(False)
+        lm.get_decoder().requires_grad_(True)
+        lm.get_output_embeddings().requires_grad_(True)
+    fuse_activations(lm)
+    return lm
 
 
 def _add_markers(lm: Any, tokenizer: Any, prompt_format: PromptFormat) -> None:
@@ -66,7 +98,8 @@ def _add_markers(lm: Any, tokenizer: Any, prompt_format: PromptFormat) -> None:
     if len(tokenizer) > lm.get_input_embeddings().num_embeddings:
         lm.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     generator = torch.Generator().manual_seed(known)
-    for layer in dict.fromkeys([lm.get_input_embeddings(), lm.get_output_embeddings()]):
+    layer: Any
+    for layer in dict.fromkeys([lm.get_input_embeddings(), lm.get_output_embeddings(), *per_layer_embeddings(lm)]):
         # Near the mean, so no logit jumps; and distinct, so the model can tell the markers apart from the start.
         old = layer.weight.data[:known]
         noise = torch.randn(len(tokenizer) - known, old.shape[1], generator=generator)
@@ -80,6 +113,7 @@ def _placed(lm: Any, hardware: Hardware) -> None:
 
 
 def _sliding_window(config: Any) -> int | None:
+    config = config.get_text_config()
     kinds = getattr(config, "layer_types", None)
     if kinds and set(kinds) == {"full_attention"}:
         return None
@@ -88,9 +122,8 @@ def _sliding_window(config: Any) -> int | None:
 
 def load_causal(source: str | Path, hardware: Hardware) -> tuple[Any, bool]:
     """A stock model, and whether it needs flat rows."""
-    lm = pretrained(AutoModelForCausalLM, source, dtype=torch.float32)
-    fuse_activations(lm)
-    flat = _sliding_window(lm.config) is not None or not _runs_on_trees(lm)
+    lm = _load_text_model(source)
+    flat = not _runs_on_trees(lm, positions_of(lm.config))
     _placed(lm, hardware)
     return lm, flat
 
@@ -103,43 +136,40 @@ class LanguageModel:
     tokenizer: Any
     renderer: Renderer
     flat: bool
+    hidden_size: int
+    """Of the states that the output layer reads, which in OPT-350m are narrower than the layers'."""
     adapter: Adapter | None = None
 
     @classmethod
     def load(cls, source: str | Path, prompt_format: PromptFormat, hardware: Hardware) -> "LanguageModel":
-        """The model comes in eval mode, with any of the markup's markers that it lacked."""
+        """The model comes in eval mode, with any of the prompt format's markers that it lacked."""
         tokenizer = pretrained(AutoTokenizer, source)
         if prompt_format.template and not tokenizer.chat_template:
             raise UserError(f"context.template: {source} has no chat template.")
         prompt_format = replace(
             prompt_format, template=bool(tokenizer.chat_template) and prompt_format.template is not False
         )
-        lm = pretrained(AutoModelForCausalLM, source, dtype=torch.float32)
+        lm = _load_text_model(source)
         _add_markers(lm, tokenizer, prompt_format)
-        fuse_activations(lm)
         positions = positions_of(lm.config)
-        sliding = _sliding_window(lm.config)
-        # A window that no row outgrows changes nothing.
-        short = sliding is not None and sliding < min(positions, prompt_format.window + prompt_format.max_new_tokens)
-        flat = short or not _runs_on_trees(lm)
+        longest = min(positions, prompt_format.window + prompt_format.max_new_tokens)
+        flat = not _runs_on_trees(lm, longest)
+        window = _sliding_window(lm.config)
         if flat:
             log.warning("%s gives other results on a token tree, so it runs on flat rows, which is slower", source)
-        elif sliding:
-            positions = min(positions, sliding)
+        elif window and window >= longest:  # which the tree may not know of, so a long reply must not outgrow it
+            positions = min(positions, window)
+        hidden_size = lm.get_output_embeddings().weight.shape[1]
         _placed(lm, hardware)
-        return cls(lm, tokenizer, renderer_for(tokenizer, prompt_format, positions), flat)
+        return cls(lm, tokenizer, renderer_for(tokenizer, prompt_format, positions), flat, hidden_size)
 
     def adapted(self, rank: int, alpha: int) -> "LanguageModel":
         markers = self.tokenizer.convert_tokens_to_ids(self.renderer.prompt_format.markers)
         return replace(self, adapter=Adapter(self.lm, rank, alpha, markers))
 
     @property
-    def hidden_size(self) -> int:
-        return int(self.lm.config.hidden_size)
-
-    @property
     def vocabulary(self) -> int:
-        return int(self.lm.config.vocab_size)
+        return int(self.lm.config.get_text_config().vocab_size)
 
     def save(self, path: Path, weights: dict[str, Tensor] | None = None) -> None:
         """A folder for stock transformers and vLLM, whose defaults stop at the end marker."""
@@ -158,8 +188,8 @@ class LanguageModel:
 
     def train_only_top(self, count: int) -> None:
         """Freeze all but the last `count` layers and what follows them. The backward pass then stops there."""
-        trunk = self.lm.base_model
-        depth = self.lm.config.num_hidden_layers
+        trunk = self.lm.get_decoder()
+        depth = self.lm.config.get_text_config().num_hidden_layers
         children = list(trunk.children())
         place = next(i for i, c in enumerate(children) if isinstance(c, torch.nn.ModuleList) and len(c) == depth)
         self.lm.requires_grad_(False)

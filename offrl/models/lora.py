@@ -20,6 +20,22 @@ ADAPTER = "adapter"
 _NAME = "default"
 
 
+def per_layer_embeddings(lm: Any) -> list[nn.Module]:
+    """Gemma 3n and 4 give each token a second embedding, which feeds every layer."""
+    inputs = lm.get_input_embeddings()
+    tables = (module for name, module in lm.named_modules() if name.endswith("embed_tokens_per_layer"))
+    return [table for table in tables if table.num_embeddings == inputs.num_embeddings]
+
+
+def _targets(lm: Any) -> str | list[str]:
+    """Every linear layer of the text model. A mixture's experts and router are not such layers, and stay frozen."""
+    has_experts = any(parameter.ndim == 3 for parameter in lm.parameters())
+    if not has_experts and lm.config.get_text_config() is lm.config:
+        return "all-linear"
+    linear = {module for module in lm.get_decoder().modules() if isinstance(module, nn.Linear)}
+    return [name for name, module in lm.named_modules() if module in linear]
+
+
 class Adapter:
     """LoRA on a model, which can be switched off or merged."""
 
@@ -38,8 +54,9 @@ class Adapter:
         self.frozen_output = SimpleNamespace(weight=weight, bias=bias)
         names = {module: name for name, module in lm.named_modules()}
         self._output_name = names[outputs]
-        rows = {names[layer]: list(markers) for layer in ([inputs] if self._tied else [inputs, outputs]) if markers}
-        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", trainable_token_indices=rows or None)
+        tables = [inputs, *([] if self._tied else [outputs]), *per_layer_embeddings(lm)]
+        rows = {names[layer]: list(markers) for layer in tables if markers}
+        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=_targets(lm), trainable_token_indices=rows or None)
         with warnings.catch_warnings(action="ignore"):  # it remarks on GPT-2's transposed weights
             self._peft: Any = get_peft_model(lm, config)
 

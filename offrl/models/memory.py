@@ -74,7 +74,8 @@ def pack_budget(lm: Any, training: bool = False, recompute: bool = False, device
         return _CPU_TOKENS
     # Gradients and Adam's two moments are allocated at the first step.
     later = 12 * sum(each.numel() for each in lm.parameters() if each.requires_grad) if training else 0
-    return tokens_that_fit(lm.config, int(0.8 * free_bytes(device)) - later, lm.dtype.itemsize, training, recompute)
+    config = lm.config.get_text_config()
+    return tokens_that_fit(config, int(0.8 * free_bytes(device)) - later, lm.dtype.itemsize, training, recompute)
 
 
 def recompute_layers(model: nn.Module) -> None:

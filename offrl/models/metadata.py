@@ -75,6 +75,8 @@ class ModelMetadata:
     def write(self, folder: "Folder | Path") -> None:
         content = asdict(self)
         content["markup"] = content.pop("prompt_format")  # its name in format 1
+        if self.prompt_format.reply_header != bool(self.prompt_format.template):
+            del content["markup"]["reply_header"]  # a model's files are its fingerprint, so they keep their keys
         write_versioned(folder, METADATA, content)
 
     @classmethod
@@ -82,7 +84,8 @@ class ModelMetadata:
         saved = read_metadata(folder)
         if "markup" not in saved:
             raise UserError(f"{folder} is a {saved['method']}, which writes no replies. Give a model such as tf.")
-        prompt_format = PromptFormat(**{"template": False, **saved["markup"], "roles": tuple(saved["markup"]["roles"])})
+        stored = saved["markup"] | {"roles": tuple(saved["markup"]["roles"])}
+        prompt_format = PromptFormat(**{"template": False, "reply_header": not stored.get("template")} | stored)
         guide = Guide(**saved["guide"]) if saved["guide"] else None
         return cls(
             saved["method"],

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from offrl.models.attention import TreeAttention, run_trunk
 from offrl.models.memory import in_halves, pack_budget
-from offrl.models.output_layer import OutputLayer, Reduce, VocabSample, restrict
+from offrl.models.output_layer import LogitRule, OutputLayer, Reduce, VocabSample, restrict
 from offrl.tokens.packing import Pack, SampleGroup, pack, partition
 from offrl.tokens.tree import Sample, Tree
 
@@ -50,6 +50,10 @@ def flat_forward(lm: Any, tree: Tree, nodes: Tensor) -> tuple[Tensor, Tensor]:
     return output.hidden_states[-1][places], output.logits[places].float()
 
 
+def stock_logits(lm: Any, hidden: Tensor) -> Tensor:
+    return LogitRule.of(lm)(lm.get_output_embeddings()(hidden).float())
+
+
 def tree_forward(lm: Any, tree: Tree, nodes: Tensor) -> Tensor:
     tokens, depths = (torch.as_tensor(array, device=nodes.device) for array in (tree.tokens, tree.depths))
     return run_trunk(lm.base_model, tokens, depths, TreeAttention(tree, nodes.device)).index_select(0, nodes)
@@ -64,7 +68,7 @@ class Network(nn.Module):
         self.lm = lm
         self.flat = flat
         self.head = head
-        self.output = OutputLayer(output or lm.get_output_embeddings())
+        self.output = OutputLayer(output or lm.get_output_embeddings(), LogitRule.of(lm))
 
     def forward(self, pack: Pack, request: ForwardRequest) -> Outputs:
         logprobs = reduced = None
@@ -101,4 +105,4 @@ class Network(nn.Module):
             return lambda states: logits[states] if vocab_sample is None else logits[states][:, vocab_sample.ids]
         hidden = tree_forward(self.lm, pack.tree, pack.nodes)
         weight, bias = restrict(self.output.weight, self.output.bias, vocab_sample)
-        return lambda states: F.linear(hidden[states], weight, bias).float()
+        return lambda states: self.output.rule(F.linear(hidden[states], weight, bias).float())

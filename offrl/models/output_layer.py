@@ -28,6 +28,25 @@ class VocabSample:
     """How many entries each one stands for."""
 
 
+@dataclass(frozen=True)
+class LogitRule:
+    """What a model does to its output layer's result. Granite and Cohere scale it, and Gemma limits it softly."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, lm: Any) -> "LogitRule":
+        config = vars(lm.config.get_text_config())
+        scale = (config.get("logit_scale") or 1.0) / (config.get("logits_scaling") or 1.0)
+        return cls(scale, config.get("final_logit_softcapping"))
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        return self.cap * (logits / self.cap).tanh() if self.cap else logits
+
+
 def chunks(hidden: Tensor, width: int) -> list[slice]:
     step = max(1, _CHUNK[hidden.device.type] // width)
     return [slice(start, start + step) for start in range(0, len(hidden), step)]
@@ -101,8 +120,9 @@ def reduce_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, reduce: R
 class OutputLayer(nn.Module):
     """Shares the language model's output weights. It is a module so that ZeRO-3 gathers them for it."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, rule: LogitRule) -> None:
         super().__init__()
+        self.rule = rule
         adapted = getattr(layer, "token_adapter", None)  # under LoRA, the markers' rows are a parameter apart
         self.weight, self.bias = (
             (adapted.base_layer.weight, adapted.base_layer.bias) if adapted else (layer.weight, layer.bias)
@@ -126,11 +146,15 @@ class OutputLayer(nn.Module):
         weight, bias = restrict(weight, self.bias, vocab_sample)
         if torch.is_autocast_enabled(hidden.device.type):
             hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
+        if vocab_sample is not None:
+            target = torch.searchsorted(vocab_sample.ids, target)
+        if self.rule.cap:
+            return self._capped(hidden, weight, bias, state, target, temperature, vocab_sample, reduce)
+        temperature /= self.rule.scale
         if temperature != 1:
             hidden = hidden / temperature
             bias = None if bias is None else bias / temperature
         if vocab_sample is not None:
-            target = torch.searchsorted(vocab_sample.ids, target)
             bias = vocab_sample.log_weights if bias is None else bias + vocab_sample.log_weights
         if hidden.dtype != torch.float32:
             # Softmax ignores a shift, and GPT-2's logits sit near -100, where bf16 steps by 0.5.
@@ -141,3 +165,29 @@ class OutputLayer(nn.Module):
         normaliser = _LogNormaliser.apply(hidden, weight, bias, keep)
         logprobs = at_targets(hidden, weight, bias, state, target) - normaliser[state]
         return logprobs, reduce_chunks(hidden, weight, bias, reduce) if reduce else None
+
+    def _capped(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        state: Tensor,
+        target: Tensor,
+        temperature: float,
+        vocab_sample: VocabSample | None,
+        reduce: Reduce | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """A cap is not linear, so the temperature and the sample's weights cannot be folded into the layer."""
+        log_weights = vocab_sample.log_weights if vocab_sample else hidden.new_zeros(len(weight), dtype=torch.float32)
+        weight = weight.to(hidden.dtype)
+        bias = None if bias is None else bias.to(hidden.dtype)
+
+        def over_states(function: Reduce) -> Tensor:
+            def of_raw(raw: Tensor, chunk: slice) -> Tensor:
+                return function(self.rule(raw) / temperature + log_weights, chunk)
+
+            return reduce_chunks(hidden, weight, bias, of_raw)
+
+        normaliser = over_states(lambda logits, _: logits.logsumexp(1))
+        logits = self.rule(at_targets(hidden, weight, bias, state, target)) / temperature + log_weights[target]
+        return logits - normaliser[state], over_states(reduce) if reduce else None

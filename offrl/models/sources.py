@@ -7,6 +7,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from offrl.errors import UserError
+from offrl.models.hub import name_and_revision, reason_of
 from offrl.models.metadata import CHECKSUMS, require_whole
 from offrl.storage.checksums import checksums
 from offrl.storage.folder import Folder
@@ -29,7 +30,7 @@ def local_source(name: str, stack: ExitStack) -> str:
 
 
 def model_identity(name: str) -> Any:
-    """A folder is known by its files, and a hub's model by its name."""
+    """A folder is known by its files, and a hub's model by its name and any revision."""
     folder = folder_of(name)
     if not folder:
         return name
@@ -45,8 +46,9 @@ def require_model(name: str, key: str) -> None:
             raise UserError(f"{key}: {name} is not a model folder: it has no config.json.")
         return require_whole(folder)
     try:
-        if not isinstance(try_to_load_from_cache(name, "config.json"), str):
-            hf_hub_download(name, "config.json")
+        repository, revision = name_and_revision(name)
+        if not isinstance(try_to_load_from_cache(repository, "config.json", revision=revision), str):
+            hf_hub_download(repository, "config.json", revision=revision)
     except Exception as error:  # the hub's client raises its own kinds, its HTTP library's, and OSError
-        reason = str(error).strip().splitlines()[0]
+        reason = reason_of(error)
         raise UserError(f"{key}: {name} is neither a folder nor a model that can be downloaded ({reason})") from error

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from offrl.errors import UserError
 from offrl.storage.folder import Folder
 from offrl.storage.run_file import RunFile, Usage
+from offrl.storage.stage import RUN
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,16 @@ def leftovers(run: Folder) -> list[Leftover]:
     usages = {"": own} | {f"sweep/{point}/": usage_of(run / "sweep" / point) for point in own.points}
     stages = {key for usage in usages.values() for key in usage.stages}
     shards = {name for usage in usages.values() for name in (*usage.train, *usage.held_out)}
+    retired = [point for point in (run / "sweep").children() if point not in own.points]
+    lending = [f"sweep/{point}/" for point in retired if stages & set((run / "sweep" / point / "stages").children())]
     sizes: dict[str, int] = {}
     for name, size in run.sizes().items():
-        prefix = max((prefix for prefix in usages if name.startswith(prefix)), key=len)
-        part = _unused_part(name.removeprefix(prefix), usages[prefix], stages, shards)
+        prefix = max((prefix for prefix in (*usages, *lending) if name.startswith(prefix)), key=len)
+        inner = name.removeprefix(prefix)
+        if prefix in lending and inner != RUN and not inner.startswith("stages/"):
+            part: str | None = inner.partition("/")[0]
+        else:
+            part = _unused_part(inner, usages.get(prefix, own), stages, shards)
         if part:
             sizes[prefix + part] = sizes.get(prefix + part, 0) + size
     return [Leftover(path, size) for path, size in sorted(sizes.items())]

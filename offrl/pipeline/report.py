@@ -103,6 +103,7 @@ def _of_training(plan: TrainPlan, data: Data) -> tuple[Results, Turns]:
     results["training"] = {label: _history(model, model.candidate_stages()) for label, model in plan.models.items()}
     setup = _setup(plan, data, turns)
     setup |= {"top_k": job.evaluate.top_k, "ranked": job.evaluate.ranked, "threshold": job.reward.threshold}
+    setup["kinds"] = {label: model.spec.kind for label, model in plan.models.items()}
     setup["encoder"] = asdict(plan.scoring.encoder)
     setup["models"] |= plan.scoring.metric_models()
     setup["scoring"] |= _scoring_versions(plan, results, turns) | {"threshold": job.reward.threshold}

@@ -37,4 +37,5 @@ def run_stages(stages: Sequence[Stage], resources: ResourcePlan, runner: Runner)
     for group in schedule(stages, resources):
         pending = [stage for stage in group if not stage.finished()]
         if pending:
-            with_retries(partial(pending[0].run, pending, resources, runner), partial(_progress, pending))
+            stage_class = type(pending[0])
+            with_retries(partial(stage_class.run, pending, resources, runner), partial(_progress, pending))

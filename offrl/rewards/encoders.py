@@ -6,6 +6,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from offrl.errors import UserError
+from offrl.models.hub import name_and_revision
 
 _COMMON_LAYERS = {"roberta-large": 17, "roberta-base": 10, "distilroberta-base": 5}
 """Known here because importing the bert_score package for its whole table takes seconds."""
@@ -24,10 +25,11 @@ class Encoder:
         """What is not given comes from the bert_score package's tables, by the name's last part or the whole."""
         from offrl.models.sources import anchored  # it needs pyarrow, and the GPU benchmark runs without
 
-        short = name.rstrip("/").rsplit("/", 1)[-1]
-        layer = layer or _COMMON_LAYERS.get(short) or _tuned_layer(name, short)
+        repository = name_and_revision(name)[0]
+        short = repository.rstrip("/").rsplit("/", 1)[-1]
+        layer = layer or _COMMON_LAYERS.get(short) or _tuned_layer(repository, short)
         if baseline is None:
-            baseline = _baseline(name, short, layer)
+            baseline = _baseline(repository, short, layer)
         return cls(anchored(name), layer, baseline)
 
 

@@ -4,79 +4,38 @@ import asyncio
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
+from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import BaseModel, ConfigDict, Field
 
 from offrl.config.data import Reading
 from offrl.corpus.dialogue import ASSISTANT, Message
 from offrl.corpus.formats.messages import parse_messages
 from offrl.corpus.formats.names import Reader
-from offrl.corpus.limits import checked_text
+from offrl.corpus.limits import check_depth, checked_text
 from offrl.errors import UserError
 from offrl.serving.batcher import Batcher, Overloaded
 from offrl.serving.gate import Gate
 from offrl.serving.metrics import Metrics
+from offrl.serving.openai_routes import openai_routes
 from offrl.serving.pilot import WITHHELD, group_of
+from offrl.serving.schema import Answer, ChatRequest, Outcome, Question, Suggestion, refusals
 from offrl.storage.feedback_log import FeedbackLog
-from offrl.suggestion.suggester import MAX_SUGGESTIONS, MAX_TYPED, SuggestRequest
+from offrl.suggestion.suggester import SuggestRequest
 
-_Name = Annotated[str, Field(min_length=1, max_length=200)]
-_Amount = Annotated[float, Field(ge=0)]
 _PAGE_POLICY = "default-src 'none'; connect-src 'self'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
-
-
-class _ChatRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
-    messages: list[dict[str, Any]] = Field(description="The chat so far, each with `role` and `content`.")
-    model: _Name | None = Field(None, description="One of the names in /health; the first by default.")
-
-
-class Question(_ChatRequest):
-    """A request for suggestions."""
-
-    k: int = Field(3, ge=1, le=MAX_SUGGESTIONS)
-    typed: str = Field("", max_length=MAX_TYPED, description="What the agent has typed so far.")
-    conversation: _Name | None = None
-
-
-class Suggestion(BaseModel):
-    """One suggested reply."""
-
-    text: str
-    confidence: float | None = Field(description="The chance of a click.")
-    blanks: int = Field(description="Facts left for the agent to fill in.")
-    cut_off: bool
-
-
-class Answer(BaseModel):
-    """The suggestions for a chat, best first."""
-
-    suggestions: list[Suggestion]
-    withheld: bool | None = Field(default=None, description="In a pilot: whether this conversation gets none.")
-
-
-class Outcome(_ChatRequest):
-    """What an agent was shown, and what they did."""
-
-    conversation: _Name
-    shown: list[str] = Field([], max_length=MAX_SUGGESTIONS)
-    used: int | None = Field(None, ge=0, description="The index in `shown` that the agent picked.")
-    sent: str | None = Field(None, description="What the customer received.")
-    seconds: _Amount | None = None
-    keystrokes: _Amount | None = None
-    satisfaction: float | None = None
 
 
 def _refusal(status: int, message: str, **headers: str) -> JSONResponse:
     return JSONResponse({"detail": message.encode(errors="replace").decode()}, status, headers)
 
 
-def _parsed(turn: _ChatRequest) -> Sequence[Message]:
+def _parsed(turn: ChatRequest) -> Sequence[Message]:
+    check_depth(turn.messages, "messages")
     return [Message(m.role, m.content) for m in parse_messages(turn.messages, "messages", Reader(Reading()))]
 
 
@@ -95,12 +54,16 @@ def create_app(batcher: Batcher, log: FeedbackLog | None, pilot: float, token: s
             return _refusal(422, "body: send JSON, with the header `Content-Type: application/json`.")
         return _refusal(422, f"{'.'.join(map(str, fault['loc'][1:]))[:80] or 'body'}: {fault['msg']}.")
 
-    def model_of(turn: _ChatRequest) -> str:
+    def model_of(turn: ChatRequest) -> str:
         if turn.model is not None and turn.model not in batcher.models:
             raise UserError(f"model: choose from {', '.join(batcher.models)}.")
         return turn.model or next(iter(batcher.models))
 
-    @app.post("/suggest", response_model_exclude_unset=True)
+    # The gate checks the token. This only puts it in the schema.
+    secured = [Depends(HTTPBearer(auto_error=False))] if token else []
+    refused = (400, 401, 403, 408, 413, 422)
+
+    @app.post("/suggest", response_model_exclude_unset=True, responses=refusals(*refused, 429), dependencies=secured)
     async def suggest(asking: Question) -> Answer:
         began = time.monotonic()
         ask = SuggestRequest(_parsed(asking), asking.k, asking.typed, asking.conversation)
@@ -112,11 +75,11 @@ def create_app(batcher: Batcher, log: FeedbackLog | None, pilot: float, token: s
         metrics.latency.observe(time.monotonic() - began)
         return Answer(suggestions=found, withheld=False) if pilot else Answer(suggestions=found)
 
-    @app.post("/feedback")
+    @app.post("/feedback", responses=refusals(*refused, 503), dependencies=secured)
     def feedback(outcome: Outcome) -> dict[str, bool]:
         if outcome.used is not None and outcome.used >= len(outcome.shown):
             raise UserError("used: it must be an index into `shown`.")
-        for text in (outcome.conversation, outcome.sent or "", *outcome.shown):
+        for text in (outcome.conversation, outcome.id or "", outcome.sent or "", *outcome.shown):
             checked_text(text, "The feedback")
         model = model_of(outcome)
         cleaning = batcher.models[model].cleaning
@@ -130,7 +93,7 @@ def create_app(batcher: Batcher, log: FeedbackLog | None, pilot: float, token: s
                 "sent_reply": outcome.sent and cleaning.text(outcome.sent, ASSISTANT),
             } | outcome.model_dump(include={"seconds", "keystrokes", "satisfaction"})
             try:
-                log.append([cleaning.text(text, ASSISTANT) for text in outcome.shown], outcome.used, turn)
+                log.append([cleaning.text(text, ASSISTANT) for text in outcome.shown], outcome.used, turn, outcome.id)
             except OSError as error:
                 raise HTTPException(503, f"The feedback was not stored: {error.strerror}.") from error
             except UserError as error:  # the log was replaced by another kind of file
@@ -140,18 +103,20 @@ def create_app(batcher: Batcher, log: FeedbackLog | None, pilot: float, token: s
         ).inc()
         return {"stored": log is not None}
 
-    @app.get("/health")
+    @app.get("/health", responses={503: {"description": "The model has stopped."}} | refusals(403))
     async def health(response: Response) -> dict[str, Any]:
         response.status_code = 200 if batcher.alive else 503
         return {"status": "ok" if batcher.alive else "failed", "models": list(batcher.models), "stores": bool(log)}
 
-    @app.get("/metrics")
+    @app.get("/metrics", response_class=PlainTextResponse, responses=refusals(401, 403), dependencies=secured)
     async def prometheus() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/", include_in_schema=False)
     async def page() -> HTMLResponse:
-        text = Path(__file__).with_name("page.html").read_text("utf-8")
+        page, script = (Path(__file__).with_name(name).read_text("utf-8") for name in ("page.html", "page.js"))
+        text = page.replace("<script></script>", f"<script>\n{script}</script>")
         return HTMLResponse(text, headers={"Content-Security-Policy": _PAGE_POLICY})
 
+    app.include_router(openai_routes(list(batcher.models), suggest), dependencies=secured)
     return app

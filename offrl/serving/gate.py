@@ -1,5 +1,6 @@
 """What is checked before a request's body is read: its token, its host and its size."""
 
+import asyncio
 import hmac
 import ipaddress
 import re
@@ -13,6 +14,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 MOST_BYTES = 256 << 10
+BODY_SECONDS = 20
 _OPEN = ("/", "/health")
 _TOO_LARGE = f"The request is larger than the limit of {MOST_BYTES >> 10} KB."
 
@@ -45,10 +47,15 @@ class Gate:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         received = 0
+        deadline = asyncio.get_running_loop().time() + BODY_SECONDS
 
         async def bounded() -> Any:
             nonlocal received
-            message = await receive()
+            try:
+                async with asyncio.timeout_at(deadline):
+                    message = await receive()
+            except TimeoutError as error:
+                raise HTTPException(408, f"The body took more than {BODY_SECONDS} seconds to arrive.") from error
             received = received + len(message.get("body", b""))
             if received > MOST_BYTES:
                 raise HTTPException(413, _TOO_LARGE)
@@ -60,4 +67,8 @@ class Gate:
             await send(message)
 
         fault = self._fault(scope["path"], Headers(scope=scope))
-        return await (JSONResponse({"detail": fault[1]}, fault[0]) if fault else self.app)(scope, bounded, counted)
+        if not fault:
+            return await self.app(scope, bounded, counted)
+        status, detail = fault
+        refusal = JSONResponse({"detail": detail}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+        return await refusal(scope, bounded, counted)

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from offrl.serving.batcher import Batcher
 
-_ROUTES = ("/suggest", "/feedback")
+_ROUTES = ("/suggest", "/feedback", "/v1/chat/completions")
 
 
 class Metrics:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -18,7 +19,8 @@ from offrl.suggestion.suggester import Suggester
 log = logging.getLogger(__name__)
 TOKEN = "OFFRL_TOKEN"
 _SHORTEST_TOKEN = 16
-_SPARE_CONNECTIONS = 512
+_SHUTDOWN_SECONDS = 10
+_MOST_FILES = 1 << 16
 _KERNELS = 128
 """Enough for the sizes of pass that a lone request makes."""
 
@@ -39,6 +41,13 @@ def _names(models: Sequence[str]) -> list[str]:
     return [f"{name}-{index + 1}" if names.count(name) > 1 else name for index, name in enumerate(names)]
 
 
+def _allow_many_connections() -> None:
+    """An idle one costs only a file descriptor. The batcher's capacity is what bounds the work."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+
+
 def serve(models: Sequence[str], service: Service, options: dict[str, Any]) -> None:
     token = os.environ.get(TOKEN, "").strip()
     if not token and not is_loopback(service.host):
@@ -55,6 +64,7 @@ def serve(models: Sequence[str], service: Service, options: dict[str, Any]) -> N
     from offrl.serving.batcher import Batcher
     from offrl.suggestion.suggester import SuggestRequest
 
+    _allow_many_connections()
     tune_process(torch.get_num_threads(), _KERNELS)
     loaded = {name: Suggester(model, **options) for name, model in zip(_names(models), models, strict=True)}
     with ExitStack() as stack:
@@ -67,5 +77,5 @@ def serve(models: Sequence[str], service: Service, options: dict[str, Any]) -> N
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         app = create_app(batcher, feedback, service.pilot, token or None)
         log.info("Serving %s at http://%s:%d", ", ".join(loaded), service.host, listener.getsockname()[1])
-        settings = uvicorn.Config(app, log_level="error", limit_concurrency=service.capacity + _SPARE_CONNECTIONS)
+        settings = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
         uvicorn.Server(settings).run([listener])

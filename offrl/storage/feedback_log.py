@@ -4,6 +4,8 @@ import fcntl
 import json
 import mmap
 import os
+import re
+from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -12,9 +14,13 @@ from typing import Any
 
 from offrl.errors import UserError
 from offrl.storage.folder import Folder, sync_path
-from offrl.storage.stage import FORMAT
+from offrl.storage.stage import FORMAT, fingerprint
 
+_REMEMBERED = 100_000
+"""Events whose retries are recognised."""
+_READ_BACK_BYTES = 64 << 20
 _START = f'{{"format": {FORMAT}, "event": '.encode()
+_EVENT = re.compile(re.escape(_START) + rb'"(\w+)"')
 
 
 @contextmanager
@@ -63,12 +69,27 @@ class FeedbackLog:
             raise UserError(f"--log: {path} must end in .jsonl, so that `offrl run` can read it.")
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path = path
+        self._events: OrderedDict[bytes, None] = OrderedDict()
+        self._read_up_to = (0, 0)
         with _locked(path) as file:
             _mend(file, path)
 
-    def append(self, shown: list[str], used: int | None, turn: dict[str, Any]) -> None:
-        """A line for each suggestion, or one without. It is on disk when this returns."""
-        event = {"format": FORMAT, "event": os.urandom(8).hex(), "time": datetime.now(UTC).isoformat()}
+    def _catch_up(self, file: int) -> None:
+        """Notes the events that any server has written since this one last looked."""
+        status = os.fstat(file)
+        inode, offset = self._read_up_to
+        if inode != status.st_ino or offset > status.st_size:
+            offset = 0
+        offset = max(offset, status.st_size - _READ_BACK_BYTES)
+        self._events.update(dict.fromkeys(_EVENT.findall(os.pread(file, status.st_size - offset, offset))))
+        while len(self._events) > _REMEMBERED:
+            self._events.popitem(last=False)
+        self._read_up_to = status.st_ino, status.st_size
+
+    def append(self, shown: list[str], used: int | None, turn: dict[str, Any], given_id: str | None = None) -> None:
+        """A line for each suggestion, or one without. It is on disk when this returns, once for each `given_id`."""
+        name = fingerprint(turn["conversation"], given_id) if given_id else os.urandom(8).hex()
+        event = {"format": FORMAT, "event": name, "time": datetime.now(UTC).isoformat()}
         sent = turn["sent_reply"]
         rows = [
             {
@@ -82,6 +103,9 @@ class FeedbackLog:
         content = memoryview("".join(json.dumps(event | turn | row) + "\n" for row in rows).encode())
         with _locked(self._path) as file:
             _mend(file, self._path)
+            self._catch_up(file)
+            if name.encode() in self._events:
+                return os.fsync(file)  # the first attempt may have stopped short of this
             size = os.fstat(file).st_size
             try:
                 while content:
@@ -90,6 +114,7 @@ class FeedbackLog:
                 os.ftruncate(file, size)
                 raise
             os.fsync(file)
+            return self._catch_up(file)
 
 
 def remove_conversations(path: Path, names: Collection[str]) -> set[str]:

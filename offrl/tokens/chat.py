@@ -13,11 +13,22 @@ from offrl.errors import UserError
 from offrl.tokens.prompt_format import PromptFormat, Renderer, plain_tokenizer
 from offrl.tokens.tree import Ids, Sample, shared_length
 
-_FIXED = {"strftime_now": date(2025, 1, 1).strftime, "enable_thinking": False}
+
+def _on_a_fixed_day(form: str) -> str:
+    """A template's sandbox cannot call the built-in method itself."""
+    return date(2025, 1, 1).strftime(form)
+
+
+_FIXED = {"strftime_now": _on_a_fixed_day, "enable_thinking": False}
 """A prompt must not change with the day, and a suggestion has no time to think."""
 _BREAK = "\U000f0000"
 """Hides a special token's spelling in a user's text until the template has been applied."""
 NO_HISTORY_MARKS = "mark_history needs offrl's own markers. Leave it out, or set context.template=false."
+_REFUSED = "The model's chat template refuses a chat: {}. Set context.template=false."
+_NOT_AS_WRITTEN = (
+    "The model's chat template does not write a reply as an opening, its text and an end token, so training would "
+    "teach another format than it reads. Set context.template=false."
+)
 _LONGEST_TOKEN = 32
 RoleAndText = tuple[str, str]
 
@@ -37,8 +48,19 @@ class ChatRenderer(Renderer):
         self._roles["tool"] = "tool" if self._takes(USER, "tool", ASSISTANT) else USER
         self._leads = self._takes("system", USER)
         self._alternates = not self._takes(ASSISTANT, ASSISTANT, USER, USER)
-        after = self._applied([(USER, "Hello"), (ASSISTANT, "Goodbye")], False).rpartition("Goodbye")[2]
+        self._needs_customer = not self._takes(ASSISTANT)
+        try:
+            asking = self._applied([(USER, "Hello")])
+            before, reply, after = self._applied([(USER, "Hello"), (ASSISTANT, "Goodbye")], False).rpartition("Goodbye")
+        except TemplateError as error:
+            raise UserError(_REFUSED.format(error)) from error
         end = self._specials.search(after)
+        if self.prompt_format.reply_header and (not reply or after[: end.start() if end else None].strip()):
+            raise UserError(_NOT_AS_WRITTEN)
+        # gpt-oss writes a channel before its reply, and DeepSeek-R1 opens a thought that a stored reply lacks.
+        self._asking, self._answering = (text.rpartition("Hello")[2] for text in (asking, before))
+        if self._asking.split() == self._answering.split() or not self.prompt_format.reply_header:
+            self._asking = self._answering = ""
         if not end and tokenizer.eos_token_id is None:
             raise UserError("The chat template ends a reply with no special token. Set context.template=false.")
         return (), tokenizer.convert_tokens_to_ids(end[0]) if end else tokenizer.eos_token_id
@@ -64,7 +86,8 @@ class ChatRenderer(Renderer):
         if self._alternates:
             spoken = [(role, "\n".join(text for _, text in run)) for role, run in groupby(spoken, lambda turn: turn[0])]
         first = bool(spoken) and spoken[0][0] == "system"
-        if not spoken[first:] or (self._alternates and spoken[first][0] != USER):
+        lacks_customer = self._needs_customer and all(role != USER for role, _ in spoken)
+        if not spoken[first:] or lacks_customer or (self._alternates and spoken[first][0] != USER):
             spoken.insert(first, (USER, ""))
         return spoken
 
@@ -72,9 +95,10 @@ class ChatRenderer(Renderer):
         try:
             text = self._applied(self._arranged(system, turns))
         except TemplateError as error:
-            raise UserError(
-                f"The model's chat template refuses a chat: {error}. Set context.template=false."
-            ) from error
+            raise UserError(_REFUSED.format(error)) from error
+        if not text.endswith(self._asking):
+            raise UserError(_NOT_AS_WRITTEN)
+        text = text.removesuffix(self._asking) + self._answering
         if _BREAK not in text:
             return tuple(self._whole.encode(text, add_special_tokens=False).ids)
         ids: list[int] = []

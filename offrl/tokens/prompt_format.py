@@ -32,6 +32,8 @@ class PromptFormat:
     """Put the best reward token before earlier agent turns too."""
     template: bool | None = None
     """Use the model's own chat template in place of markers. Until a model is loaded, None is "if it has one"."""
+    reply_header: bool = True
+    """Open a reply as the template writes one, where its generation prompt differs. The first release did not."""
 
     @property
     def reward_markers(self) -> list[str]:

@@ -57,9 +57,9 @@ def test_prune_removes_the_unmasked_text_and_its_models_and_nothing_that_is_used
 def test_prune_keeps_what_a_sweep_uses_and_refuses_an_unfinished_run(toy_copy):
     job, out = toy_copy / "job.yaml", f"out={toy_copy}"
     offrl.run(job, [out, "methods={}", "sweep={evaluate.top_k: [1, 2]}"])
-    offrl.run(job, [out, "sweep={evaluate.top_k: [2]}"])
+    offrl.run(job, [out, "sweep={evaluate.top_k: [2], evaluate.resamples: [2000]}"])  # on the stages of a retired point
     said("prune", toy_copy)
-    assert len(list(toy_copy.glob("sweep/*"))) == 1
+    assert len(list(toy_copy.glob("sweep/*/results.json"))) == 1
     assert "run   " not in said("run", job, "--dry-run")
     (toy_copy / "run.json").write_text('{"format": 1}')
     with pytest.raises(UserError, match="Run its job to the end"):
@@ -71,7 +71,8 @@ def test_forget_clears_a_run_and_the_next_run_does_not_bring_the_chats_back(job)
     offrl.run(job)
     assert "learnt" not in said("forget", "held", "--from", out)
     assert holding(out, "xylophone") == []
-    assert f"{out}/models/tf\n" in said("forget", "s0", "s1", "s2", "--from", out)
+    for name in ("s0", "s1", "s2"):  # they share a shard
+        assert f"{out}/models/tf\n" in said("forget", name, "--from", out)
     assert holding(out, SECRET) == []
     assert offrl.load(f"{out}/models/tf").suggest([{"role": "user", "content": "hi"}], 1)[0]["confidence"] is None
     assert offrl.run(job)["setup"]["data"]["train"]["dialogues"] == 22

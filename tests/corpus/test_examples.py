@@ -60,6 +60,8 @@ def test_a_pair_that_is_not_one_is_named(read):
     [
         lambda reply, good: {"messages": ASKED + reply, "label": good},
         lambda reply, good: {"conversations": ASKED + reply, "kto_tag": good},
+        lambda reply, good: {"instruction": "late?", "output": reply[0]["content"], "kto_tag": int(good)},
+        lambda reply, good: {"prompt": "late?", "response": reply[0]["content"], "label": good},
         lambda reply, good: {"prompt": ASKED, "completion": reply, "label": good},
     ],
 )
@@ -76,6 +78,12 @@ def test_a_label_about_the_whole_chat_is_a_field(read):
     assert read([{"messages": ASKED, "label": True}], columns={"reward": "none"})[0]["fields"] == {"label": True}
 
 
+def test_a_label_of_0_or_1_may_mean_anything_and_gets_a_warning(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": ASKED + BAD, "label": 0}))
+    assert "set data.columns.reward=label" in said("inspect", tmp_path / "a.jsonl")
+    assert "0 agent turns, 1 logged" in said("inspect", tmp_path / "a.jsonl", "columns.reward=label")
+
+
 def test_a_reply_of_weight_zero_is_only_context(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"messages": [*ASKED, BAD[0] | {"weight": 0}, *ASKED, *GOOD]}))
     assert "4 messages, 1 agent turns" in said("inspect", tmp_path / "a.jsonl")
@@ -87,6 +95,8 @@ def test_questions_and_answers(read):
     assert texts(read([{"instruction": "Answer.", "input": "late?", "output": "today"}])[0])[0] == "u:Answer.\n\nlate?"
     assert texts(read([{"prompt": ASKED, "completion": GOOD}])[0]) == ["u:late?", "a:today"]
     assert texts(read("chat,question,answer\n1,a,b\n2,x,y\n1,c,d\n", "a.csv")[0]) == ["u:a", "a:b", "u:c", "a:d"]
+    assert texts(read("chat,turn,question,answer\n1,2,c,d\n1,1,a,b\n", "a.csv")[0]) == ["u:a", "a:b", "u:c", "a:d"]
+    assert len(read([{"instruction": "c", "output": "d", "history": [["a", "b"]]}])[0]["messages"]) == 4
     with pytest.raises(UserError, match=r"data\.columns\.question"):
         read("Frage,Antwort\nlate?,today\n", "a.csv")
     assert len(read("Frage,Antwort\nlate?,today\n", "a.csv", columns={"question": "Frage", "answer": "Antwort"})) == 1

@@ -111,6 +111,9 @@ EXPORTS = {
     "chatwoot": lambda chat: {"meta": {}, "payload": each(chatwoot, chat)},
     "chatwoot list": lambda chat: [{"id": 1, "messages": each(chatwoot, chat)}],
     "livechat": lambda chat: {"chats": [livechat_ticket(chat)]},
+    "chatwoot page": lambda chat: {"data": {"payload": [{"id": 1, "messages": each(chatwoot, chat)}]}},
+    "zendesk one": lambda chat: {"ticket": EXPORTS["zendesk"](chat)},
+    "salesforce case": lambda chat: {"Id": "1", "CaseComments": {"records": each(salesforce, chat)}},
     "salesforce": lambda chat: {"totalSize": len(chat), "records": each(salesforce, chat)},
 }
 TABLES = {
@@ -167,10 +170,62 @@ def test_someone_copied_into_a_zendesk_ticket_is_no_agent(tmp_path):
     assert [role for role, _ in read(saved_json(tmp_path, ticket))[0][0]] == ["user", "user", "user", "assistant"]
 
 
+@pytest.mark.parametrize("export", [name for name in EXPORTS if name not in ("freshdesk rows", "chatwoot list")])
+def test_an_apis_answers_may_be_saved_one_on_each_line(export, tmp_path):
+    (tmp_path / "pages.jsonl").write_text(json.dumps(EXPORTS[export](CHAT)))
+    assert read(tmp_path / "pages.jsonl")[0] == [SPOKEN]
+
+
+def test_messages_of_several_tickets_stay_apart_and_an_empty_ticket_is_counted(tmp_path):
+    rows = [row | {"ticket_id": ticket} for ticket in (1, 2) for row in each(freshdesk, CHAT)]
+    assert read(saved_json(tmp_path, {"conversations": rows}))[0] == [SPOKEN, SPOKEN]
+    empty = EXPORTS["zendesk"]([]) | {"custom_fields": [{"id": 1}]}
+    found, reader = read(saved_json(tmp_path, [empty, EXPORTS["zendesk"](CHAT)]))
+    assert (found, reader.counts["empty dialogues dropped"]) == ([SPOKEN], 1)
+
+
+@pytest.mark.parametrize(
+    ("column", "reply", "note", "options"),
+    [
+        ("Comment public", "true", "false", {}),
+        ("Public Case Commented", 1, 0, {}),
+        ("Internal Note", "No", "Yes", {}),
+        ("Public", "WAHR", "FALSCH", {}),
+        ("Public", "Public", "Private", {}),
+        ("Comment Type", "Public reply", "Internal comment", {}),
+        ("Customer visible", "yes", "no", {"columns": {"note": "Customer visible"}}),
+        ("Hidden", "", "1", {"columns": {"note": "Hidden"}}),
+    ],
+)
+def test_the_ways_a_table_marks_a_note(tmp_path, column, reply, note, options):
+    rows = [
+        {"chat": 1, "role": r.replace("note", "agent"), "text": t, column: note if r == "note" else reply}
+        for r, t in CHAT
+    ]
+    assert read(saved_table(tmp_path, rows), **options)[0] == [SPOKEN]
+
+
+def test_a_note_flag_that_cannot_be_read_or_found_is_refused(tmp_path):
+    path = saved_table(tmp_path, [{"chat": 1, "role": "agent", "text": "hi", "public": "maybe"}])
+    with pytest.raises(UserError, match=r"may be an internal note.*data\.columns\.note=none"):
+        read(path)
+    with pytest.raises(UserError, match="no column 'Hiden'"):
+        read(path, columns={"note": "Hiden"})
+    assert read(path, columns={"note": "none"})[0] == [[("assistant", "hi")]]
+
+
+@pytest.mark.parametrize(
+    "others", [{"ts": 1, "user": "u", "type": "chat"}, {"message_type": "text", "private": 0}, {"message_type": 0}]
+)
+def test_a_table_that_shares_a_vendors_column_names_is_read_as_any_other(tmp_path, others):
+    rows = [{"conversation_id": 1, "sender_type": "agent", "content": "if x<3 or y>4"} | others]
+    assert read(saved_table(tmp_path, rows))[0] == [[("assistant", "if x<3 or y>4")]]
+
+
 def test_what_nobody_wrote_is_counted(tmp_path):
     rows = [*each(chatwoot, SPOKEN), chatwoot(9, "assistant", "Assigned to Billing") | {"message_type": 2}]
     found, reader = read(saved_json(tmp_path, rows))
-    assert (found, reader.counts["events and automatic messages dropped"]) == ([SPOKEN], 1)
+    assert (found, reader.counts["events, automatic and deleted messages dropped"]) == ([SPOKEN], 1)
 
 
 def test_a_slack_thread_spans_days_and_the_exports_other_files_are_skipped(tmp_path):
@@ -232,7 +287,7 @@ def test_masking_reaches_a_messages_other_keys(tmp_path):
 
 
 def test_html_is_text_unless_it_is_what_someone_typed(tmp_path):
-    texts = ["<div>One<br>two &amp; three</div>", "Use <br> for a break"]
+    texts = ["<div>One<br>t<b>wo</b> &amp; three</div>", "<div> is lost in <body>"]
     path = saved_table(tmp_path, [{"chat": 1, "role": "agent", "text": text} for text in texts])
     assert [text for _, text in read(path)[0][0]] == ["One\ntwo & three", texts[1]]
     assert [text for _, text in read(path, html=False)[0][0]] == texts

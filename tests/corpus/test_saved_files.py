@@ -51,6 +51,7 @@ def test_rows_that_were_exported_twice_are_dropped_but_a_person_may_repeat_thems
 
 
 def test_joined_files_and_bare_returns(read):
+    assert read("chat,role,text\n1,user,a\ntext,chat,role\nb,1,agent\n") == [["a", "b"]]
     assert read("".join("\ufeff" + table((n, "agent", "10:00", "é")) for n in (1, 2))) == [["é"], ["é"]]
     assert read(table((1, "agent", "10:00", "a\r\rb"), (1, "user", "10:01", '"c\rd"'))) == [["a\r\rb", "c\rd"]]
 

@@ -132,3 +132,13 @@ def test_a_bad_sweep_fails_before_any_work(toy_job, tmp_path, swept, message):
     with pytest.raises(offrl.UserError, match=message):
         offrl.run(toy_job(tmp_path / "run"), [swept])
     assert not (tmp_path / "run").exists()
+
+
+def test_the_report_explains_its_labels_and_says_where_a_method_is_clearly_worse(tmp_path):
+    replies = {"tf": ["a"] * 40, "dt": ["b"] * 40}
+    results = write_run(tmp_path, replies, {"tf": [0.59] * 40, "dt": [0.61, 0.1] * 20})
+    assert results["warnings"] == ["dt is clearly worse than tf on BERTScore (-0.235)."]
+    page = (tmp_path / "report.html").read_text()
+    assert page.index("<b>dt</b>: a Decision Transformer") < page.index("<table")
+    write_run(tmp_path, {"tf": replies["tf"]}, {"tf": [0.59] * 40})
+    assert "Difference" not in (tmp_path / "report.html").read_text()

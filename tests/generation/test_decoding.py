@@ -25,12 +25,12 @@ def folder(tiny_model, tmp_path):
     return lambda family="gpt2": tiny.exported(tiny_model(family, spread=0.15), tmp_path / family, end_bias=6)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "sliding"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "alibi"])
 @pytest.mark.parametrize("beams", [1, 4])
 def test_replies_equal_those_of_transformers_generate(folder, family, beams):
     path = folder(family)
     decoder, stock = TreeDecoder(path, CPU), AutoModelForCausalLM.from_pretrained(path)
-    prompts = prompts_for(decoder.renderer)[: 8 if family == "sliding" else None]
+    prompts = prompts_for(decoder.renderer)[: 8 if family == "alibi" else None]
     found = decoder.generate(prompts, [SamplingParams("beam", beams) if beams > 1 else SamplingParams()])
     limits = SearchLimits(decoder.renderer.end, 8, CPU.device)
     for prompt, replies in zip(prompts, found, strict=True):

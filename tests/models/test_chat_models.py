@@ -11,9 +11,10 @@ from offrl.corpus.dialogue import Message
 from offrl.corpus.synthetic import synthetic_dialogues
 from offrl.models.hardware import CPU
 from offrl.models.language_model import LanguageModel
+from offrl.models.metadata import ModelMetadata
 from offrl.tokens.chat import ChatRenderer
 from offrl.tokens.prompt_format import PromptFormat
-from tests.support import toy
+from tests.support import tiny, toy
 from tests.support.server import served
 
 EVERY_ROLE = PromptFormat(roles=("user", "assistant", "system", "tool"), template=True)
@@ -45,6 +46,33 @@ def test_a_template_that_needs_alternating_turns_gets_them(tiny_model):
     merged = [("user", "Be kind.\nHi "), ("assistant", "Hello"), ("user", "Where?\n{}")]
     assert contexts(MESSAGES)[-1] == stock_prompt(tokenizer, merged)
     assert contexts([MESSAGES[2]] * 2)[-1] == stock_prompt(tokenizer, [("user", ""), ("assistant", "Hello\nHello")])
+
+
+@pytest.mark.parametrize("template", ["plain", "dated", "needs a customer", "channel", "thinking"])
+def test_the_trained_text_is_what_the_template_writes_for_that_reply(tiny_model, template):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model("llama", template=template))
+    opening, reply = ChatRenderer(tokenizer, EVERY_ROLE, 1024).trunk([MESSAGES[2], *MESSAGES[1:3]])
+    turns = [{"role": role, "content": text} for role, text in (CHAT[2], *CHAT[1:3])]
+    written = tokenizer.apply_chat_template(turns, tokenize=False, strftime_now=lambda _: "2025-01-01")
+    assert tokenizer.decode(reply.prompt + reply.reply) == written.rstrip()
+    assert ChatRenderer(tokenizer, EVERY_ROLE, 1024).contexts([MESSAGES[2]])[0] == opening.prompt
+
+
+def test_a_template_that_changes_a_reply_is_refused(tiny_model):
+    with pytest.raises(offrl.UserError, match="does not write a reply as"):
+        LanguageModel.load(tiny_model("llama", template="quoting"), PromptFormat(), CPU)
+
+
+def test_a_model_that_was_trained_without_its_templates_header_is_still_prompted_without(tiny_model, tmp_path):
+    folder = tiny.exported(tiny_model("llama", template="channel"), tmp_path)
+
+    def prompt():
+        renderer = LanguageModel.load(folder, ModelMetadata.read(folder).prompt_format, CPU).renderer
+        return renderer.decode(renderer.contexts(MESSAGES[1:2])[-1])
+
+    assert prompt().endswith("final ")
+    (folder / "offrl.json").write_text((folder / "offrl.json").read_text().replace(',\n  "reply_header": true', ""))
+    assert prompt().endswith("assistant\n")
 
 
 def test_a_customer_cannot_type_a_special_token_or_a_template(tiny_model):
@@ -125,7 +153,7 @@ def test_it_is_served(tuned):
 def test_other_families_train_and_suggest(toy_job, tiny_model, tmp_path, family, template):
     source = tiny_model(family, template=template)
     offrl.run(toy_job(tmp_path, model=str(source), methods={"mrt": METHODS["mrt"] | LORA}))
-    assert LanguageModel.load(source, PromptFormat(), CPU).flat == (family == "sliding")
+    assert not LanguageModel.load(source, PromptFormat(), CPU).flat
     assert [toy.first_reply(tmp_path / "models" / label) for label in ("tf", "mrt")] == [toy.USUAL, toy.GOOD]
 
 

@@ -35,6 +35,8 @@ def test_weights_that_were_zeroed_are_neither_served_nor_built_on(toy_copy, toy_
 
 def test_each_model_is_stored_once(toy_job, tmp_path):
     offrl.run(toy_job(tmp_path, base={"epochs": 1}, methods={"ilql": {"epochs": 1, "batch": 22}}), ["evaluate.top_k=1"])
+    (tmp_path / "models/tf/generation_config.json").write_text("{}")
+    assert "run   " not in said("run", tmp_path / "job.yaml", "--dry-run")
     files = list(tmp_path.rglob("model.safetensors"))
     assert len({path.stat().st_ino for path in files}) == len({path.read_bytes() for path in files}) < len(files)
 

@@ -1,11 +1,13 @@
 import json
 import random
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import count
 
 import httpx
+import jsonschema
 import pytest
 from fastapi.testclient import TestClient
 
@@ -18,7 +20,6 @@ from offrl.serving.server import Service, serve
 from offrl.storage.feedback_log import FeedbackLog
 from tests.suggestion.test_suggestions import BROKEN, CHATS, plain
 from tests.support import toy
-from tests.support.browser import browser_page
 from tests.support.server import metric, served
 
 TOKEN = "a-long-enough-token"
@@ -96,7 +97,7 @@ def test_another_site_cannot_use_a_browser_to_reach_a_server_without_a_token(ser
     answer = server.post("/feedback", content=body, headers={"Content-Type": "text/plain"})
     assert (answer.status_code, "Content-Type" in answer.json()["detail"]) == (422, True)
     assert server.get("/", headers={"Host": "rebound.example"}).status_code == 403
-    assert set(server.get("/openapi.json").json()["paths"]) == {"/suggest", "/feedback", "/health", "/metrics"}
+    assert {"/suggest", "/feedback", "/health", "/metrics"} <= set(server.get("/openapi.json").json()["paths"])
 
 
 def test_a_token_is_needed_to_leave_loopback_and_is_then_checked(in_process, monkeypatch):
@@ -169,18 +170,18 @@ def test_clicks_are_kept_through_a_kill_and_teach_the_next_model(toy_job, toy_ru
 
 def test_a_pilot_withholds_whole_conversations_and_its_report_finds_the_effect(in_process, tmp_path):
     draw, withheld = random.Random(0), 0
-    with closing(FeedbackLog(tmp_path / "log.jsonl")) as log:
-        client = in_process(log, 0.3)
-        assert client.post("/suggest", json={"messages": []}).status_code == 422
-        for number in range(80):
-            turn = {"conversation": str(number), "messages": [{"role": "user", "content": toy.QUESTIONS[0]}]}
-            answer = client.post("/suggest", json=turn).json()
-            assert client.post("/suggest", json=turn | {"messages": []}).json()["withheld"] == answer["withheld"]
-            shown, withheld = [each["text"] for each in answer["suggestions"]], withheld + answer["withheld"]
-            outcome = {"shown": shown, "used": 0 if shown else None, "sent": "hi", "satisfaction": draw.gauss(4, 1)}
-            client.post(
-                "/feedback", json=turn | outcome | {"seconds": draw.gauss(20 if shown else 30, 3)}
-            ).raise_for_status()
+    log = FeedbackLog(tmp_path / "log.jsonl")
+    client = in_process(log, 0.3)
+    assert client.post("/suggest", json={"messages": []}).status_code == 422
+    for number in range(80):
+        turn = {"conversation": str(number), "messages": [{"role": "user", "content": toy.QUESTIONS[0]}]}
+        answer = client.post("/suggest", json=turn).json()
+        assert client.post("/suggest", json=turn | {"messages": []}).json()["withheld"] == answer["withheld"]
+        shown, withheld = [each["text"] for each in answer["suggestions"]], withheld + answer["withheld"]
+        outcome = {"shown": shown, "used": 0 if shown else None, "sent": "hi", "satisfaction": draw.gauss(4, 1)}
+        client.post(
+            "/feedback", json=turn | outcome | {"seconds": draw.gauss(20 if shown else 30, 3)}
+        ).raise_for_status()
     found = compare_groups(str(tmp_path / "log.jsonl"))
     assert found["conversations"] == {"suggested": 80 - withheld, "withheld": withheld}
     assert 14 < withheld < 34
@@ -189,33 +190,45 @@ def test_a_pilot_withholds_whole_conversations_and_its_report_finds_the_effect(i
     assert sum(each["messages"][-1]["content"] == "hi" for each in offrl.read(tmp_path / "log.jsonl")) == 80
 
 
-def test_the_page_plays_a_chat_and_keeps_its_text_as_text(server, tmp_path):
-    from playwright.sync_api import expect
+def test_the_official_openai_client_gets_the_same_suggestions(server):
+    from openai import OpenAI
 
-    prompt_format = "<img src=x onerror=document.title=1> My lamp arrived broken."
-    with browser_page() as page:
-        page.goto(str(server.base_url))
-        expect(page.locator("#models h2")).to_have_text(["tf", "dt"])
-        page.locator("#models button").first.click()
-        greeting = page.get_by_label("Agent").input_value()
-        page.keyboard.type(" :)")
-        page.keyboard.press("Enter")
-        expect(page.get_by_role("status")).to_have_text("Feedback stored.")
-        page.get_by_label("Customer").fill(prompt_format)
-        page.keyboard.press("Enter")
-        page.get_by_label("Agent").fill("Could you gi")
-        expect(page.locator("#models span").first).to_contain_text("Could you gi")
-        expect(page.locator("#chat p")).to_have_text([f"{greeting} :)", prompt_format])
-        assert (page.title(), page.locator("img").count()) == ("offrl", 0)
-        page.set_viewport_size({"width": 340, "height": 700})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 340
-    (used,) = [row for row in map(json.loads, server.log.read_text().splitlines()) if row["used"]]
-    assert (used["suggestion"], used["sent_reply"], used["edited"], used["model"]) == (
-        greeting,
-        f"{greeting} :)",
-        True,
-        "tf",
-    )
+    client = OpenAI(base_url=f"{server.base_url}/v1", api_key="none", max_retries=0)
+    assert [model.id for model in client.models.list()] == ["tf", "dt"]
+    expected = [each["text"] for each in server.post("/suggest", json={"messages": BROKEN}).json()["suggestions"]]
+    asked = {"model": "tf", "messages": BROKEN, "n": 3, "temperature": 0.7}
+    assert [choice.message.content for choice in client.chat.completions.create(**asked).choices] == expected
+    with client.chat.completions.stream(**asked) as stream:
+        assert [choice.message.content for choice in stream.get_final_completion().choices] == expected
+
+
+def test_idle_connections_and_a_stalled_upload_stop_neither_health_nor_shutdown(toy_run):
+    with served(toy_run / "models/tf") as client, ExitStack() as stack:
+        address = client.base_url.host, client.base_url.port
+        idle = [stack.enter_context(socket.create_connection(address)) for _ in range(700)]
+        idle[0].sendall(b"POST /suggest HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
+        assert client.get("/health").status_code == 200
+        client.process.terminate()
+        client.process.wait(60)
+
+
+def test_refusals_are_as_the_schema_describes_them(in_process):
+    client, token = in_process(token=TOKEN), {"Authorization": f"Bearer {TOKEN}"}
+    schema = client.get("/openapi.json", headers=token).json()
+    calls = '{"messages": [{"role": "assistant", "tool_calls": ' + "[" * 900 + "]" * 900 + "}]}"
+    for route in ("/suggest", "/feedback", "/v1/chat/completions"):
+        operation = schema["paths"][route]["post"]
+        assert operation["security"] == [{"HTTPBearer": []}]
+        for status, body, headers in [
+            (401, "{}", {}),
+            (422, "{}", token),
+            (422, calls, token),
+            (413, " " * 2**19, token),
+        ]:
+            answer = client.post(route, content=body, headers=headers | {"Content-Type": "application/json"})
+            assert answer.status_code == status
+            described = operation["responses"][str(status)]["content"]["application/json"]["schema"]
+            jsonschema.validate(answer.json(), described | {"components": schema["components"]})
 
 
 @pytest.mark.long

@@ -40,6 +40,14 @@ def test_only_a_torn_last_record_is_dropped(tmp_path, cut, kept):
     assert names(path) == kept
 
 
+def test_a_retry_is_stored_once_whichever_server_gets_it(tmp_path):
+    path, turn = tmp_path / "log.jsonl", {"conversation": "a", "context": [], "sent_reply": "hi"}
+    first = FeedbackLog(path)
+    for log, given_id in [(first, "1"), (first, "1"), (FeedbackLog(path), "1"), (FeedbackLog(path), "2"), (first, "2")]:
+        log.append([], None, turn, given_id)
+    assert names(path) == ["a", "a"]
+
+
 def test_a_suggestion_that_looks_like_json_stays_text(tmp_path):
     post(FeedbackLog(tmp_path / "log.jsonl"), "a", '{"role" is the key')
     assert next(offrl.read(tmp_path / "log.jsonl"))["messages"][0]["shown"][0]["text"] == '{"role" is the key'

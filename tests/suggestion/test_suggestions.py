@@ -62,7 +62,7 @@ def test_drafts_save_most_passes_and_change_no_reply(folder):
     assert len(passes) < 0.5 * sum(map(len, replies))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "sliding"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "sliding", "alibi"])
 def test_the_first_suggestion_is_greedy_for_any_model_and_window(tiny_model, tmp_path, family):
     path = tiny.exported(tiny_model(family, spread=0.15), tmp_path, PromptFormat(window=48, max_new_tokens=6, bins=2))
     (replies, renderer), model = greedy_replies(path), offrl.load(path, facts="keep")

@@ -86,7 +86,7 @@ class _Worker(TrainWorker):
                 parameter.data = (0.05 * torch.randn(parameter.shape)).to(parameter.dtype)
         if self.flat:
             for each in filter(None, (network, ref_model)):
-                each.lm.set_attn_implementation("sdpa")
+                each.lm.set_attn_implementation("eager")
                 each.flat = True
         return super().learner(settings, network, objective, body, ref_model)
 

@@ -25,6 +25,8 @@ def surface():
     routes = re.findall(
         r'@app\.(get|post)\("([^"]+)"', Path(offrl.__file__).with_name("serving").joinpath("app.py").read_text()
     )
+    openai = Path(offrl.__file__).with_name("serving").joinpath("openai_routes.py").read_text()
+    routes += [(verb, f"/v1{path}") for verb, path in re.findall(r'@router\.(get|post)\("([^"]+)"', openai)]
     return [*lines, f"routes: {' '.join(f'{verb}:{path}' for verb, path in routes)}"]
 
 

@@ -34,6 +34,7 @@ def _bpe(special):
 
 _TURN = "<|open|>{{ m.role }}\n{{ TEXT }}<|close|>\n"
 _ASK = "{% if add_generation_prompt %}<|open|>assistant\n{% endif %}"
+_END = "{% endfor %}" + _ASK
 TEMPLATES = {
     "plain": "{% for m in messages %}" + _TURN.replace("TEXT", "m.content") + "{% endfor %}" + _ASK,
     # Like those that drop earlier reasoning, or move the instructions to the last question.
@@ -41,12 +42,24 @@ TEMPLATES = {
     + _TURN.replace("TEXT", "('Answer: ' ~ m.content) if loop.last and m.role == 'user' else m.content | trim")
     + "{% endfor %}"
     + _ASK,
+    "dated": "{{ strftime_now('%Y-%m-%d') }}{% for m in messages %}" + _TURN.replace("TEXT", "m.content") + _END,
+    "needs a customer": "{% if not messages | selectattr('role', 'eq', 'user') | list %}{{ raise_exception('None') }}"
+    "{% endif %}{% for m in messages %}" + _TURN.replace("TEXT", "m.content") + _END,
+    "channel": "{% for m in messages %}"
+    + _TURN.replace("TEXT", "('<|open|>final ' if m.role == 'assistant' else '') ~ m.content")
+    + _END,
+    "thinking": "{% for m in messages %}" + _TURN.replace("TEXT", "m.content") + _END.replace("\n", "\n<think>"),
+    "quoting": "{% for m in messages %}" + _TURN.replace("TEXT", "m.content | tojson") + _END,
     "alternating": "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
     "{{ raise_exception('Roles must alternate') }}{% endif %}"
     + _TURN.replace("TEXT", "m.content")
     + "{% endfor %}"
     + _ASK,
 }
+
+
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_VISION |= {"image_size": 28, "patch_size": 14}
 
 
 def language_model(path, family="gpt2", positions=128, spare_rows=0, spread=0.02, width=64, layers=2, template=None):
@@ -61,12 +74,22 @@ def language_model(path, family="gpt2", positions=128, spare_rows=0, spread=0.02
     }
     rotary = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     rotary |= {"num_key_value_heads": 1, "max_position_embeddings": positions, **common}
+    gemma = rotary | {"head_dim": 32, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+    per_layer = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": common["vocab_size"]}
     config = {
         "gpt2": lambda: hf.GPT2Config(n_embd=width, n_layer=layers, n_head=2, n_positions=positions, **common),
         "llama": lambda: hf.LlamaConfig(**rotary),
         "qwen2": lambda: hf.Qwen2Config(tie_word_embeddings=True, **rotary),
         "qwen3": lambda: hf.Qwen3Config(head_dim=32, **rotary),
         "sliding": lambda: hf.MistralConfig(sliding_window=8, **rotary),
+        "gemma2": lambda: hf.Gemma2Config(attn_logit_softcapping=0.5, final_logit_softcapping=2.0, **gemma),
+        "gemma3": lambda: hf.Gemma3Config(text_config=gemma, vision_config=_VISION, mm_tokens_per_image=4),
+        "gemma4": lambda: hf.Gemma4TextConfig(final_logit_softcapping=2.0, **per_layer, **gemma),
+        "granite": lambda: hf.GraniteConfig(logits_scaling=4.0, attention_multiplier=0.1, **rotary),
+        "cohere": lambda: hf.CohereConfig(logit_scale=0.25, **rotary),
+        "gpt-oss": lambda: hf.GptOssConfig(num_local_experts=4, num_experts_per_tok=2, **gemma),
+        "experts": lambda: hf.Qwen3MoeConfig(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, **rotary),
+        "narrow": lambda: hf.OPTConfig(word_embed_proj_dim=16, ffn_dim=32, do_layer_norm_before=False, **rotary),
         "alibi": lambda: hf.BloomConfig(hidden_size=32, n_layer=2, n_head=2, **common),
     }[family]()
     torch.manual_seed(0)

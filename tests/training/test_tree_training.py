@@ -39,7 +39,7 @@ def start(tiny_model, tmp_path_factory):
 def test_loss_and_gradient_equal_those_of_separate_rows_in_stock_transformers(start, family):
     source, shard = start(family)
     learner, dataset = build(source, "tf_all", shard)
-    assert learner.network.flat == (family in ("sliding", "alibi"))
+    assert learner.network.flat == (family == "alibi")
     stock = AutoModelForCausalLM.from_pretrained(source)
     rows = [row for place in dataset.indices() for turn in dataset.get(*place) for row in turn]
     logits = torch.cat([stock(torch.tensor([row.inputs])).logits[0, -len(row.reply) :] for row in rows])

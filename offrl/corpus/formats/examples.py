@@ -1,19 +1,18 @@
 """Fine-tuning sets: a question with its answer, a chosen and a rejected reply, or a reply with a label."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from offrl.corpus import limits
 from offrl.corpus.dialogue import ASSISTANT, CONTEXT_ONLY, GROUP, PAIR, SHOWN, USER, Dialogue, Message
 from offrl.corpus.formats.chats import message_keys, record_id, unpacked
 from offrl.corpus.formats.fields import record_fields
 from offrl.corpus.formats.json_files import Record
 from offrl.corpus.formats.markup import as_text
 from offrl.corpus.formats.messages import parse_messages
-from offrl.corpus.formats.names import Reader, identifier, plain
-from offrl.corpus.formats.rows import cell_text
+from offrl.corpus.formats.names import Reader, identifier, plain, truth
+from offrl.corpus.formats.rows import MessageTable, cell_text, exact_id
 from offrl.errors import UserError
 from offrl.storage.stage import fingerprint
 
@@ -48,6 +47,11 @@ def _prompt(row: dict[str, Any], key: str | None, where: str, reader: Reader) ->
         value = f"{value}\n\n{detail}" if detail.strip() else value
         taken.add(named["input"])
     messages = messages_in(value, USER, where, reader)
+    history = row.get(named.get("history", ""))
+    if isinstance(history, list) and all(isinstance(each, list) and len(each) == 2 for each in history):
+        taken.add(named["history"])
+        earlier = [{"role": r, "content": t} for each in history for r, t in zip((USER, ASSISTANT), each, strict=True)]
+        messages = (*parse_messages(earlier, where, reader), *messages)
     if "system" in named:
         taken.add(named["system"])
         messages = (*messages_in(row[named["system"]], "system", where, reader), *messages)
@@ -58,7 +62,7 @@ def is_pair(record: Any, reader: Reader) -> bool:
     if reader.options.key or not isinstance(record, dict):
         return False
     sides = [reader.matches(record, purpose) for purpose in ("chosen", "rejected")]
-    return all(keys and isinstance(record[keys[0]], str | list | dict) for keys in sides)
+    return all(sides) and any(isinstance(record[keys[0]], str | list | dict) for keys in sides)
 
 
 def pair_of(record: Record, file: str, reader: Reader) -> Dialogue:
@@ -86,37 +90,43 @@ def pair_of(record: Record, file: str, reader: Reader) -> Dialogue:
     return Dialogue(name, tuple(messages), record_fields(row, {*keys, *taken, id_key}, reader))
 
 
-def label_key(record: Any, reader: Reader) -> str | None:
-    """The key that says whether a chat's last reply is a good one."""
-    if not isinstance(record, dict):
-        return None
-    given = reader.options.columns.reward
-    if given:
-        return next(iter(reader.matches(record, "reward")), None)
-    is_flag = {key: str(value).lower() in ("true", "false") for key, value in record.items() if plain(key) in _LABELS}
-    return next((key for key in is_flag if is_flag[key]), None)
+def has_label(header: Sequence[str]) -> bool:
+    return any(plain(key) in _LABELS for key in header)
 
 
-def as_feedback(records: Iterable[Record], label: str, file: str, reader: Reader) -> Iterator[Record]:
-    """Labelled chats, as the rows of a feedback log."""
-    for record in records:
-        row = record.value if isinstance(record.value, dict) else {}
-        keys = message_keys(row, reader)
-        try:
-            messages = messages_in(row[keys[0]], USER, record.where, reader) if keys else ()
-            if not messages or messages[-1].role != ASSISTANT:
-                raise UserError(
-                    f"{record.where}: {label!r} should judge a last reply by the agent, and there is none. If it is "
-                    "about the whole chat, set data.columns.reward=none."
-                )
-        except UserError as error:
-            reader.bad_record(error, record.value)
-            continue
-        name, id_key = record_id(record, file)
-        reader.note_unused(key for key in row if key not in (keys[0], label, id_key))
-        context = [message.as_dict() for message in messages[:-1]]
-        value = {"context": context, "suggestion": messages[-1].content, label: row.get(label)}
-        yield record._replace(value=value, name=name)
+def label_key(records: Sequence[Record], reader: Reader) -> str | None:
+    """The key that says whether each record's last reply is a good one."""
+    rows = [record.value for record in records if isinstance(record.value, dict)]
+    if reader.options.columns.reward:
+        return next((key for row in rows for key in reader.matches(row, "reward")), None)
+    for key in dict.fromkeys(key for row in rows for key in row if plain(key) in _LABELS):
+        values = {identifier(row.get(key)).lower() for row in rows} - {""}
+        if values and all(truth(value) is not None for value in values):
+            if values <= {"true", "false"} or plain(key) == "ktotag":
+                return key
+            advice = f"If it says whether the last reply is a good one, set data.columns.reward={key}"
+            reader.doubts[f"Replies are trained on whatever their {key!r}. {advice}"] = None
+    return None
+
+
+def as_feedback(
+    records: Iterable[Record], label: str, read: Callable[[Record], Dialogue], reader: Reader
+) -> Iterator[Record]:
+    """Labelled chats or answers, as the rows of a feedback log."""
+
+    def row_of(record: Record) -> Record:
+        dialogue = read(record)
+        if not dialogue.messages or dialogue.messages[-1].role != ASSISTANT:
+            raise UserError(
+                f"{record.where}: {label!r} should judge a last reply by the agent, and there is none. If it is "
+                "about the whole chat, set data.columns.reward=none."
+            )
+        reader.note_unused(name for name in dialogue.fields if name != label)
+        *context, reply = (message.as_dict() for message in dialogue.messages)
+        value = {"context": context, "suggestion": reply, label: dialogue.fields.get(label)}
+        return record._replace(value=value, name=dialogue.id)
+
+    return reader.each(records, row_of)
 
 
 def is_question_table(header: Sequence[Any], reader: Reader) -> bool:
@@ -128,11 +138,13 @@ class QuestionTable:
 
     def __init__(self, header: Sequence[str], where: str, reader: Reader) -> None:
         self._reader = reader
+        self._where = where
+        self._ordering = [name for key in ("time", "order") for name in reader.matches(header, key)]
         self._columns = {key: reader.column(header, key, where) for key in ("question", "answer", "conversation")}
         chosen = ", ".join(f"{purpose}: {name!r}" for purpose, name in self._columns.items() if name)
         self.layout = f"questions and answers ({chosen})"
 
-    def _exchange(self, record: Record, file: str) -> Dialogue:
+    def exchange(self, record: Record, file: str) -> Dialogue:
         row, where = record.value, record.where
         if not isinstance(row, dict):
             raise UserError(f"{where}: expected an object with a question and its answer.")
@@ -141,16 +153,27 @@ class QuestionTable:
         self._reader.counts["blank messages dropped"] += (not question) + (not answer)
         name, id_key = record_id(record, file)
         fields = record_fields(row, {*taken, *filter(None, self._columns.values()), id_key}, self._reader)
-        return Dialogue(identifier(row.get(self._columns["conversation"])) or name, question + answer, fields)
+        return Dialogue(exact_id(row.get(self._columns["conversation"]), where) or name, question + answer, fields)
 
     def dialogues(self, records: Iterable[Record], file: str) -> Iterator[Dialogue]:
-        exchanges = self._reader.each(records, lambda record: self._exchange(record, file))
-        if not self._columns["conversation"]:
-            yield from exchanges
-            return
-        joined: dict[str, list[Dialogue]] = {}
-        for exchange in exchanges:
-            joined.setdefault(exchange.id, []).append(exchange)
-            limits.check_messages(2 * len(joined[exchange.id]), f"{file}, conversation {exchange.id}")
-        for name, parts in joined.items():
-            yield Dialogue(name, tuple(message for part in parts for message in part.messages), parts[0].fields)
+        conversation = self._columns["conversation"]
+        if not conversation:
+            return self._reader.each(records, lambda record: self.exchange(record, file))
+        exchanges: dict[str, Dialogue] = {}
+
+        def as_one_row(record: Record) -> Record:
+            """An exchange is ordered, and found to be a repeat, as a table's message is."""
+            exchange = self.exchange(record, file)
+            exchanges[exchange.key] = exchange
+            others = {name: record.value.get(name) for name in self._ordering} | exchange.fields
+            return record._replace(value=others | {conversation: exchange.id, "role": USER, "text": exchange.key})
+
+        rows = list(self._reader.each(records, as_one_row))
+        header = list(dict.fromkeys(name for row in rows for name in row.value))
+        ordered = MessageTable(header, self._where, self._reader).dialogues(rows, file) if rows else ()
+        return (
+            replace(
+                each, messages=tuple(message for row in each.messages for message in exchanges[row.content].messages)
+            )
+            for each in ordered
+        )

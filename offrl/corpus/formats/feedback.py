@@ -24,8 +24,9 @@ def is_feedback(header: Sequence[Any], reader: Reader) -> bool:
 class Feedback:
     """Reads a table of suggestions shown and clicked."""
 
-    def __init__(self, header: Sequence[str], where: str, reader: Reader) -> None:
+    def __init__(self, header: Sequence[str], where: str, reader: Reader, good_is_gold: bool = False) -> None:
         self._reader = reader
+        self._good_is_gold = good_is_gold
         self._columns = {
             purpose: reader.column(header, purpose, where) for purpose in (*_NEEDED, "sent", "conversation")
         }
@@ -105,7 +106,7 @@ class Feedback:
             if known is not row:
                 known.messages[-1].extra[SHOWN].extend(reply.extra[SHOWN])
         is_labelled = plain(self._columns["reward"] or "") in ("label", "ktotag")
-        if is_labelled and not any(dialogue.agent_turns for dialogue in turns.values()):
+        if self._good_is_gold or (is_labelled and not any(dialogue.agent_turns for dialogue in turns.values())):
             turns = {key: _with_good_reply_as_gold(dialogue) for key, dialogue in turns.items()}
         seen: set[str] = set()
         for (name, _, _), dialogue in turns.items():
@@ -122,7 +123,7 @@ class Feedback:
 
 
 def _with_good_reply_as_gold(dialogue: Dialogue) -> Dialogue:
-    """For a labelled set that has no other gold reply, from which no base model could otherwise be trained."""
+    """A labelled set says nothing of what was sent, and a base model needs something to learn from."""
     shown = dialogue.messages[-1].extra[SHOWN]
     good = [reply["text"] for reply in shown if reply["reward"] == 1]
     if not good:

@@ -6,6 +6,7 @@ from offrl.corpus.formats.names import Reader
 
 _CONVERTED = "messages turned from HTML into text"
 _DOCUMENT = re.compile(r"\s*<(?:!doctype|html|body|div|p|span|table|ul|ol)[\s>]", re.IGNORECASE)
+_CLOSED = re.compile(r"(</\w+|<br ?/?)>$", re.IGNORECASE)
 _SLACK_LINK = re.compile(r"<([^<>|]*)(?:\|([^<>]*))?>")
 
 
@@ -13,7 +14,7 @@ def _is_html(text: str, markup: str | None, option: bool | None) -> bool:
     """Unless its column is known for it, a text must open and close with a tag. Others only mention one."""
     if option is not None:
         return option
-    return markup == "html" or bool(_DOCUMENT.match(text) and text.rstrip().endswith(">"))
+    return markup == "html" or bool(_DOCUMENT.match(text) and _CLOSED.search(text.rstrip()[-20:]))
 
 
 def as_text(text: str, markup: str | None, reader: Reader) -> str:
@@ -26,7 +27,7 @@ def as_text(text: str, markup: str | None, reader: Reader) -> str:
         return text.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")  # Slack escapes only these
     if not _is_html(text, markup, reader.options.html):
         return text
-    import html_text
+    from inscriptis import get_text
 
     reader.remarks[_CONVERTED] += 1
-    return str(html_text.extract_text(text))
+    return "\n".join(line.strip() for line in get_text(text).strip().splitlines())

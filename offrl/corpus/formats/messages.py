@@ -7,7 +7,7 @@ from typing import Any
 from offrl.corpus import limits
 from offrl.corpus.dialogue import CONTEXT_ONLY, MARKS, ROLES, Message
 from offrl.corpus.formats.markup import as_text
-from offrl.corpus.formats.names import Reader, plain
+from offrl.corpus.formats.names import Reader, identifier, plain
 from offrl.corpus.formats.notes import NOTES, is_note
 from offrl.errors import UserError
 
@@ -85,7 +85,7 @@ def _messages(given: dict[str, Any], what: str, reader: Reader) -> Iterator[Mess
         reader.applied.add("columns.speaker")
     if columns.text and plain(columns.text) == plain(text or ""):
         reader.applied.add("columns.text")
-    if len(given) <= 2 or not is_note(given, reader):
+    if len(given) <= 2 or not is_note(given, what, reader):
         role = reader.role(_speaker(given[speaker]), what, speaker)
     elif reader.options.notes:
         role = "system"
@@ -101,7 +101,7 @@ def _messages(given: dict[str, Any], what: str, reader: Reader) -> Iterator[Mess
         calls += [given[key] for key in _CALL_KEYS if given.get(key)]
         left_out = (speaker, text, "role", "content", *_CALL_KEYS)
         extra = {key: value for key, value in given.items() if key not in left_out and value is not None}
-        if extra.get("weight") == 0:
+        if identifier(extra.get("weight")) == "0":
             extra[CONTEXT_ONLY] = True
         _check_marks(extra, what)
         reader.note_unused(key for key in extra if key not in MARKS and key not in _READ_LATER)

@@ -70,6 +70,7 @@ COLUMNS: dict[str, list[tuple[str, ...]]] = {
     "suggestion": [("suggestion", "suggestedreply", "generation", "candidate", "completion")],
     "reward": [("reward", "used", "clicked", "accepted", "rating", "label"), ("ktotag",)],
     "sent": [("gold", "reference", "sentreply", "senttext", "finalreply")],
+    "note": [],
     "question": [
         ("question", "instruction", "prompt"),
         ("query", "inquiry", "customermessage", "customerquery", "customerquestion", "usermessage"),
@@ -121,7 +122,8 @@ def usual_role(name: str) -> str | None:
 def desk_of(header: tuple[Any, ...]) -> HelpDesk:
     """The help desk whose messages have these columns."""
     names = {plain(name) for name in header if isinstance(name, str)}
-    return next((desk for desk in HELP_DESKS if any(marks <= names for marks in desk.marks)), GENERIC)
+    fitting = (desk for desk in HELP_DESKS if any(marks <= names for marks in desk.marks))
+    return next((desk for desk in fitting if names.isdisjoint(desk.lacks)), GENERIC)
 
 
 @lru_cache(4096)
@@ -138,6 +140,11 @@ def _matches(header: tuple[Any, ...], purpose: str, given: str | None) -> tuple[
     return next(filter(None, (tuple(name for name in names if plain(name) in rank) for rank in ranks)), ())
 
 
+def usual_columns(header: Iterable[str], purpose: str) -> list[str]:
+    """Whatever any help desk or option says."""
+    return next(filter(None, ([name for name in header if plain(name) in rank] for rank in COLUMNS[purpose])), [])
+
+
 @dataclass
 class Reader:
     """The options of one read, and what it has counted."""
@@ -151,6 +158,8 @@ class Reader:
     """What was kept, but changed."""
     unused: dict[str, None] = field(default_factory=dict)
     """Columns and keys, in the order of their first appearance."""
+    doubts: dict[str, None] = field(default_factory=dict)
+    """Readings that may not be what was meant."""
     applied: set[str] = field(default_factory=set)
     """The options that had something to act on."""
     agent_seen: bool = False
@@ -198,7 +207,7 @@ class Reader:
                 name for name in given.get(option, ()) if f"speaker {name.strip().casefold()}" not in self.applied
             ]
             idle += [f"`{name}` in data.{option}" for name in unseen]
-        warnings = [f"{option} has no effect on these files" for option in idle]
+        warnings = [*self.doubts] + [f"{option} has no effect on these files" for option in idle]
         if self._first_fault:
             warnings.append(f"{self.counts[BAD_ROWS]:,} {BAD_ROWS}. The first: {self._first_fault}")
         return warnings

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from datetime import date
+from datetime import date, time
 from itertools import pairwise
 from typing import Any
 
@@ -41,7 +41,8 @@ def without_repeats(posts: list[Post], counts: Counter[str]) -> list[Post]:
         moment = (post.time, post.order, post.row_id)
         said = (post.role, post.author, post.text)
         is_exact = post.row_id or (post.time and (post.time.second or post.time.microsecond))
-        is_run = len(doubled) > 1 or (post.time and len(moments[moment]) > 1)
+        has_clock = bool(post.time) and post.time.time() != time.min
+        is_run = (has_clock or post.order) and (len(doubled) > 1 or len(moments[moment]) > 1)
         seen[moment, said] += 1
         if (is_exact or is_run) and seen[moment, said] * copies[moment] > moments[moment][said]:
             counts[REPEATED_ROWS] += 1

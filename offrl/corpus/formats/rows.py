@@ -9,10 +9,10 @@ from typing import Any
 from offrl.corpus import limits
 from offrl.corpus.dialogue import ASSISTANT, USER, Dialogue
 from offrl.corpus.formats.fields import ColumnFields
-from offrl.corpus.formats.help_desks import EVENT
+from offrl.corpus.formats.help_desks import EVENT, HelpDesk
 from offrl.corpus.formats.json_files import Record
 from offrl.corpus.formats.markup import as_text
-from offrl.corpus.formats.names import CLOCKS, DAYS, Reader, desk_of, identifier, plain
+from offrl.corpus.formats.names import CLOCKS, DAYS, Reader, desk_of, identifier, plain, usual_columns, usual_role
 from offrl.corpus.formats.notes import NOTES, is_note, note_tests
 from offrl.corpus.formats.ordering import in_order, is_newest_first, without_repeats
 from offrl.corpus.formats.threads import Post, threads
@@ -21,7 +21,7 @@ from offrl.errors import UserError
 
 PURPOSES = ("conversation", "speaker", "text", "time", "order", "author", "id", "parent")
 _UNDATED = "timestamps ignored (to keep them, set data.dates=day-first or month-first)"
-_EVENTS = "events and automatic messages dropped"
+_EVENTS = "events, automatic and deleted messages dropped"
 _UNTHREADED = "messages outside any thread dropped"
 _ROUNDED = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d+")
 
@@ -30,8 +30,11 @@ def is_message_table(header: Sequence[Any], reader: Reader) -> bool:
     def has(*purposes: str) -> bool:
         return all(reader.matches(header, purpose) for purpose in purposes)
 
-    is_grouped = has("conversation") or has("id") or reader.options.columns.conversation == "none"
-    return has("text", "speaker") and (is_grouped or bool(desk_of(tuple(header)).thread))
+    if desk_of(tuple(header)).thread:
+        return has("text")
+    return has("text", "speaker") and (
+        has("conversation") or has("id") or reader.options.columns.conversation == "none"
+    )
 
 
 def cell_text(value: Any, where: str) -> str:
@@ -58,12 +61,21 @@ def exact_id(value: Any, where: str) -> str:
 class MessageTable:
     """Reads a table with one message in each row."""
 
-    def __init__(self, header: Sequence[str], where: str, reader: Reader, people: dict[str, str] | None = None) -> None:
-        """`people` is given for the messages of one ticket, and has the roles that the ticket states."""
+    def __init__(
+        self,
+        header: Sequence[str],
+        where: str,
+        reader: Reader,
+        ticket_desk: HelpDesk | None = None,
+        people: dict[str, str] | None = None,
+    ) -> None:
+        """The last two are for the messages of one ticket: whose it is, and the roles that it states."""
         self._reader = reader
         self._people = people or {}
-        self._is_ticket = people is not None
-        self._desk = desk_of(tuple(header))
+        self._is_ticket = ticket_desk is not None
+        self._desk = ticket_desk or desk_of(tuple(header))
+        if not self._is_ticket:
+            reader.column(header, "note", where)  # a name that is wrong must not let the notes through
         if self._desk.thread and not reader.matches(header, "conversation"):
             header = [*header, self._desk.thread]
         self._columns = columns = {purpose: reader.column(header, purpose, where) for purpose in PURPOSES}
@@ -83,9 +95,12 @@ class MessageTable:
         self._day = next((name for name in header if has_clock and plain(name) in DAYS), None)
         self._requester = named.get("requesterid") if plain(columns["speaker"] or "") == "authorid" else None
         self._spoken = {named[key]: values for key, values in self._desk.spoken.items() if key in named}
+        self._events = {named[key]: values for key, values in self._desk.events.items() if key in named}
+        has_two_speakers = self._desk.senders and not reader.options.columns.speaker
+        self._sender = next(iter(usual_columns(header, "speaker")), None) if has_two_speakers else None
         spare_texts = self._desk.columns.get("text", ()) if not reader.options.columns.text else ()
         self._texts = list(dict.fromkeys([columns["text"] or "", *(named[key] for key in spare_texts if key in named)]))
-        used = {*columns.values(), self._day, self._requester, *self._spoken, *self._texts}
+        used = {*columns.values(), self._day, self._requester, self._sender, *self._spoken, *self._events, *self._texts}
         used.update(note_tests(tuple(header), reader.options.columns.note))
         others = [name for name in header if name not in used]
         has_fields = not (self._linked or self._is_ticket)
@@ -116,22 +131,32 @@ class MessageTable:
     def _role(self, row: dict[str, Any], where: str) -> str:
         column = self._columns["speaker"] or ""
         name = identifier(row.get(column))
-        stated = self._people.get(name) or self._desk.roles.get(plain(name))
+        stated = self._desk.roles.get(name.lower()) or self._people.get(name)
+        if self._sender:
+            sender = identifier(row.get(self._sender))
+            is_anothers = plain(sender) not in (self._desk.senders or ()) and usual_role(sender)
+            if is_anothers or not (stated or usual_role(name)):
+                return self._reader.role(sender, where, self._sender)
         if self._requester and not stated and identifier(row.get(self._requester)):
             stated = USER if name == identifier(row[self._requester]) else ASSISTANT
         return self._reader.role(name, where, column, stated)
+
+    def _is_event(self, row: dict[str, Any]) -> bool:
+        cells = {name: plain(identifier(row.get(name))) for name in (*self._spoken, *self._events)}
+        is_unspoken = any(cells[name] not in values for name, values in self._spoken.items())
+        return is_unspoken or any(cells[name] in values for name, values in self._events.items())
 
     def _said(self, row: dict[str, Any], where: str) -> tuple[str, str]:
         """A row's role and text. Both are empty if it is left out, and it is then counted."""
         reader = self._reader
         text = self._text(row, where)
-        if any(plain(identifier(row.get(name))) not in values for name, values in self._spoken.items()):
+        if self._desk.name and self._is_event(row):
             reason = _EVENTS
         elif not text.strip():
             reason = "blank messages dropped"
         elif self._desk.thread and self._columns["conversation"] and not row.get(self._columns["conversation"]):
             reason = _UNTHREADED
-        elif is_note(row, reader):
+        elif is_note(row, where, reader):
             if reader.options.notes:
                 return "system", text
             reason = NOTES

@@ -67,7 +67,10 @@ def _records(rows: Rows, place: str, is_header: IsHeader, reader: Reader) -> Ite
         if not all(map(_blank, cells[len(header) :])):
             fault = "more cells than the header has. Text with a separator in it needs quotes."
             reader.bad_record(UserError(f"{place} {number}: {fault}"), list(cells))
-        elif list(cells) == original:
+        elif cells[0] in original and Counter(cells) == Counter(original):  # a joined file may order them otherwise
+            if list(cells) != original:
+                header = [header[original.index(name)] for name in cells]
+                original = list(cells)
             reader.counts["repeated headers skipped"] += 1
         else:
             yield Record(

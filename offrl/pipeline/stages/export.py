@@ -8,6 +8,7 @@ from offrl.config.job import BASE, SELECTOR, TRACKER
 from offrl.evaluation.metrics import NAMES
 from offrl.evaluation.schema import Results
 from offrl.models.metadata import (
+    CHECKSUMS,
     METADATA,
     SUGGESTIONS,
     ModelMetadata,
@@ -37,6 +38,10 @@ def _model_card(label: str, kind: str, results: Results) -> str:
     )
 
 
+def _is_whole(model: Folder, sizes: dict[str, int]) -> bool:
+    return not damaged_in(model) if model.has(CHECKSUMS) else sizes.items() <= model.sizes().items()
+
+
 def _place_model(
     out: Folder, label: str, stage: TrainStage, results: Results, bank: StageFolder | None = None
 ) -> Folder:
@@ -47,9 +52,11 @@ def _place_model(
     origin = f"{stage.key}/{source.uri.rsplit('/', 1)[1]}"
     sizes = source.sizes()
     del sizes[METADATA]
-    if run_file.models.get(label) != origin or not sizes.items() <= target.sizes().items() or damaged_in(target):
+    if run_file.models.get(label) != origin or not _is_whole(target, sizes):
         target.remove("")
-    source.link_to(target, list(sizes))
+    weights = [name for name in sizes if name.endswith(".safetensors")]
+    source.link_to(target, weights)
+    source.copy_to(target, list(sizes.keys() - weights - target.sizes().keys()))  # so an edit leaves the stage whole
     run_file.models[label] = origin
     run_file.write(out)
     target.remove(SUGGESTIONS)

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import sqlite3
 import tempfile
 from collections import Counter, defaultdict
@@ -14,7 +13,7 @@ from typing import Any
 from offrl.config.job import Regeneration
 from offrl.corpus.cleaning import Cleaning
 from offrl.corpus.dialogue import Dialogue
-from offrl.corpus.forgotten import LEFT_OUT, is_forgotten
+from offrl.corpus.forgotten import LEFT_OUT, is_forgotten, is_positional
 from offrl.corpus.formats.names import BAD_ROWS, Reader
 from offrl.corpus.public import read_named
 from offrl.corpus.reading import describe
@@ -43,7 +42,7 @@ class Ingestion:
     def _identity(self, dialogue: Dialogue) -> str:
         """An id that is only a place in a file changes when rows are inserted, so a count of equal chats stands in."""
         name: str | int = dialogue.id
-        if re.fullmatch(r".+\.\w+:\d+", dialogue.id):
+        if is_positional(dialogue.id):
             count = "insert into equal values (?, 1) on conflict do update set n = n + 1 returning n"
             (name,) = self._seen.execute(count, (dialogue.key,)).fetchone()
         return fingerprint(name, dialogue.key, dialogue.agent_turns)

@@ -1,0 +1,75 @@
+"""What the routes take and give."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from offrl.suggestion.suggester import MAX_SUGGESTIONS, MAX_TYPED
+
+_Name = Annotated[str, Field(min_length=1, max_length=200)]
+_Amount = Annotated[float, Field(ge=0)]
+_REFUSALS = {
+    400: "The body is not JSON.",
+    401: "The server has a token, and the request lacks it.",
+    403: "The server has no token, and the request is not addressed to localhost.",
+    408: "The body did not arrive in time.",
+    413: "The request is too large.",
+    422: "The request is malformed.",
+    429: "The server is full. Try again after Retry-After seconds.",
+    503: "The feedback was not stored. Try again.",
+}
+
+
+class Refusal(BaseModel):
+    """Why a request was refused."""
+
+    detail: str
+
+
+def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": Refusal, "description": _REFUSALS[status]} for status in statuses}
+
+
+class ChatRequest(BaseModel):
+    """What every request about a chat holds."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
+    messages: list[dict[str, Any]] = Field(description="The chat so far, each with `role` and `content`.")
+    model: _Name | None = Field(None, description="One of the names in /health; the first by default.")
+
+
+class Question(ChatRequest):
+    """A request for suggestions."""
+
+    k: int = Field(3, ge=1, le=MAX_SUGGESTIONS)
+    typed: str = Field("", max_length=MAX_TYPED, description="What the agent has typed so far.")
+    conversation: _Name | None = None
+
+
+class Suggestion(BaseModel):
+    """One suggested reply."""
+
+    text: str
+    confidence: float | None = Field(description="The chance of a click.")
+    blanks: int = Field(description="Facts left for the agent to fill in.")
+    cut_off: bool
+
+
+class Answer(BaseModel):
+    """The suggestions for a chat, best first."""
+
+    suggestions: list[Suggestion]
+    withheld: bool | None = Field(default=None, description="In a pilot: whether this conversation gets none.")
+
+
+class Outcome(ChatRequest):
+    """What an agent was shown, and what they did."""
+
+    conversation: _Name
+    id: _Name | None = Field(None, description="Unique to this feedback, so that a retry is stored once.")
+    shown: list[str] = Field([], max_length=MAX_SUGGESTIONS)
+    used: int | None = Field(None, ge=0, description="The index in `shown` that the agent picked.")
+    sent: str | None = Field(None, description="What the customer received.")
+    seconds: _Amount | None = None
+    keystrokes: _Amount | None = None
+    satisfaction: float | None = None

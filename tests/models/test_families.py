@@ -1,0 +1,112 @@
+"""Tiny models with the traits of today's families, against stock transformers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import offrl
+from offrl.generation.interface import Prompt, SamplingParams
+from offrl.generation.tree_decoder import TreeDecoder
+from offrl.models.hardware import CPU
+from offrl.models.language_model import LanguageModel, pretrained
+from offrl.models.sources import model_identity, require_model
+from tests.support import tiny
+from tests.support.steps import PROMPT_FORMAT, assert_same_step, build, dataset_of, one_step, scored_shard, task_of
+
+FAMILIES = {
+    "gpt2": "GPT-2",
+    "llama": "Llama",
+    "qwen3": "Qwen3",
+    "experts": "Qwen3-MoE",
+    "sliding": "Mistral",
+    "gemma2": "Gemma 2",
+    "gemma3": "Gemma 3",
+    "gemma4": "Gemma 4",
+    "granite": "Granite",
+    "cohere": "Command R",
+    "gpt-oss": "gpt-oss",
+    "narrow": "OPT",
+    "alibi": "BLOOM",
+}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("family")
+    source = tiny.exported(tiny_model(request.param, spread=0.15), folder / "model")
+    return request.param, source, scored_shard(folder, LanguageModel.load(source, PROMPT_FORMAT, CPU).renderer, 3)
+
+
+def stock(source):
+    return AutoModelForCausalLM.from_pretrained(source, attn_implementation="eager")
+
+
+def test_loss_and_gradient_are_the_stock_models_and_the_manual_says_how_it_runs(family):
+    name, source, shard = family
+    learner, dataset = build(source, "tf_all", shard)
+    model = stock(source)
+    samples = [sample for index in dataset.indices() for group in dataset.get(*index) for sample in group]
+    logits = torch.cat([model(torch.tensor([each.inputs])).logits[0, -len(each.reply) :] for each in samples])
+    loss = F.cross_entropy(logits, torch.tensor([token for each in samples for token in each.reply]))
+    loss.backward()
+    expected = {f"lm.{key}": each.grad for key, each in model.named_parameters() if each.grad is not None}
+    assert_same_step(one_step(learner, dataset), (loss.item(), expected))
+    manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    assert f"| {FAMILIES[name]} | {'flat' if learner.network.flat else 'tree'} | yes |" in manual
+
+
+def test_both_decoders_give_the_stock_models_greedy_reply(family):
+    _, source, _ = family
+    decoder = TreeDecoder(source, CPU)
+    chats = [tiny.chat("my parcel is late " * count).messages for count in (1, 3)]
+    prompts = [decoder.renderer.prompt(decoder.renderer.contexts(chat)[-1]) for chat in chats]
+    expected = [stock(source).generate(torch.tensor([p]), max_new_tokens=8)[0, len(p) :].tolist() for p in prompts]
+    found = decoder.generate([Prompt(str(n), prompt) for n, prompt in enumerate(prompts)], [SamplingParams()])
+    assert [list(reply) for (reply,) in found] == expected
+    served = offrl.load(source, facts="keep").suggest([message.as_dict() for message in chats[1]], 1)
+    assert served[0]["text"] == decoder.renderer.decode(expected[1]).strip()
+
+
+def test_the_merged_folder_equals_the_base_with_its_adapter(family, tmp_path):
+    from peft import PeftModel
+
+    _, source, shard = family
+    task = task_of(source, "dt", shard, lora={"rank": 4})
+    one_step(task.learner, dataset_of(task))
+    task.export(task.learner.weights(), tmp_path)
+    base = stock(source)
+    base.resize_token_embeddings(task.model.vocabulary)
+    ids = torch.tensor([[5, 6, task.model.renderer.rewards[-1], 7, 8]])
+    found = [
+        model(ids).logits.log_softmax(2)
+        for model in (PeftModel.from_pretrained(base, tmp_path / "adapter"), stock(tmp_path))
+    ]
+    torch.testing.assert_close(*found, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["ilql", "quark", "ppo"])
+def test_heads_and_references_give_the_gradient_of_flat_rows(family, kind):
+    _, source, shard = family
+    assert_same_step(one_step(*build(source, kind, shard)), one_step(*build(source, kind, shard, flat=True)))
+
+
+def test_a_revision_is_pinned_and_is_part_of_the_fingerprint(downloaded):
+    name = downloaded("distilbert/distilgpt2")
+    pinned = f"{name}@{Path(try_to_load_from_cache(name, 'config.json')).parent.name}"
+    require_model(pinned, "model")
+    assert (pretrained(AutoConfig, pinned).n_layer, model_identity(pinned)) == (6, pinned)
+    with pytest.raises(offrl.UserError, match="Cannot load"):
+        pretrained(AutoConfig, f"{name}@{'0' * 40}")
+
+
+def test_a_models_own_code_is_refused_without_a_question(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "own")
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    with pytest.raises(offrl.UserError, match="code from its own repository"):
+        pretrained(AutoConfig, folder)

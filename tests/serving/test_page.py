@@ -1,0 +1,128 @@
+"""The page in a real browser. It writes the training log, so its faults would become wrong rewards."""
+
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import browser_page
+from tests.support.server import served
+
+BROKEN = "My lamp arrived broken."
+
+
+@pytest.fixture(scope="module")
+def desk(support_run, tmp_path_factory):
+    log = tmp_path_factory.mktemp("page") / "feedback.jsonl"
+    with served(support_run / "models/tf", "--log", log) as client, browser_page() as page:
+        page.goto(str(client.base_url))
+        expect(page.locator("#models h2")).to_have_text(["tf"])
+        yield page, log
+
+
+class Chat:
+    def __init__(self, page, log):
+        self.page, self._log = page, log
+        self.reply, self.buttons = page.get_by_label("Agent"), page.locator("#models button")
+        log.write_text("")
+        page.get_by_text("New chat").click()
+        self.customer(BROKEN)
+
+    def customer(self, text):
+        self.page.get_by_label("Customer").fill(text)
+        self.page.keyboard.press("Enter")
+        expect(self.buttons.first).to_be_visible()
+
+    def pick(self):
+        self.buttons.first.click()
+        return self.reply.input_value()
+
+    def logged(self):
+        expect(self.page.get_by_role("status")).to_have_text("Feedback stored.")
+        return [json.loads(line) for line in self._log.read_text().splitlines()]
+
+    def send(self):
+        self.reply.press("Enter")
+        return self.logged()
+
+
+@pytest.fixture
+def chat(desk):
+    return Chat(*desk)
+
+
+def used(rows):
+    return [(row["suggestion"], row["edited"]) for row in rows if row["used"]]
+
+
+def test_an_edited_suggestion_is_used_and_one_that_was_typed_over_is_not(chat, desk):
+    text = chat.pick()
+    chat.page.keyboard.type(" :)")
+    assert used(chat.send()) == [(text, True)]
+    chat = Chat(*desk)
+    chat.pick()
+    chat.reply.fill("Something else entirely")
+    assert used(chat.send()) == []
+
+
+def test_a_suggestion_is_still_used_after_a_second_customer_message(chat):
+    text = chat.pick()
+    chat.customer("Hello?")
+    assert used(chat.send()) == [(text, False)]
+
+
+def test_a_completion_is_logged_beside_the_first_list_and_stale_ones_go_at_once(chat):
+    first = chat.page.locator("#models span").all_text_contents()
+    assert "% likely to be used" in chat.buttons.first.text_content()
+    typing = "reply => { reply.value = 'Zebra'; reply.oninput(); return document.querySelector('#models button') }"
+    assert chat.reply.evaluate(typing) is None
+    text = chat.pick()
+    rows = chat.send()
+    assert ([row["suggestion"] for row in rows], used(rows), text[:5]) == ([*first, text], [(text, False)], "Zebra")
+
+
+def test_a_reply_whose_answer_was_lost_is_retried_after_a_reload_and_stored_once(chat):
+    def lose_the_answer(route):
+        route.fetch()
+        route.abort()
+
+    chat.page.route("**/feedback", lose_the_answer)
+    text = chat.pick()
+    chat.reply.press("Enter")
+    expect(chat.page.get_by_role("alert")).to_contain_text("not in the log yet")
+    chat.page.reload()
+    expect(chat.page.locator("#chat p")).to_have_text([BROKEN, text])
+    chat.page.unroute_all(behavior="ignoreErrors")
+    assert used(chat.logged()) == [(text, False)]
+    expect(chat.page.locator("#unsent")).to_be_empty()
+
+
+def test_long_messages_do_not_break_the_chat_and_a_new_chat_starts_clean(chat):
+    chat.page.get_by_label("Customer").fill("x" * 300_000)
+    chat.page.keyboard.press("Enter")
+    expect(chat.page.get_by_role("status")).to_contain_text("too long")
+    for _ in range(5):
+        chat.customer("語" * 19_000)
+    chat.reply.fill("Sign here: ______")
+    assert chat.send()[0]["sent_reply"] == "Sign here: ______"
+    chat.page.get_by_label("Customer").fill("a draft")
+    chat.page.get_by_text("New chat").click()
+    assert (chat.page.get_by_label("Customer").input_value(), chat.page.locator("#status").text_content()) == ("", "")
+
+
+def test_text_stays_text_in_its_own_direction_on_a_phone(chat):
+    texts = ["<img src=x onerror=document.title=1>", "שלום, איפה החבילה?"]
+    for text in texts:
+        chat.customer(text)
+    bubbles = chat.page.locator("#chat p")
+    expect(bubbles).to_have_text([BROKEN, *texts])
+    assert (chat.page.title(), chat.page.locator("img").count()) == ("offrl", 0)
+    expect(bubbles.last).to_have_css("direction", "rtl")
+    chat.page.set_viewport_size({"width": 340, "height": 700})
+    assert chat.page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+def test_the_keyboards_place_outlives_a_new_list(chat):
+    chat.buttons.nth(1).focus()
+    chat.page.evaluate("suggest()")
+    expect(chat.buttons.nth(1)).to_be_focused()
