@@ -18,6 +18,7 @@ VERSIONS = {
     "grpo": 1,
     "selector": 1,
     "tracker": 1,
+    "macros": 1,
     "bertscore": 1,
     "strict_click": 1,
     "bleurt": 1,

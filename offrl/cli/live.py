@@ -13,7 +13,7 @@ Level = Annotated[float, typer.Option("--min-confidence", help="Show nothing bel
 Facts = Annotated[str, typer.Option(help="For a fact that nothing supports: blank, withhold or keep.")]
 Allow = Annotated[Path | None, typer.Option(help="Phrases whose facts need no support, one on each line.")]
 Block = Annotated[Path | None, typer.Option(help="Phrases that are never suggested, one on each line.")]
-Approved = Annotated[Path | None, typer.Option(help="Suggest only these replies, one on each line.")]
+Approved = Annotated[Path | None, typer.Option(help="Suggest only these replies: lines of text, or macros in .jsonl.")]
 Ranker = Annotated[str | None, typer.Option(metavar="SELECTOR", help="Order the replies with this selector.")]
 
 
@@ -41,7 +41,7 @@ def suggest(
 
     def requests() -> Any:
         return (
-            SuggestRequest(d.messages, k, typed)
+            SuggestRequest(d.messages, k, typed, fields=d.fields)
             for _, d in read_corpus(data, reader_for(data, options), keep_empty=True)
         )
 

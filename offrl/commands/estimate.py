@@ -21,6 +21,7 @@ from offrl.pipeline.recipes.generate import run_regeneration
 from offrl.pipeline.run import JobSource, Plan, execute, module_folders, planned
 from offrl.pipeline.session import Session
 from offrl.pipeline.stages.index import WRITTEN_TURNS, IndexStage
+from offrl.pipeline.stages.macros import MacroStage
 from offrl.pipeline.stages.map import MapStage
 from offrl.pipeline.stages.track import Track
 from offrl.pipeline.stages.train import TrainStage
@@ -76,6 +77,7 @@ def _sampled(job: Job, out: str, dialogues: int) -> Job:
     limits = job.data.limit.identity()
     small["data"]["limit"] = {name: min(count, limits.get(name, count)) for name, count in wanted.items()}
     small["candidates"]["share"] = 0.5
+    small["suggest"]["macros"] = None  # a sample may hold no pick, and the ranker takes only minutes
     small["compute"] |= _one_device(job)
     if any(each.get("candidates", {}).get("search") == "logs" for each in (small, *small["methods"].values())):
         small["reward"]["threshold"] = 0.0  # or so few dialogues might have no stock reply
@@ -120,7 +122,7 @@ def _of_training(whole: Plan, sample: Plan, turns: int) -> dict[str, float]:
     twins: dict[str, Any] = {stage.title: stage for stage in sample.graph.stages}
     seconds = {}
     for stage in whole.graph.stages:
-        if stage.finished():
+        if stage.finished() or isinstance(stage, MacroStage):
             continue
         twin = twins[re.sub(r"\.seed\d+", "", stage.title)]
         if isinstance(stage, MapStage):

@@ -12,7 +12,7 @@ from offrl.corpus.dataset import StoredCandidates
 from offrl.corpus.forgotten import conversation_names, digests_of
 from offrl.corpus.shards import write_candidates
 from offrl.errors import UserError
-from offrl.models.metadata import CHECKSUMS, METADATA, SUGGESTIONS, ModelMetadata
+from offrl.models.metadata import CHECKSUMS, MACROS, METADATA, SUGGESTIONS, ModelMetadata
 from offrl.pipeline.stages.dataset import UNSCORED, DatasetManifest
 from offrl.pipeline.stages.ingest_dataset import QUARANTINE
 from offrl.storage.feedback_log import FeedbackLog, remove_conversations
@@ -74,7 +74,11 @@ def _from_run(run: Folder, names: Collection[str]) -> Forgotten:
         for label in labels:
             _drop_suggestions(run / "models" / label)
         if usage is None or not shards.isdisjoint(usage.train):
-            result.models = [f"{run}/models/{label}" for label in labels if not usage or label not in usage.untrained]
+            result.models = [
+                f"{run}/models/{label}"
+                for label in labels
+                if not usage or label not in usage.untrained or (run / "models" / label).has(MACROS)
+            ]
         earlier = {path.split("/")[1] for path in stored if "/model" in path} - set(usage.stages if usage else ())
         result.models += [f"{run}/stages/{key}" for key in sorted(earlier)]
     # The dialogues go last, so that this can be run again if it is stopped.

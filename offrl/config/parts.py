@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from offrl.config.methods import Drawn, Optimising, SamplingSettings, SearchKind
-from offrl.config.section import Count, Location, NotNegative, Positive, Section, Share
+from offrl.config.section import Count, Location, NotNegative, Positive, Section, Share, Text
 
 _REWARDS = ("bertclick", "strict_click", "bertscore", "bleurt", "learned")
 _OUR_VLLM_OPTIONS = {
@@ -116,6 +116,7 @@ class Suggest(Section):
     turns: Count = 20_000
     calibrate: Count = 64
     evaluate: bool = False
+    macros: Text | None = None
 
 
 class Compute(Section):

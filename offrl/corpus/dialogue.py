@@ -26,6 +26,8 @@ STORED = "stored_candidates"
 CONTEXT_ONLY = "context_only"
 PAIR = "preference_pair"
 FIELDS = "fields"
+MACRO = "macro"
+"""The key of a message that names the macro which the agent picked."""
 
 
 def _is_shown(value: Any) -> bool:
@@ -88,7 +90,7 @@ class Dialogue:
     id: str
     messages: tuple[Message, ...]
     fields: dict[str, Any] = field(default_factory=dict, compare=False)
-    """What the source says of the whole conversation. Shards leave these out, so they are in no fingerprint."""
+    """What the source says of the whole conversation. A shard holds only those that its stage uses."""
 
     @cached_property
     def key(self) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from offrl.corpus.dialogue import GOLD, Candidate, Dialogue, Example, Message
+from offrl.corpus.dialogue import FIELDS, GOLD, Candidate, Dialogue, Example, Message
 from offrl.storage.folder import Folder
 from offrl.storage.stage import FORMAT, fingerprint
 
@@ -42,8 +42,12 @@ def write_dialogues(folder: Folder, dialogues: Sequence[Dialogue], identities: S
         }
         for dialogue in dialogues
     ]
-    name = f"{fingerprint(rows, *identities or ())}.parquet"
+    fields = [json.dumps(dialogue.fields, default=str) for dialogue in dialogues]
+    has_fields = any(dialogue.fields for dialogue in dialogues)
+    name = f"{fingerprint(rows, *identities or (), *(fields if has_fields else ()))}.parquet"
     table = pa.Table.from_pylist(rows, DIALOGUES)
+    if has_fields:
+        table = table.append_column(FIELDS, [fields])
     folder.write_table(name, table.append_column("identity", [identities]) if identities else table)
     return name
 
@@ -51,7 +55,9 @@ def write_dialogues(folder: Folder, dialogues: Sequence[Dialogue], identities: S
 def read_dialogues(folder: Folder, name: str) -> list[Dialogue]:
     return [
         Dialogue(
-            row["id"], tuple(Message(m["role"], m["content"], json.loads(m["extra"] or "{}")) for m in row["messages"])
+            row["id"],
+            tuple(Message(m["role"], m["content"], json.loads(m["extra"] or "{}")) for m in row["messages"]),
+            json.loads(row.get(FIELDS, "{}")),
         )
         for row in folder.read_table(name).to_pylist()
     ]

@@ -10,7 +10,7 @@ from offrl.corpus.cleaning import Cleaning
 from offrl.corpus.dialogue import GROUP, Dialogue
 from offrl.corpus.files import sources
 from offrl.corpus.forgotten import LEFT_OUT, is_forgotten
-from offrl.corpus.formats.names import Reader
+from offrl.corpus.formats.names import Reader, plain
 from offrl.corpus.formats.times import aware, day_first_readings, parse_time
 from offrl.corpus.public import read_named
 from offrl.corpus.reading import read_corpus
@@ -34,7 +34,11 @@ def cleaned(dialogue: Dialogue, cleaning: Cleaning, counts: Counter[str]) -> Dia
 class Splitter:
     """A name decides if there is one; then a date, if one is set; then a hash of the content."""
 
-    def __init__(self, data: "Data", cleaning: Cleaning, forgotten: Collection[str] = ()) -> None:
+    def __init__(
+        self, data: "Data", cleaning: Cleaning, forgotten: Collection[str] = (), fields: Collection[str] | None = None
+    ) -> None:
+        """`fields` are the plain names of those to keep. None keeps all."""
+        self._fields = fields
         self._data = data
         self._forgotten = forgotten
         self._cleaning = cleaning
@@ -88,7 +92,7 @@ class Splitter:
         """For a small corpus that left splits empty: one dialogue for each of `names`, from the ends of the hash."""
         shares = {"test": self._ends[0] + 1e-12, "dev": 1 - self._ends[1] + 1e-12}
         changes = {f"{name}_share": share for name, share in shares.items() if name in names}
-        return Splitter(self._data.model_copy(update=changes), self._cleaning, self._forgotten)
+        return Splitter(self._data.model_copy(update=changes), self._cleaning, self._forgotten, self._fields)
 
     def _assign(self, dialogue: Dialogue, given: str | None, named: set[str | None]) -> str:
         """A duplicate follows its first copy, and feedback the chat of the same id, unless a name says otherwise."""
@@ -121,6 +125,9 @@ class Splitter:
             if is_forgotten(dialogue.id, self._forgotten):
                 self.reader.counts[LEFT_OUT] += 1
                 continue
+            if dialogue.fields and self._fields is not None:
+                kept = {name: value for name, value in dialogue.fields.items() if plain(name) in self._fields}
+                dialogue = replace(dialogue, fields=kept)
             dialogue = cleaned(dialogue, self._cleaning, self.reader.counts)
             if dialogue.messages:
                 yield self._assign(dialogue, given, named), dialogue

@@ -15,7 +15,8 @@ from typing import Any
 import yaml
 
 from offrl.config.job import AnyJob, Job, Regeneration, Selection
-from offrl.config.loading import as_given, sweep_changes, varied
+from offrl.config.loading import as_given, checked, sweep_changes, varied
+from offrl.config.macros import MacroList
 from offrl.corpus.dataset import StoredCandidates
 from offrl.corpus.files import sources
 from offrl.distributed.startup import SUBMISSION
@@ -147,6 +148,10 @@ def package(job: AnyJob, source: str, extras: Sequence[Path], passed: Sequence[s
     if data:
         given["data"]["path"] = next(iter(data)) if Path(job.data.path or "").expanduser().is_file() else _DATA
     own = _reward_files(job, [Path.cwd(), Path(source).resolve().parent]) | _extra_files(extras)
+    if isinstance(job, Job) and job.suggest.macros:
+        checked(MacroList, {"macros": job.suggest.macros}, "suggest")
+        given["suggest"]["macros"] = f"offrl-macros{Path(job.suggest.macros).suffix}"
+        own[given["suggest"]["macros"]] = Path(job.suggest.macros)
     if sum(path.stat().st_size for path in own.values()) > _MOST_BYTES:
         raise UserError(f"--with: the files are larger than the limit of {_MOST_BYTES >> 20} MB.")
     client = {"version": version("offrl")}

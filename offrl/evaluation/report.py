@@ -38,6 +38,7 @@ _SECTIONS: Sequence[Callable[[Results], Sequence[Table | Chart]]] = (
     tables.tracking,
     tables.savings,
     tables.as_served,
+    tables.macros,
     tables.pairs,
     tables.variety,
     tables.cost,

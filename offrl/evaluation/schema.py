@@ -38,6 +38,7 @@ class Results(TypedDict, total=False):
     slices: dict[str, list[dict[str, Any]]]
     selector: dict[str, Any]
     suggestions: dict[str, Any]
+    macros: dict[str, Any]
     usefulness: dict[str, Any]
     tracking: dict[str, Any]
     sweep: dict[str, Any]

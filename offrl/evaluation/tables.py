@@ -223,4 +223,14 @@ def as_served(results: Results) -> list[Table]:
 
 def headline(results: Results) -> list[Table]:
     """What the terminal shows."""
-    return [table for build in (methods, rankers, seeds, lengths, tracking, sweep) for table in build(results)]
+    return [table for build in (methods, rankers, seeds, lengths, tracking, macros, sweep) for table in build(results)]
+
+
+def macros(results: Results) -> list[Table]:
+    found = results.get("macros")
+    if not found or not found["turns"]:
+        return []
+    rows = {name: [estimate(each["first"]), estimate(each["among_three"])] for name, each in found["rankers"].items()}
+    rows["difference"] = [estimate(found["difference"][key], "+") for key in ("first", "among_three")]
+    title = f"The agent's own macro, on the {found['turns']:,} turns that have one"
+    return _table("macros", title, ["Is first", "Is among three"], rows)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 METADATA = "offrl.json"
 CHECKSUMS = "checksums.json"
 CRITIC = "critic"
+MACROS = "macros"
 SUGGESTIONS = "suggestions"
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
-from offrl.config.job import BASE
-from offrl.corpus.shards import Shard
+from offrl.config.job import BASE, Job
+from offrl.corpus.shards import Shard, examples_of
 from offrl.corpus.words import ENGLISH
 from offrl.evaluation.gathering import (
     HeldOutReplies,
@@ -18,6 +18,7 @@ from offrl.evaluation.gathering import (
     tracking_results,
 )
 from offrl.evaluation.health import CandidateHealth, english_only
+from offrl.evaluation.macros import macro_results
 from offrl.evaluation.report import write_report
 from offrl.evaluation.schema import Results
 from offrl.evaluation.turns import Turns
@@ -26,11 +27,15 @@ from offrl.pipeline.recipes.train import TrainPlan
 from offrl.pipeline.settings import rule_of
 from offrl.pipeline.stages.export import export_models, export_selectors
 from offrl.pipeline.stages.ingest import Data
+from offrl.pipeline.stages.macros import MacroStage
 from offrl.pipeline.stages.map import MapStage
 from offrl.pipeline.stages.train import TrainStage
 from offrl.redaction import redacted
 from offrl.storage.folder import Folder
 from offrl.storage.stage import fingerprint
+
+_COUNTED_DIALOGUES = 50_000
+"""For the macros' baseline, which holds them in memory."""
 
 
 def report(plan: TrainPlan | SelectPlan, data: Data) -> tuple[Results, Callable[[Results], None]]:
@@ -83,6 +88,17 @@ def _scoring_versions(plan: TrainPlan, results: Results, turns: Turns) -> dict[s
     return {name: fingerprint(value) for name, value in known.items()}
 
 
+def _of_macros(job: Job, stage: MacroStage, data: Data) -> dict[str, Any]:
+    from offrl.macros.ranker import MacroRanker
+
+    with stage.store.folder.on_disk() as path:
+        ranker = MacroRanker.load(path)
+    train, held_out = (examples_of(data.shards_with_fields(split)) for split in ("train", job.evaluate.split))
+    return macro_results(
+        ranker, data.macros, islice(train, _COUNTED_DIALOGUES), held_out, (job.evaluate.resamples, job.seed)
+    )
+
+
 def _of_training(plan: TrainPlan, data: Data) -> tuple[Results, Turns]:
     job = plan.job
     pools = {
@@ -98,6 +114,8 @@ def _of_training(plan: TrainPlan, data: Data) -> tuple[Results, Turns]:
         results["warnings"] += CandidateHealth.of(candidates.outputs, job.reward.threshold).warnings()
     if data.language != ENGLISH:
         results["warnings"].append(english_only(data.language))
+    if plan.macros:
+        results["macros"] = _of_macros(plan.job, plan.macros, data)
     results["missing"] = plan.scoring.missing
     results["seconds"] = {stage.title: stage.seconds() for stage in plan.graph.stages}
     results["training"] = {label: _history(model, model.candidate_stages()) for label, model in plan.models.items()}

@@ -1,6 +1,7 @@
 """The routes. docs/serving.md describes them."""
 
 import asyncio
+import json
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from offrl.config.data import Reading
+from offrl.config.loading import checked
+from offrl.config.macros import MacroList
 from offrl.corpus.dialogue import ASSISTANT, Message
 from offrl.corpus.formats.messages import parse_messages
 from offrl.corpus.formats.names import Reader
@@ -66,14 +69,21 @@ def create_app(batcher: Batcher, log: FeedbackLog | None, pilot: float, token: s
     @app.post("/suggest", response_model_exclude_unset=True, responses=refusals(*refused, 429), dependencies=secured)
     async def suggest(asking: Question) -> Answer:
         began = time.monotonic()
-        ask = SuggestRequest(_parsed(asking), asking.k, asking.typed, asking.conversation)
+        macros = None
+        if asking.macros is not None:
+            check_depth(asking.macros, "macros")
+            checked_text(json.dumps(asking.macros, ensure_ascii=False), "macros")
+            macros = checked(MacroList, {"macros": asking.macros}, "").macros
+        ask = SuggestRequest(_parsed(asking), asking.k, asking.typed, asking.conversation, asking.fields, macros)
         if pilot and not ask.conversation:
             raise UserError("conversation: a pilot needs it, to keep each conversation in one group.")
         if pilot and group_of(ask.conversation or "", pilot) == WITHHELD:
             return Answer(suggestions=[], withheld=True)
         found = [Suggestion(**each) for each in await asyncio.wrap_future(batcher.submit(model_of(asking), ask))]
         metrics.latency.observe(time.monotonic() - began)
-        return Answer(suggestions=found, withheld=False) if pilot else Answer(suggestions=found)
+        answer = Answer(suggestions=found, withheld=False) if pilot else Answer(suggestions=found)
+        warnings = batcher.models[model_of(asking)].ignored(ask)
+        return answer.model_copy(update={"warnings": warnings}) if warnings else answer
 
     @app.post("/feedback", responses=refusals(*refused, 503), dependencies=secured)
     def feedback(outcome: Outcome) -> dict[str, bool]:

@@ -71,7 +71,13 @@ def openai_routes(models: Sequence[str], suggest: Callable[[Question], Awaitable
     @router.post("/chat/completions", responses=streamed | refusals(400, 401, 403, 408, 413, 422, 429))
     async def complete(asked: CompletionRequest) -> Response:
         question = Question(
-            messages=asked.messages, model=asked.model, k=asked.n or 1, typed="", conversation=asked.user
+            messages=asked.messages,
+            model=asked.model,
+            k=asked.n or 1,
+            typed="",
+            fields={},
+            macros=None,
+            conversation=asked.user,
         )
         completion = Completion(
             id=f"chatcmpl-{uuid.uuid4().hex}",

@@ -44,6 +44,8 @@ class Question(ChatRequest):
     k: int = Field(3, ge=1, le=MAX_SUGGESTIONS)
     typed: str = Field("", max_length=MAX_TYPED, description="What the agent has typed so far.")
     conversation: _Name | None = None
+    fields: dict[str, Any] = Field({}, description="The conversation's own fields, which choose and fill macros.")
+    macros: list[dict[str, Any]] | None = Field(None, description="Each with `id` and `text`. Only these are shown.")
 
 
 class Suggestion(BaseModel):
@@ -53,12 +55,14 @@ class Suggestion(BaseModel):
     confidence: float | None = Field(description="The chance of a click.")
     blanks: int = Field(description="Facts left for the agent to fill in.")
     cut_off: bool
+    id: str | None = Field(default=None, description="A macro's.")
 
 
 class Answer(BaseModel):
     """The suggestions for a chat, best first."""
 
     suggestions: list[Suggestion]
+    warnings: list[str] = Field(default=[], description="What the request holds that the model cannot use.")
     withheld: bool | None = Field(default=None, description="In a pilot: whether this conversation gets none.")
 
 

@@ -37,7 +37,6 @@ class Rules:
     allow: Sequence[str] | None = None
     """In place of the list that was drafted from the logs."""
     block: Sequence[str] = ()
-    approved: Sequence[str] | None = None
 
 
 class PoolBuilder:
@@ -54,29 +53,37 @@ class PoolBuilder:
         guard = self.bank.guard if self.bank else Guard()
         self.guard = guard if rules.allow is None else replace(guard, allowed=rules.allow)
         self.spellings = Spellings(self.renderer)
-        self.approved = {text: self.renderer.reply(text) for text in rules.approved or ()}
-        self._longest = max(map(len, self.approved.values()), default=0)
-        if self._longest > self.renderer.positions // 2:
-            raise UserError(
-                f"An approved reply has {self._longest} tokens; the limit is {self.renderer.positions // 2}."
-            )
+
+    def longest(self, approved: Sequence[str]) -> int:
+        """In tokens."""
+        longest = max((len(self.renderer.reply(text)) for text in approved), default=0)
+        if longest > self.renderer.positions // 2:
+            raise UserError(f"An approved reply has {longest} tokens; the limit is {self.renderer.positions // 2}.")
+        return longest
 
     def pool(
-        self, messages: Sequence[Message], count: int, typed: str, conversation: Hashable
+        self,
+        messages: Sequence[Message],
+        count: int,
+        typed: str,
+        conversation: Hashable,
+        approved: Sequence[str] | None = None,
     ) -> DecodeTask[list[Candidate]]:
         """Distinct replies that may be shown. Their measures are the features of a click."""
         renderer = self.renderer
         limit = len(renderer.encode(typed)) + renderer.prompt_format.max_new_tokens
         if typed and limit > renderer.positions - 8:
             raise UserError("The typed text is too long for this model to complete.")
-        prompt = renderer.prompt(renderer.contexts(messages)[-1])[max(limit, self._longest) - renderer.positions :]
+        prompt = renderer.prompt(renderer.contexts(messages)[-1])[
+            max(limit, self.longest(approved or ())) - renderer.positions :
+        ]
         branches = self.cache.open(conversation, prompt)
         yield Visit(branches, [])
         turn = _TurnPool(self, messages, typed, branches, limit)
-        if self.rules.approved is None:
+        if approved is None:
             pool = yield from turn.generated(count)
         else:
-            pool = yield from turn.approved(count)
+            pool = yield from turn.approved(count, approved)
         self.cache.keep(conversation, branches)
         distinct: dict[str, Candidate] = {}
         for candidate in pool:
@@ -142,9 +149,9 @@ class _TurnPool:
             pool = yield from self._others(count)
         return pool
 
-    def approved(self, count: int) -> DecodeTask[list[Candidate]]:
+    def approved(self, count: int, texts: Sequence[str]) -> DecodeTask[list[Candidate]]:
         """Each is shown as it was approved, whatever the letter case of what was typed."""
-        listed = yield from self._listed(max(_RETRIEVED, 2 * count))
+        listed = yield from self._listed(max(_RETRIEVED, 2 * count), texts)
         candidates = (self._candidate(text.strip(), reply, trusted=True) for text, reply in listed.items())
         return [candidate for candidate in candidates if candidate]
 
@@ -153,17 +160,17 @@ class _TurnPool:
         forks, listed = yield from together(searches)
         return self._shown([*self._spoken(forks), *listed.items()])
 
-    def _listed(self, count: int) -> DecodeTask[dict[str, Reply]]:
+    def _listed(self, count: int, approved: Sequence[str] | None = None) -> DecodeTask[dict[str, Reply]]:
         """The replies that the logs expect, and the likeliest approved ones."""
         builder = self._builder
-        only_approved = builder.rules.approved is not None
-        known = list(builder.approved if only_approved else self._near.wide)
+        only_approved = approved is not None
+        known = list(self._near.wide if approved is None else approved)
         begun = [text for text in known if text.casefold().startswith(self._typed.casefold())]
         allowed = [text for text in begun if not builder.blocked.search(text)]
         support = [self._near.agreement(text)[1] for text in allowed]
         expected = [allowed[index] for index in covering(allowed, support, count) if support[index]]
         lists = [expected, allowed] if only_approved else [expected]
-        spelt = {builder.approved.get(text) or self._renderer.reply(text): text for each in lists for text in each}
+        spelt = {self._renderer.reply(text): text for each in lists for text in each}
         wanted = [[tokens for tokens, text in spelt.items() if text in each] for each in map(set, lists)]
         found = yield from together([self._searches.likeliest(replies, count) for replies in wanted])
         return {spelt[reply.tokens]: reply for each in found for reply in each}

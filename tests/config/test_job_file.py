@@ -90,6 +90,8 @@ def test_every_shipped_job_plans(path, real_data, toy_run, tmp_path):
     changes = [f"data.path={real_data / data}", f"out={tmp_path / 'run'}", "data.limit=40"]
     if generates := load_job(path).task == "generate":
         changes.append(f"model={toy_run / 'models/tf'}")
+    if "star" in path.name:
+        changes += [f"data.path={real_data / 'star/chats'}", f"suggest.macros={real_data / 'star/macros.jsonl'}"]
     if "ranker" in path.name:  # its selector is another job's result
         changes.append("selector={}")
     if "attention" in path.name:  # and so is this one's model

@@ -194,6 +194,7 @@ def test_messages_of_several_tickets_stay_apart_and_an_empty_ticket_is_counted(t
         ("Public", "Public", "Private", {}),
         ("Comment Type", "Public reply", "Internal comment", {}),
         ("Customer visible", "yes", "no", {"columns": {"note": "Customer visible"}}),
+        ("Channel", "Email", "Internal note", {}),
         ("Hidden", "", "1", {"columns": {"note": "Hidden"}}),
     ],
 )

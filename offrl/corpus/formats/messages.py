@@ -16,7 +16,7 @@ _TEXT_KEYS = ("content", "value", "text", "utterance", "message", "body")
 _CALL_KEYS = ("tool_calls", "function_call", "api", "response")
 _AS_WRITTEN = ("content", "value")
 """Under OpenAI's and ShareGPT's keys, HTML is what someone typed."""
-_READ_LATER = ("time", "author", "addressee", "state", "weight")
+_READ_LATER = ("time", "author", "addressee", "state", "weight", "macro")
 
 
 def _key(message: dict[str, Any], usual: tuple[str, ...], given: str | None) -> str | None:

@@ -33,6 +33,10 @@ def _is_note_type(value: Any) -> bool:
     return _is_note_kind(value) and plain(identifier(value)) != "private"
 
 
+def _says_note(value: Any) -> bool:
+    return plain(identifier(value)[:40]) in ("note", "internalnote", "privatenote")
+
+
 def _flagged(true_is_public: bool, strict: bool, value: Any) -> bool | None:
     word = identifier(value).lower()
     flag = _IN_SPREADSHEETS.get(word, truth(value))
@@ -58,6 +62,8 @@ def note_tests(keys: tuple[str, ...], given: str | None) -> dict[str, Test]:
             tests[key] = _is_note_kind
         elif name in ("type", "kind"):
             tests[key] = _is_note_type
+        elif name in ("channel", "source", "role", "speaker"):
+            tests[key] = _says_note
     return tests
 
 

@@ -10,6 +10,7 @@ from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.generate import generate, retrieve
 from offrl.pipeline.stages.index import Suggestions, prepare_suggestions
 from offrl.pipeline.stages.ingest import Data
+from offrl.pipeline.stages.macros import MacroStage, learn_picks
 from offrl.pipeline.stages.map import MapStage
 from offrl.pipeline.stages.rank import JobSelector, job_selector, rank
 from offrl.pipeline.stages.score import Scoring
@@ -33,6 +34,7 @@ class TrainPlan:
     ranked: dict[str, MapStage]
     tracking: Tracking | None
     suggestions: dict[str, Suggestions]
+    macros: MacroStage | None
 
     def trained(self) -> dict[str, TrainStage]:
         stages = dict(self.models)
@@ -93,7 +95,8 @@ def train_recipe(job: Job, data: Data, folders: tuple[str, ...], missing: dict[s
 
     served = [BASE, *job.methods] if job.suggest.models is None else job.suggest.models
     suggestions = {label: prepare_suggestions(graph, job, data, label, models[label], scoring) for label in served}
-    return TrainPlan(job, graph, scoring, models, repeats, selector, evaluated, ranked, tracking, suggestions)
+    macros = learn_picks(graph, data, job.seed) if data.macros else None
+    return TrainPlan(job, graph, scoring, models, repeats, selector, evaluated, ranked, tracking, suggestions, macros)
 
 
 def _ranker_labels(job: Job, repeats: dict[str, list[str]]) -> list[str]:

@@ -9,6 +9,7 @@ from offrl.evaluation.metrics import NAMES
 from offrl.evaluation.schema import Results
 from offrl.models.metadata import (
     CHECKSUMS,
+    MACROS,
     METADATA,
     SUGGESTIONS,
     ModelMetadata,
@@ -17,6 +18,7 @@ from offrl.models.metadata import (
     read_metadata,
     write_checksums,
 )
+from offrl.pipeline.graph import Stage
 from offrl.pipeline.recipes.select import SelectPlan, strategy_of
 from offrl.pipeline.recipes.train import TrainPlan
 from offrl.pipeline.settings import cleaning_of
@@ -24,7 +26,6 @@ from offrl.pipeline.stages.train import TrainStage
 from offrl.storage.checksums import checksums
 from offrl.storage.folder import Folder
 from offrl.storage.run_file import RunFile
-from offrl.storage.stage import StageFolder
 from offrl.suggestion.choosing import Calibration
 
 
@@ -43,9 +44,12 @@ def _is_whole(model: Folder, sizes: dict[str, int]) -> bool:
 
 
 def _place_model(
-    out: Folder, label: str, stage: TrainStage, results: Results, bank: StageFolder | None = None
+    out: Folder, label: str, stage: TrainStage, results: Results, parts: dict[str, Stage] | None = None
 ) -> Folder:
-    """All but its metadata, which the caller writes last, so that a folder that has it is whole."""
+    """All but its metadata, which the caller writes last, so that a folder that has it is whole.
+
+    `parts` are other stages' results, by the folder that each goes to.
+    """
     run_file = RunFile.read(out)
     source = stage.model()
     target = out / "models" / label
@@ -59,9 +63,10 @@ def _place_model(
     source.copy_to(target, list(sizes.keys() - weights - target.sizes().keys()))  # so an edit leaves the stage whole
     run_file.models[label] = origin
     run_file.write(out)
-    target.remove(SUGGESTIONS)
-    if bank:
-        bank.folder.link_to(target / SUGGESTIONS, list(bank.manifest()["files"]))
+    for name in (SUGGESTIONS, MACROS):
+        target.remove(name)
+    for name, part in (parts or {}).items():
+        part.store.folder.link_to(target / name, list(part.store.manifest()["files"]))
     write_checksums(target)
     target.write("README.md", _model_card(label, stage.spec.kind, results))
     return target
@@ -91,10 +96,12 @@ def export_models(plan: TrainPlan, calibrations: dict[str, Calibration], results
     reward["threshold"] = job.reward.threshold
     for label, stage in plan.models.items():
         _share_with_base(stage, plan.models[BASE])
-        bank = plan.suggestions[label].bank.store if label in plan.suggestions else None
-        target = _place_model(out, label, stage, results, bank)
+        parts: dict[str, Stage] = {MACROS: plan.macros} if plan.macros else {}
+        if label in plan.suggestions:
+            parts[SUGGESTIONS] = plan.suggestions[label].bank
+        target = _place_model(out, label, stage, results, parts)
         metadata = replace(ModelMetadata.read(stage.model()), reward=reward, cleaning=cleaning_of(job))
-        if bank:
+        if label in plan.suggestions:
             metadata = replace(metadata, confidence=asdict(calibrations[label]))
         metadata.write(target)
     if plan.selector and plan.selector.stage:

@@ -9,11 +9,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from offrl.config.job import Job, Selection
+from offrl.config.loading import checked
+from offrl.config.macros import Macro, MacroList
 from offrl.corpus.reading import describe
 from offrl.corpus.shards import Shard, examples_of
 from offrl.corpus.splits import Splitter
 from offrl.corpus.storing import Split, store_splits
 from offrl.corpus.words import main_language
+from offrl.macros.templates import fields_used_by
 from offrl.pipeline.settings import cleaning_of, rule_of
 from offrl.storage.checksums import checksums, damaged_files
 from offrl.storage.folder import Folder
@@ -32,6 +35,9 @@ class Data:
     """The train and dev dialogues that get candidates."""
     counts: Counter[str]
     warnings: list[str]
+    macros: tuple[Macro, ...]
+    with_fields: dict[str, Split]
+    """The splits again, with the fields that the macros use. They are apart so that adding macros retrains nothing."""
 
     def _stored(self, split: Split) -> list[Shard]:
         return [replace(shard, dialogues=self.folder) for shard in split.shards]
@@ -42,8 +48,11 @@ class Data:
     def sampled_shards(self, split: str) -> list[Shard]:
         return self._stored(self.samples[split])
 
+    def shards_with_fields(self, split: str) -> list[Shard]:
+        return self._stored(self.with_fields[split])
+
     def shard_names(self, split: str) -> list[str]:
-        parts = [self.splits[split], *([self.samples[split]] if split in self.samples else [])]
+        parts = [each[split] for each in (self.splits, self.samples, self.with_fields) if split in each]
         return list(dict.fromkeys(shard.name for part in parts for shard in part.shards))
 
     @cached_property
@@ -56,15 +65,18 @@ class Data:
             log.warning("%s", warning)
 
     def store(self) -> None:
-        for split in [*self.splits.values(), *self.samples.values()]:
+        for split in [*self.splits.values(), *self.samples.values(), *self.with_fields.values()]:
             wanted = checksums(split.folder, (shard.name for shard in split.shards))
             split.folder.copy_to(self.folder, damaged_files(self.folder, {}, wanted))
 
 
 @contextmanager
 def ingest(job: Job | Selection) -> Iterator[Data]:
+    macros: tuple[Macro, ...] = ()
+    if isinstance(job, Job) and job.suggest.macros:
+        macros = checked(MacroList, {"macros": job.suggest.macros}, "suggest").macros
     forgotten = {digest for home in (job.out, *job.reuse) for digest in RunFile.read(Folder.at(home)).forgotten}
-    splitter = Splitter(job.data, cleaning_of(job), forgotten)
+    splitter = Splitter(job.data, cleaning_of(job), forgotten, fields=())
     keeps_unanswered = isinstance(job, Job) and not rule_of(job).needs_gold
     with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
         limits = job.data.limit.identity()
@@ -72,9 +84,15 @@ def ingest(job: Job | Selection) -> Iterator[Data]:
         samples = {}
         if isinstance(job, Job):
             samples = {name: splits[name].sample(job.candidates.share, job.seed) for name in ("train", "dev")}
+        with_fields = {}
+        if macros:
+            again = Splitter(job.data, cleaning_of(job), forgotten, fields_used_by(macros))
+            with_fields = store_splits(again, Folder(scratch), job.data.shard_size, limits, keeps_unanswered)
         warnings = splitter.reader.warnings()
         for pair, count in splitter.overlap.items():
             warnings.append(f"{count:,} dialogue(s) are in both {pair}, which flatters every model")
         if job.data.notes and "system" not in job.context.include:
             warnings.append("data.notes keeps notes as system messages. To show them, set context.include=[system]")
-        yield Data(Folder.at(job.out) / "dialogues", splits, samples, splitter.reader.counts, warnings)
+        yield Data(
+            Folder.at(job.out) / "dialogues", splits, samples, splitter.reader.counts, warnings, macros, with_fields
+        )

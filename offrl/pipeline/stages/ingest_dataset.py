@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,7 @@ class Ingestion:
                     continue
                 taken[split] += 1
                 if self.is_new(identity := self._identity(dialogue)):
-                    waiting[split][identity] = dialogue
+                    waiting[split][identity] = replace(dialogue, fields={})
                     if len(waiting[split]) == job.data.shard_size:
                         flush(split)
         for split in list(waiting):
