@@ -19,7 +19,7 @@ from offrl.generation.interface import EngineConfig, SamplingParams
 from offrl.pipeline.run import planned
 from offrl.pipeline.session import Session
 from offrl.pipeline.stages.generate import Generate
-from offrl.pipeline.stages.map import ShardWorker
+from offrl.pipeline.stages.map import ShardTask, ShardWorker
 from offrl.storage.folder import Folder
 from tests.support import tiny
 
@@ -48,11 +48,10 @@ def _stage(kind: str, job: dict[str, Any], model: str) -> dict[str, float]:
             work.run([work], resources, runner)
             seconds = work.seconds()
         else:
-            step, worker = (
-                Generate(Folder(model), (SamplingParams("beam", 5),)),
-                partial(_Stamped, resources.device, EngineConfig()),
-            )
-            first = min(runner.pipe([(resources.pool, worker)], [[(step, s, out / "made")] for s in work.spec.train]))
+            step = Generate(Folder(model), (SamplingParams("beam", 5),))
+            worker = partial(_Stamped, resources.device, EngineConfig(), [step])
+            tasks = [[ShardTask(0, shard, out / "made")] for shard in work.spec.train]
+            first = min(runner.pipe([(resources.pool, worker)], tasks))
             seconds = time.time() - first
         return {"seconds": seconds, "start-up": time.time() - began - seconds}
 

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from offrl.pipeline.preparing import prepared
 from transformers import AutoTokenizer
 
 from offrl.config.loading import load_job
 from offrl.corpus.dialogue import Example
 from offrl.corpus.shards import Shard, examples_of
 from offrl.models.metadata import ModelMetadata
+from offrl.pipeline.run import planned
 from offrl.tokens.prompt_format import Renderer
 
 _POSITIONS = 1024
@@ -28,8 +28,8 @@ class Inputs:
     @classmethod
     def of_run(cls, run: Path) -> "Inputs":
         job = yaml.safe_load((run / "job.yaml").read_text())
-        with prepared(load_job(job, [f"out={run}"]), ()) as ready:
-            scored = next(iter(ready.plan.fed_by.values()))[0].outputs
+        with planned(load_job(job, [f"out={run}"]), ()) as (_, plan):
+            scored = next(stage.candidates for stage in plan.trained().values() if stage.candidates).outputs
         return cls(run.resolve() / "models/tf", job["model"], job["data"], scored)
 
     def examples(self) -> list[Example]:

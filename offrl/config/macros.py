@@ -15,12 +15,18 @@ _LONGEST = 10_000
 _Id = Annotated[str, BeforeValidator(lambda given: str(given) if type(given) is int else given)]
 
 
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("a macro needs some text.")
+    return text
+
+
 class Macro(BaseModel):
     """An approved reply. Any other key is a field that a conversation must match."""
 
     model_config = ConfigDict(extra="allow", frozen=True)
     id: Annotated[_Id, Field(min_length=1, max_length=200)] | None = None
-    text: Annotated[str, Field(max_length=_LONGEST, pattern=r"\S")]
+    text: Annotated[str, Field(max_length=_LONGEST), AfterValidator(_not_blank)]
 
     @property
     def name(self) -> str:

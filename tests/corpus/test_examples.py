@@ -90,7 +90,7 @@ def test_a_reply_of_weight_zero_is_only_context(tmp_path):
 
 
 def test_questions_and_answers(read):
-    (first, _) = read("Instruction,Intent,Response\nlate?,track,today\nbroken,fault,sorry\n", "a.csv")
+    (first, _) = read("Instruction,Intent,Response,\nlate?,track,today,\nbroken,fault,sorry,\n", "a.csv")
     assert (texts(first), first["fields"]) == (["u:late?", "a:today"], {"Intent": "track"})
     assert texts(read([{"instruction": "Answer.", "input": "late?", "output": "today"}])[0])[0] == "u:Answer.\n\nlate?"
     assert texts(read([{"prompt": ASKED, "completion": GOOD}])[0]) == ["u:late?", "a:today"]

@@ -42,12 +42,12 @@ def _prompt(row: dict[str, Any], key: str | None, where: str, reader: Reader) ->
     named = {plain(name): name for name in row}
     value = row.get(key)
     taken = {key}
-    detail = row.get(named.get("input", ""))
+    detail = row[named["input"]] if "input" in named else None
     if plain(key) == "instruction" and isinstance(value, str) and isinstance(detail, str):
         value = f"{value}\n\n{detail}" if detail.strip() else value
         taken.add(named["input"])
     messages = messages_in(value, USER, where, reader)
-    history = row.get(named.get("history", ""))
+    history = row[named["history"]] if "history" in named else None
     if isinstance(history, list) and all(isinstance(each, list) and len(each) == 2 for each in history):
         taken.add(named["history"])
         earlier = [{"role": r, "content": t} for each in history for r, t in zip((USER, ASSISTANT), each, strict=True)]
