@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,10 +32,6 @@ class Macro(BaseModel):
     @property
     def name(self) -> str:
         return self.id or self.text
-
-    @property
-    def conditions(self) -> dict[str, Any]:
-        return self.model_extra or {}
 
 
 def text_of(path: Path) -> str:
@@ -66,8 +63,9 @@ def _entries(path: Path) -> list[Any]:
 def _listed(given: Any) -> Any:
     """A line of plain text is a macro with no id."""
     entries = _entries(Path(given)) if isinstance(given, str | os.PathLike) else given
-    if not isinstance(entries, list | tuple):
+    if not isinstance(entries, Iterable) or isinstance(entries, Mapping):
         return entries
+    entries = list(entries)
     lines = dict.fromkeys(" ".join(each.split()) for each in entries if isinstance(each, str))
     return [*({"text": line} for line in lines if line), *(each for each in entries if not isinstance(each, str))]
 

@@ -15,7 +15,7 @@ def digest_of(name: str) -> str:
 
 def is_positional(dialogue_id: str) -> bool:
     """A dialogue that had no id is named by its place in a file."""
-    return bool(re.fullmatch(r".+\.\w+:\d+", dialogue_id))
+    return bool(re.fullmatch(r".+\.(jsonl?|ndjson|[ct]sv|txt|xlsx|parquet)(\.gz)?:\d+", dialogue_id, re.IGNORECASE))
 
 
 def digests_of(names: Collection[str]) -> list[str]:

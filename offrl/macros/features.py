@@ -11,7 +11,7 @@ from offrl.corpus.dialogue import ASSISTANT, USER, Message
 from offrl.corpus.formats.fields import flattened
 from offrl.corpus.formats.names import identifier, plain
 from offrl.corpus.words import words
-from offrl.macros.templates import Fields, looked_up, recognised
+from offrl.macros.templates import Fields, conditions, looked_up, recognised
 
 BUCKETS = 1 << 16
 BAGS = 7
@@ -64,7 +64,7 @@ class TurnFeatures:
         names = [macro.name if macro else "" for macro in used]
         since = messages[max((i + 1 for i, m in enumerate(messages) if m.role == ASSISTANT), default=0) :]
         latest = " ".join(message.content for message in since if message.role == USER)
-        matched = {plain(name) for macro in macros for name in macro.conditions}
+        matched = {plain(name) for macro in macros for name in conditions(macro)}
         given = ((plain(name), identifier(value).casefold()) for name, value in flattened(fields).items())
         state = [f"{name}={value}" for name, value in given if name in matched]
         state += [f"turn {min(len(replies), 12)}", f"roles {' '.join(m.role for m in messages[-2:])}"]

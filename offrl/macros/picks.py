@@ -1,5 +1,6 @@
 """The turns of a log, each with the macro that the agent picked."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,8 @@ from offrl.macros.templates import known_values, placeholders, recognised, suiti
 
 _MOSTLY = 0.5
 _FEWEST = 3
+_MASK = re.compile(r"\[\w+\]")
+"""Two masked values are equal, whatever they were."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,13 @@ def placeholder_sources(picks: Iterable[Pick]) -> dict[str, dict[str, str]]:
             for placeholder, value in zip(placeholders(pick.macro), sent, strict=True):
                 key = pick.macro.name, placeholder
                 present[key].update(known.keys())
-                agreed[key].update(name for name, own in known.items() if own.casefold() == value.casefold())
+                agreed[key].update(
+                    name for name, own in known.items() if own.casefold() == value.casefold() and not _MASK.search(own)
+                )
     sources: dict[str, dict[str, str]] = defaultdict(dict)
     for (macro, placeholder), counts in agreed.items():
         for name, count in counts.most_common(1):
-            if count >= _FEWEST and count > _MOSTLY * present[macro, placeholder][name]:
+            is_clear = list(counts.values()).count(count) == 1
+            if is_clear and count >= _FEWEST and count > _MOSTLY * present[macro, placeholder][name]:
                 sources[macro][placeholder] = name
     return dict(sources)

@@ -7,11 +7,13 @@ from functools import lru_cache
 from typing import Any
 
 from offrl.config.macros import Macro
-from offrl.corpus.dialogue import BLANK, Message
+from offrl.corpus.cleaning import Cleaning
+from offrl.corpus.dialogue import ASSISTANT, BLANK, Message
 from offrl.corpus.formats.fields import flattened
 from offrl.corpus.formats.names import identifier, plain
 
 Fields = Mapping[str, Any]
+_LONGEST_VALUE = 500
 _PLACEHOLDER = re.compile(r"\{\{? ?([\w.]+) ?\}\}?")
 
 
@@ -19,12 +21,21 @@ def _spellings(value: Any) -> set[str]:
     return {identifier(each).casefold() for each in (value if isinstance(value, list) else [value])} - {""}
 
 
+def conditions(macro: Macro) -> dict[str, Any]:
+    return flattened(macro.model_extra or {})
+
+
+def as_cleaned(macro: Macro, cleaning: Cleaning) -> Macro:
+    """As it appears in chats that have been cleaned."""
+    return macro.model_copy(update={"text": cleaning.text(macro.text, ASSISTANT)}) if cleaning else macro
+
+
 def suiting(macros: Sequence[Macro], fields: Fields) -> list[Macro]:
     """A list matches by any of its values. A field that either side lacks rules nothing out."""
     known = {plain(name): _spellings(value) for name, value in flattened(fields).items()}
 
     def suits(macro: Macro) -> bool:
-        pairs = ((_spellings(value), known.get(plain(name))) for name, value in macro.conditions.items())
+        pairs = ((_spellings(value), known.get(plain(name))) for name, value in conditions(macro).items())
         return all(not wanted or not given or wanted & given for wanted, given in pairs)
 
     return list(filter(suits, macros))
@@ -37,13 +48,14 @@ def placeholders(macro: Macro) -> list[str]:
 
 def fields_used_by(macros: Sequence[Macro]) -> set[str]:
     """By plain name."""
-    return {plain(name) for macro in macros for name in (*macro.conditions, *placeholders(macro))}
+    return {plain(name) for macro in macros for name in (*conditions(macro), *placeholders(macro))}
 
 
 def looked_up(message: Message) -> dict[str, Any]:
     """The values in a tool's result, if that is a JSON object."""
     try:
         found = json.loads(message.content) if message.role == "tool" else None
+        json.dumps(found, ensure_ascii=False).encode()  # an escape can spell half of a surrogate pair
         return flattened(found) if isinstance(found, dict) else {}
     except (ValueError, RecursionError):
         return {}
@@ -54,8 +66,9 @@ def known_values(messages: Sequence[Message], fields: Fields) -> dict[str, str]:
     values = {}
     for found in (flattened(fields), *map(looked_up, messages)):
         for name, value in found.items():
-            text = ", ".join(map(identifier, value)) if isinstance(value, list) else identifier(value)
-            if text:
+            items = value if isinstance(value, list) else [value]
+            text = ", ".join(map(str, items)).strip()
+            if text and len(text) <= _LONGEST_VALUE and all(isinstance(item, str | int | float) for item in items):
                 values[plain(name)] = text
     return values
 
@@ -73,10 +86,15 @@ def _literals(text: str, macro_id: str | None) -> list[str]:
     return _PLACEHOLDER.split(spaced)[::2] if macro_id else [spaced]
 
 
+@lru_cache(64)
+def _respaced(text: str) -> str:
+    return " ".join(text.split())
+
+
 def values_in(text: str, macro: Macro) -> list[str] | None:
     """What stands at each placeholder of `macro` in a reply. None if the reply is not that macro."""
     first, *rest = _literals(macro.text, macro.id)
-    text = " ".join(text.split())
+    text = _respaced(text)
     if not rest:
         return [] if text == first else None
     if not (text.startswith(first) and text.endswith(rest[-1]) and (first + "".join(rest)).strip()):

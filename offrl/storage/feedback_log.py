@@ -45,20 +45,35 @@ def _is_json(line: bytes) -> bool:
     return True
 
 
+def _end_of_whole_events(content: mmap.mmap) -> int:
+    """An event has a line for each suggestion, and counts only if all are there."""
+    end = len(content)
+    start = content.rfind(b"\n", 0, end - 1) + 1
+    if content[end - 1 :] != b"\n" and not _is_json(content[start:end]):
+        end = start
+        start = content.rfind(b"\n", 0, max(0, end - 1)) + 1
+    last = json.loads(content[start:end]) if _is_json(content[start:end]) else None
+    if isinstance(last, dict) and (last.get("rank") or 0) + 1 < last.get("list_length", 0):
+        first = content.find(_START + json.dumps(last["event"]).encode())
+        return first if first >= 0 else end
+    return end
+
+
 def _mend(file: int, path: Path) -> None:
-    """A crash may have cut the last write short, which was then never acknowledged. A whole record stays."""
-    if not os.fstat(file).st_size:
-        return sync_path(path.parent)  # or a power cut could lose the new file's name
+    """A crash may have cut the last write short, which was then never acknowledged."""
+    size = os.fstat(file).st_size
+    if not size:
+        sync_path(path.parent)  # or a power cut could lose the new file's name
+        return
     with mmap.mmap(file, 0, access=mmap.ACCESS_READ) as content:
         if not _START.startswith(content[: len(_START)]):
             raise UserError(f"{path} is not a feedback log of this offrl. Choose another file.")
-        whole = content.rfind(b"\n") + 1
-        last = content[whole:]
-    if last and _is_json(last):
+        end = _end_of_whole_events(content)
+        lacks_newline = end and content[end - 1 : end] != b"\n"
+    if end < size:
+        os.ftruncate(file, end)
+    if lacks_newline:
         os.write(file, b"\n")
-    elif last:
-        os.ftruncate(file, whole)
-    return None
 
 
 class FeedbackLog:
@@ -95,6 +110,7 @@ class FeedbackLog:
             {
                 "suggestion": text,
                 "rank": rank,
+                "list_length": len(shown),
                 "used": rank == used,
                 "edited": rank == used and sent not in (None, text),
             }

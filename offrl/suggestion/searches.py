@@ -17,6 +17,8 @@ from offrl.tokens.tree import Ids
 _NODE_COST = 0.08
 """Of one more node, as a share of a pass. A draft is worth checking if it is likelier than that to save a pass."""
 _LOOKAHEAD = 4
+_MOST_PATHS = 384
+"""In one pass, since each gets a row as wide as the vocabulary."""
 _IMPLAUSIBLE = 3.0
 Drafts = Callable[[Ids, float, int], list[Ids]]
 Guess = Callable[[list[Tensor]], list[int]]
@@ -158,7 +160,7 @@ class Searches:
             paths = {r[:depth] for r in best for depth in range(depths[r], min(len(r), depths[r] + ahead))}
             if not paths:
                 return [Reply(reply, known[reply]) for reply in best]
-            ordered = sorted(paths)
+            ordered = sorted(paths)[:_MOST_PATHS]
             rows = yield Visit(self.branches, ordered, 0)
             for path, row in zip(ordered, rows, strict=True):
                 tokens = list(children[path])

@@ -19,7 +19,7 @@ from offrl.corpus.formats.names import Reader
 from offrl.corpus.limits import check_depth, checked_text
 from offrl.corpus.words import ENGLISH
 from offrl.errors import UserError
-from offrl.macros.templates import filled, known_values, suiting
+from offrl.macros.templates import as_cleaned, filled, known_values, suiting
 from offrl.models.metadata import MACROS, SUGGESTIONS, ModelMetadata, SelectorMetadata, require_whole
 from offrl.storage.folder import Folder
 from offrl.suggestion.choosing import BLANKS, FIRST, Calibration, covering
@@ -37,6 +37,8 @@ Filled = dict[str, tuple[int, Macro]]
 """By the text that would be shown: its number of blanks, and its macro."""
 MAX_SUGGESTIONS = 32
 MAX_TYPED = 1000
+_MOST_MACRO_CHARACTERS = 20_000
+"""The language model may have to read all of them."""
 _RANKED = 6
 """A selector chooses among the pool for at least this many suggestions."""
 
@@ -167,6 +169,10 @@ class Suggester:
         selector = self._selector
         if macros is not None and self._macro_ranker and not selector:
             return self._by_picks(request, messages, macros, self._macro_ranker)
+        if request.macros and sum(map(len, macros or ())) > _MOST_MACRO_CHARACTERS:
+            raise UserError(
+                f"macros: without suggest.macros, a request may bring {_MOST_MACRO_CHARACTERS:,} characters."
+            )
         # Without a name, the customer's first words mostly tell conversations apart. A clash only costs time.
         key = request.conversation or hash(next((message.content for message in messages if message.role == USER), ""))
         calibration = self._calibration
@@ -210,7 +216,8 @@ class Suggester:
         self, request: SuggestRequest, messages: Sequence[Message], macros: Filled, ranker: "MacroRanker"
     ) -> list[dict[str, Any]]:
         fields = self.cleaning.masked(dict(request.fields))
-        chances = ranker.chances(messages, fields, [macro for _, macro in macros.values()]) if macros else []
+        offered = [as_cleaned(macro, self.cleaning) for _, macro in macros.values()]
+        chances = ranker.chances(messages, fields, offered) if offered else []
         return [
             _suggestion(text, chance, *macros[text])
             for chance, text in sorted(zip(chances, macros, strict=True), key=lambda pair: -pair[0])

@@ -58,9 +58,14 @@ class ChatRenderer(Renderer):
         if self.prompt_format.reply_header and (not reply or after[: end.start() if end else None].strip()):
             raise UserError(_NOT_AS_WRITTEN)
         # gpt-oss writes a channel before its reply, and DeepSeek-R1 opens a thought that a stored reply lacks.
-        self._asking, self._answering = (text.rpartition("Hello")[2] for text in (asking, before))
-        if self._asking.split() == self._answering.split() or not self.prompt_format.reply_header:
-            self._asking = self._answering = ""
+        asking, before = (text.rpartition("Hello")[2] for text in (asking, before))
+        if asking.split() == before.split() or not self.prompt_format.reply_header:
+            asking = before
+        shared = shared_length(tuple(map(ord, asking)), tuple(map(ord, before)))
+        self._asking = asking[shared:]
+        self._answering = before[shared:]
+        if self._roles["tool"] == "tool" and not self._applied([(USER, "a"), ("tool", "b")]).endswith(self._asking):
+            self._roles["tool"] = USER  # it would not ask for a reply after a tool's result
         if not end and tokenizer.eos_token_id is None:
             raise UserError("The chat template ends a reply with no special token. Set context.template=false.")
         return (), tokenizer.convert_tokens_to_ids(end[0]) if end else tokenizer.eos_token_id

@@ -8,8 +8,11 @@ from fastapi.testclient import TestClient
 
 import offrl
 from offrl.config.macros import Macro
+from offrl.corpus.cleaning import Cleaning
+from offrl.corpus.dialogue import Dialogue, Message
 from offrl.errors import UserError
-from offrl.macros.templates import filled, suiting, values_in
+from offrl.macros.picks import picks_of, placeholder_sources
+from offrl.macros.templates import as_cleaned, filled, known_values, suiting, values_in
 from offrl.serving.app import create_app
 from offrl.serving.batcher import Batcher
 from tests.support.commands import lines, said
@@ -96,11 +99,22 @@ def test_a_model_that_learnt_no_picks_still_matches_and_fills_macros(toy_run):
     assert {each["id"]: each["blanks"] for each in found} == {"7": 0, "late": 1}
 
 
+def test_masked_chats_show_a_pick_and_teach_no_placeholder():
+    cleaning, macro = Cleaning(mask=["email"]), Macro(id="m", text="Sent to {email} by help@example.com.")
+    found = Message("tool", '{"agent_email": "bo@example.com"}')
+    messages = cleaning.messages([found, Message("assistant", "Sent to ann@example.com by help@example.com.")])
+    (pick,) = picks_of(Dialogue("a", messages), [as_cleaned(macro, cleaning)])
+    assert (pick.macro.id, placeholder_sources([pick] * 5)) == ("m", {})
+
+
 def test_templates():
     macro = Macro(id="m", text="{a} and {b}.", brand=["X", "y"])
     assert [values_in(text, macro) for text in ("1  and 2.", "1 or 2.")] == [["1", "2"], None]
     assert filled(macro, {"a": "{b}", "b": "\\1"}, {}) == ("{b} and \\1.", 0)
     assert filled(Macro(text="Type {a}"), {"a": "1"}, {}) == ("Type {a}", 0)
+    tools = [Message("tool", text) for text in ('{"v": "14.0", "items": [{"sku": 1}]}', '{"note": "\\ud83d"}')]
+    assert known_values(tools, {}) == {"v": "14.0"}
+    assert not suiting([Macro(text="a", custom={"brand": "x"})], {"custom": {"brand": "y"}})
     assert [bool(suiting([macro], f)) for f in ({"Brand": "Y"}, {"brand": "z"}, {})] == [True, False, True]
 
 

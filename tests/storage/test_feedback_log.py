@@ -48,6 +48,17 @@ def test_a_retry_is_stored_once_whichever_server_gets_it(tmp_path):
     assert names(path) == ["a", "a"]
 
 
+@pytest.mark.parametrize("cut", [0, 1, 20])
+def test_a_turn_that_was_cut_between_its_lines_is_stored_whole_by_its_retry(tmp_path, cut):
+    path, turn = tmp_path / "log.jsonl", {"conversation": "b", "context": [], "sent_reply": "C"}
+    post(FeedbackLog(path), "a")
+    FeedbackLog(path).append(["A", "B", "C"], 2, turn, "1")
+    text = "".join(path.read_text().splitlines(keepends=True)[:-1])
+    path.write_text(text[: len(text) - cut])
+    FeedbackLog(path).append(["A", "B", "C"], 2, turn, "1")
+    assert names(path) == ["a", "b", "b", "b"]
+
+
 def test_a_suggestion_that_looks_like_json_stays_text(tmp_path):
     post(FeedbackLog(tmp_path / "log.jsonl"), "a", '{"role" is the key')
     assert next(offrl.read(tmp_path / "log.jsonl"))["messages"][0]["shown"][0]["text"] == '{"role" is the key'

@@ -16,7 +16,7 @@ from offrl.corpus.shards import Shard, examples_of
 from offrl.corpus.splits import Splitter
 from offrl.corpus.storing import Split, store_splits
 from offrl.corpus.words import main_language
-from offrl.macros.templates import fields_used_by
+from offrl.macros.templates import as_cleaned, fields_used_by
 from offrl.pipeline.settings import cleaning_of, rule_of
 from offrl.storage.checksums import checksums, damaged_files
 from offrl.storage.folder import Folder
@@ -74,7 +74,8 @@ class Data:
 def ingest(job: Job | Selection) -> Iterator[Data]:
     macros: tuple[Macro, ...] = ()
     if isinstance(job, Job) and job.suggest.macros:
-        macros = checked(MacroList, {"macros": job.suggest.macros}, "suggest").macros
+        listed = checked(MacroList, {"macros": job.suggest.macros}, "suggest").macros
+        macros = tuple(as_cleaned(macro, cleaning_of(job)) for macro in listed)
     forgotten = {digest for home in (job.out, *job.reuse) for digest in RunFile.read(Folder.at(home)).forgotten}
     splitter = Splitter(job.data, cleaning_of(job), forgotten, fields=())
     keeps_unanswered = isinstance(job, Job) and not rule_of(job).needs_gold

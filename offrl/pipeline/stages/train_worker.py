@@ -113,13 +113,18 @@ class TrainWorker:
         method_class = METHODS[spec.kind]
         # Weights that stay frozen need no copy in fp32.
         hardware = self._hardware if settings.lora else replace(self._hardware, dtype=torch.float32)
-        model = LanguageModel.load(source, method_class.prompt_format(settings, spec.task.prompt_format), hardware)
+        prompt_format = spec.task.prompt_format
+        if isinstance(spec.start, StageFolder):  # a method must prompt as its base model was trained to be
+            prompt_format = replace(
+                prompt_format, reply_header=ModelMetadata.read(Path(source)).prompt_format.reply_header
+            )
+        model = LanguageModel.load(source, method_class.prompt_format(settings, prompt_format), hardware)
         if settings.top_layers:
             model.train_only_top(settings.top_layers)
         if settings.lora:
             model = model.adapted(settings.lora.rank, settings.lora.alpha)
         method = method_class(settings, spec.task.rule, model)
-        load_start = partial(LanguageModel.load, source, spec.task.prompt_format, self._hardware)
+        load_start = partial(LanguageModel.load, source, prompt_format, self._hardware)
         ref_model = _reference(model, load_start) if settings.needs_ref_model else None
         learner = self.learner(settings, Network(model.lm, model.flat, method.head), method, model.lm, ref_model)
         softmax_sample = settings.softmax_sample if isinstance(settings, config.Supervised) else None
