@@ -1,7 +1,8 @@
 """Every private name of Ray's that offrl uses. They are those of Ray 2.61, and the cluster tests run each one."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
@@ -44,3 +45,16 @@ def stopper_of(dataset: Any) -> Callable[[], None]:
 
     dataset._create_executor = create_and_keep
     return stop
+
+
+@contextmanager
+def on_loopback() -> Iterator[None]:
+    """Ray reads this switch when it is first imported, which a caller may already have done."""
+    from ray._private import ray_constants
+
+    before = ray_constants.ENABLE_RAY_CLUSTER
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before

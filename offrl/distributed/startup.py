@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -111,9 +111,13 @@ def embedded(cores: int, gpus: int, verbose: bool = False) -> Iterator[None]:
     with (
         environment(job_settings(verbose) | settings),
         tempfile.TemporaryDirectory(prefix="offrl-") as home,
+        ExitStack() as stack,
     ):
         import ray
 
+        from offrl.distributed.ray_internals import on_loopback
+
+        stack.enter_context(on_loopback())
         # Unless its home holds this file, Ray's head asks the cloud metadata addresses which cloud it is on.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         for_workers = {"env_vars": {"HOME": str(Path.home())}}

@@ -58,7 +58,12 @@ class DeepSpeedBackend:
             )
             config["zero_force_ds_cpu_optimizer"] = False  # torch's fused AdamW runs there too, with no compiling
         group.barrier()  # a slow download must not time a collective out
-        self._engine = deepspeed.initialize(model=network, optimizer=settings.optimiser(network), config=config)[0]
+        optimiser = settings.optimiser(network)
+        self._engine = deepspeed.initialize(model=network, optimizer=optimiser, config=config)[0]
+        for (
+            state
+        ) in optimiser.state.values():  # at stage 0 in bf16, DeepSpeed takes an empty step that Adam would count
+            state["step"].zero_()
         if not stage and self._workers == 1 and hardware.dtype == torch.float32:
             self._engine.enable_backward_allreduce = False  # it would copy every gradient out and back
         for name, buffer in buffers.items():  # rotary frequencies must stay in fp32

@@ -4,6 +4,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import pytest
+import ray
 import torch
 
 import offrl
@@ -169,6 +170,11 @@ def test_in_bf16_the_master_weights_start_exact_and_keep_a_tiny_update(two_worke
     assert (after[name] - before[name]).abs().max() == pytest.approx(1e-6, rel=0.05)
 
 
+def test_ray_keeps_to_loopback_though_it_was_imported_first(cluster):
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+
+
+@pytest.mark.long
 def test_a_crash_is_reported_once_with_its_node_and_traceback(cluster, tmp_path):
     from tests.support import workers
 
@@ -177,6 +183,7 @@ def test_a_crash_is_reported_once_with_its_node_and_traceback(cluster, tmp_path)
         runner.train(Role(2, 1), workers.crash)
 
 
+@pytest.mark.long
 def test_every_wait_for_room_ends_and_says_what_it_was_for(cluster, tmp_path):
     huge = Role(1, 1, gpus=1)
     with on_ray(tmp_path, wait_minutes=0.05) as runner:

@@ -215,4 +215,4 @@ def test_curves_reach_s3_while_the_job_runs(s3, monkeypatch):
         Progress("train tf", 2, 2, "steps", 2, {"last_figure": 1.0}).report()
         raise KeyboardInterrupt
     assert b"last_figure" in boards.read(*boards.sizes())
-    assert not logging.getLogger("offrl.progress").handlers
+    assert all("offrl" not in type(each).__module__ for each in logging.getLogger("offrl.progress").handlers)

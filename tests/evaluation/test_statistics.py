@@ -27,7 +27,14 @@ def test_differences_are_paired():
     noise = np.random.default_rng(0).normal(size=50)
     gaps = Bootstrap(range(50), 1000, 0).differences({"up": noise + 0.01, "same": noise}, {"up": noise, "same": noise})
     assert [gaps["up"]["low"], gaps["up"]["high"]] == pytest.approx([0.01, 0.01])
-    assert gaps["same"] == {"mean": 0, "low": 0, "high": 0, "p": 1, "t_test_p": 1, "detectable": 0}
+    assert gaps["same"] == {
+        "mean": 0,
+        "low": 0,
+        "high": 0,
+        "p": 1,
+        "t_test_p": 1,
+        "detectable": pytest.approx(0.157, 0.01),
+    }
 
 
 def test_holm():

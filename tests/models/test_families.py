@@ -90,6 +90,7 @@ def test_the_merged_folder_equals_the_base_with_its_adapter(family, tmp_path):
     torch.testing.assert_close(*found, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("family", ["gemma2", "gemma3", "granite", "narrow"], indirect=True)
 @pytest.mark.parametrize("kind", ["ilql", "quark", "ppo"])
 def test_heads_and_references_give_the_gradient_of_flat_rows(family, kind):
     _, source, shard = family

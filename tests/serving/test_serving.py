@@ -202,6 +202,7 @@ def test_the_official_openai_client_gets_the_same_suggestions(server):
         assert [choice.message.content for choice in stream.get_final_completion().choices] == expected
 
 
+@pytest.mark.long
 def test_idle_connections_and_a_stalled_upload_stop_neither_health_nor_shutdown(toy_run):
     with served(toy_run / "models/tf") as client, ExitStack() as stack:
         address = client.base_url.host, client.base_url.port

@@ -155,6 +155,7 @@ def test_invented_facts_are_blanked_or_withheld_and_blocked_phrases_never_shown(
     bank = json.loads((path / "suggestions/bank.json").read_text())
     bank["replies"] = {f"Use code {n}X7 today": count for n, count in enumerate(bank["replies"].values())}
     (path / "suggestions/bank.json").write_text(json.dumps(bank))
+    (path / "checksums.json").unlink()
 
     def shown(**options):
         return {each["text"]: each["blanks"] for each in offrl.load(path, **options).suggest(BROKEN, 32)}
@@ -187,7 +188,7 @@ def test_approved_mode_shows_only_the_list_and_finds_its_likeliest(folder, suppo
     prompt = decoder.renderer.prompt(decoder.renderer.contexts(CHATS[2])[-1])
     scores = map(sum, decoder.logprobs([Sample(prompt, decoder.renderer.reply(text)) for text in approved]))
     expected = dict(sorted(zip(approved, scores, strict=True), key=lambda pair: -pair[1])[:6])
-    (pool,) = model._pools.finish([model._pools.pool(CHATS[2], 3, "", "")])
+    (pool,) = model._pools.finish([model._pools.pool(CHATS[2], 3, "", "", approved)])
     assert {c.text: c.measures["logprob"] for c in pool if c.text in expected} == pytest.approx(expected, abs=1e-3)
 
 
