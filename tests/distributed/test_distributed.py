@@ -111,12 +111,10 @@ def test_a_deepspeed_checkpoint_resumes_exactly(two_workers, stage):
     torch.testing.assert_close(*saved(two_workers[0] / "resumed.pt")[stage], atol=0, rtol=0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "methods",
-    [
-        dict.fromkeys(["dt", "dpo", "ilql"], OFFLINE),
-        pytest.param(dict.fromkeys(["quark", "ppo", "grpo"], ONLINE), marks=pytest.mark.long),
-    ],
+    [dict.fromkeys(["dt", "dpo", "ilql"], OFFLINE), dict.fromkeys(["quark", "ppo", "grpo"], ONLINE)],
     ids=["offline", "online"],
 )
 def test_methods_give_the_same_results_on_two_ray_workers_as_in_process(cluster, toy_job, toy_run, tmp_path, methods):
