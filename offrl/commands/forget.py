@@ -12,6 +12,7 @@ from offrl.corpus.dataset import StoredCandidates
 from offrl.corpus.forgotten import conversation_names, digests_of
 from offrl.corpus.shards import write_candidates
 from offrl.errors import UserError
+from offrl.evaluation.turns import TURNS
 from offrl.models.metadata import CHECKSUMS, MACROS, METADATA, SUGGESTIONS, ModelMetadata
 from offrl.pipeline.stages.dataset import UNSCORED, DatasetManifest
 from offrl.pipeline.stages.ingest_dataset import QUARANTINE
@@ -21,7 +22,7 @@ from offrl.storage.lease import lease
 from offrl.storage.run_file import RunFile
 from offrl.storage.stage import RUN, read_versioned, write_versioned
 
-_QUOTING = ("report.html", "turns.parquet")
+_QUOTING = ("report.html", TURNS)
 
 
 @dataclass

@@ -59,20 +59,16 @@ def _reward_files(job: AnyJob, roots: list[Path]) -> dict[str, Path]:
     jobs = [job, *(varied(job, changes, "sweep") for changes in sweep_changes(job))]
     names = {name for each in jobs for name in RewardRule(each.reward.kind, each.reward.threshold).functions}
     functions = [RewardFunction(name, tuple(map(str, roots))) for name in names]
-    for function in functions:
-        function.load()
+    if not functions:
+        return {}
+    # A reward's sources include what it imports only when it is called.
+    modules = [module for function in functions for module in function.sources().items()]
+    modules += [(name, Path(getattr(module, "__file__", None) or "")) for name, module in list(sys.modules.items())]
     files = {}
-    for function in functions:  # also what is imported only when the function is called
-        for name, path in function.sources().items():
-            inner = name.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
-            if any(path == root / inner for root in roots):
-                files[inner] = path
-    if functions:
-        for name, module in list(sys.modules.items()):
-            path = Path(getattr(module, "__file__", None) or "")
-            inner = name.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
-            if name.split(".")[0] != "offrl" and any(path == root / inner for root in roots):
-                files[inner] = path
+    for name, path in modules:
+        inner = name.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
+        if name.split(".")[0] != "offrl" and any(path == root / inner for root in roots):
+            files[inner] = path
     return files
 
 

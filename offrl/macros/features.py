@@ -69,21 +69,22 @@ class TurnFeatures:
         state = [f"{name}={value}" for name, value in given if name in matched]
         state += [f"turn {min(len(replies), 12)}", f"roles {' '.join(m.role for m in messages[-2:])}"]
         state += [f"back {back} {name}" for back, name in enumerate(names[:-3:-1])]
+        asked_words = [word for text in asked for word in _words(text)]
+        replied_words = [word for text in replies for word in _words(text)]
         bags = [
             _hashed("latest", _pieces(latest)),
             _hashed("reply", _pieces(replies[-1]) if replies else []),
-            _hashed("asked", (word for text in asked for word in _words(text))),
-            _hashed("replied", [*names, *(word for text in replies for word in _words(text))]),
+            _hashed("asked", asked_words),
+            _hashed("replied", [*names, *replied_words]),
             _hashed("look-up", _look_ups(since)),
             _hashed("looked up", _look_ups(messages)),
             _hashed("state", state),
         ]
-        heard = (set(_words(latest)), {word for text in asked for word in _words(text)})
-        said = {word for text in replies for word in _words(text)}
+        spoken = (set(_words(latest)), set(asked_words), set(replied_words))
 
         def signs(macro: Macro) -> list[float]:
             own = set(_words(macro.text))
-            shares = [len(own & others) / max(1, len(own)) for others in (*heard, said)]
+            shares = [len(own & others) / max(1, len(own)) for others in spoken]
             return [float(macro.name in names), float([macro.name] == names[-1:]), *shares]
 
         return cls(bags, list(map(signs, macros)))

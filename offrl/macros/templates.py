@@ -82,7 +82,7 @@ def filled(macro: Macro, values: Mapping[str, str], sources: Mapping[str, str]) 
 
 @lru_cache(8192)
 def _literals(text: str, macro_id: str | None) -> list[str]:
-    spaced = " ".join(text.split())
+    spaced = _respaced(text)
     return _PLACEHOLDER.split(spaced)[::2] if macro_id else [spaced]
 
 
