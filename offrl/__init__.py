@@ -4,7 +4,7 @@ The names in `__all__` are the whole Python interface. Every submodule is privat
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from offrl.errors import UserError
@@ -12,17 +12,34 @@ from offrl.errors import UserError
 if TYPE_CHECKING:
     from offrl.suggestion.suggester import Suggester
 
-__all__ = ["UserError", "load", "read", "run"]
+__all__ = ["UserError", "load", "read", "run", "score"]
 
 
-def run(job: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> dict[str, Any]:
+def run(
+    job: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    data: Any = None,
+    reward: Callable[..., Any] | None = None,
+) -> dict[str, Any]:
     """Run or resume a job, given as a file or a mapping, with `KEY=VALUE` overrides. Returns its results.json.
 
+    `data` takes the place of the job's `data.path`: a list of dialogues, a DataFrame, a Hugging Face dataset, or a
+    mapping from `train`, `dev` and `test` to those. `reward` is a function that takes the place of `reward.kind`.
     For `task: generate` it returns the dataset's manifest.
     """
-    from offrl.pipeline.run import run as run_job
+    from offrl.pipeline.library import run_with
 
-    return run_job(job, overrides)
+    return run_with(job, overrides, data, reward)
+
+
+def score(candidates: Sequence[str], references: Sequence[str], **options: Any) -> list[dict[str, Any]]:
+    """For each reply and what the agent wrote: `bertscore`, `click` and `strict_click`.
+
+    `options` are `encoder`, `layer`, `baseline`, `threshold` and `precision`, as for `offrl score`.
+    """
+    from offrl.evaluation.standalone import score_texts
+
+    return score_texts(candidates, references, options)
 
 
 def read(path: str | os.PathLike[str], **options: Any) -> Iterator[dict[str, Any]]:

@@ -18,7 +18,7 @@ from offrl.cli.arguments import (
     Overrides,
     emit,
 )
-from offrl.cli.output import log_to_terminal, print_results
+from offrl.cli.output import log_to_terminal, print_examples, print_results
 from offrl.errors import UserError, WorkerError
 from offrl.redaction import redacted
 
@@ -66,8 +66,16 @@ def generate(
 @app.command()
 def demo(overrides: Overrides = None) -> None:
     """Run the whole job on synthetic chats, under ./runs."""
+    from offrl.config.loading import load_job
+    from offrl.evaluation.turns import read_run
+    from offrl.pipeline import run as pipeline
+    from offrl.storage.folder import Folder
+
     log.info("The demo's chats are synthetic, so its figures say nothing about real logs")
-    run(str(Path(__file__).with_name("demo.yaml")), overrides)
+    job = load_job(Path(__file__).with_name("demo.yaml"), overrides or ())
+    results = pipeline.run_job(job, (str(Path.cwd()),))
+    print_examples(read_run(Folder.at(job.out))[1], ["tf", *list(results["tests"])[-1:]])
+    print_results(results)
 
 
 @app.command()

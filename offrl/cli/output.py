@@ -43,3 +43,24 @@ def print_results(results: Any) -> None:
         legend = f"tf is the base model, and commonest and tfidf pick a reply from the logs without one. {legend}"
     print(f"\n{legend}")
     print(f"\n{results['verdict']['text']}")
+
+
+def print_replay(found: dict[str, Any]) -> None:
+    from offrl.evaluation.team_tables import replay_details
+
+    if found["turns"]:
+        print_table(replay_details(found))
+        for cause, count in found["left_out"].items():
+            print(f"Left out: {count:,} turn(s) {cause}.")
+    print(f"\n{found['text']}")
+
+
+def print_examples(turns: Any, labels: list[str]) -> None:
+    """A few held-out turns, with those first at which the models differ."""
+    replies = [turns.replies[label] for label in labels]
+    order = sorted(range(len(replies[0])), key=lambda index: len({each[index] for each in replies}) == 1)
+    places = list({turns.about["gold"][index]: index for index in order[:40]}.values())[:3]
+    for index in places:
+        lines = [*turns.context(index)[-3:], ("the agent", turns.about["gold"][index])]
+        lines += [(label, each[index]) for label, each in zip(labels, replies, strict=True)]
+        print("", *(f"{speaker:>10}: {text}" for speaker, text in lines), sep="\n")

@@ -11,7 +11,7 @@ from typing import Any
 
 from offrl.config.job import Job, Regeneration, Selection
 from offrl.config.loading import load_job, varied
-from offrl.config.methods import OnPolicy, Quark
+from offrl.config.methods import Click, OnPolicy, Quark
 from offrl.corpus.formats.names import Reader
 from offrl.corpus.public import read_named
 from offrl.distributed.runner import InProcess, Pool
@@ -79,9 +79,10 @@ def _sampled(job: Job, out: str, dialogues: int) -> Job:
     small["candidates"]["share"] = 0.5
     small["suggest"]["macros"] = None  # a sample may hold no pick, and the ranker takes only minutes
     small["compute"] |= _one_device(job)
-    if any(each.get("candidates", {}).get("search") == "logs" for each in (small, *small["methods"].values())):
-        small["reward"]["threshold"] = 0.0  # or so few dialogues might have no stock reply
-    trained = [small["base"], *small["methods"].values(), small["selector"], small["tracker"]]
+    searches = {each.get("candidates", {}).get("search") for each in (small, *small["methods"].values())}
+    if "logs" in searches or job.has_word_baseline or any(isinstance(each, Click) for each in job.methods.values()):
+        small["reward"]["threshold"] = 0.0  # or so few dialogues might have no stock reply, and no bank
+    trained = [small["base"], small["value"], *small["methods"].values(), small["selector"], small["tracker"]]
     for index, settings in enumerate(each for each in trained if isinstance(each, dict)):
         settings["clip"] += index  # or methods that differ only in their length would become one stage
         settings |= {key: 1 for key in ("epochs", "rounds") if key in settings}

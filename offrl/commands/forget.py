@@ -17,6 +17,7 @@ from offrl.models.metadata import CHECKSUMS, MACROS, METADATA, SUGGESTIONS, Mode
 from offrl.pipeline.stages.dataset import UNSCORED, DatasetManifest
 from offrl.pipeline.stages.ingest_dataset import QUARANTINE
 from offrl.storage.feedback_log import FeedbackLog, remove_conversations
+from offrl.storage.feedback_store import FeedbackStore
 from offrl.storage.folder import Folder
 from offrl.storage.lease import lease
 from offrl.storage.run_file import RunFile
@@ -132,6 +133,8 @@ def _from_dataset(dataset: StoredCandidates, names: Collection[str]) -> Forgotte
 def _check(place: str) -> None:
     if place.endswith(".jsonl") and Path(place).is_file():
         FeedbackLog(Path(place))  # refuses any other kind of file
+    elif FeedbackStore(Folder.at(place)).exists:
+        return
     elif not (Folder.at(place).is_folder() and (Folder.at(place).has(RUN) or StoredCandidates.at(place))):
         raise UserError(f"{place} is not a run folder, a dataset or a feedback log.")
 
@@ -144,6 +147,9 @@ def forget(names: Collection[str], places: list[str]) -> list[Forgotten]:
         folder = Folder.at(place)
         if not folder.is_folder():
             results.append(Forgotten(place, remove_conversations(Path(place), names)))
+            continue
+        if not folder.has(RUN) and FeedbackStore(folder).exists:
+            results.append(Forgotten(place, FeedbackStore(folder).remove_conversations(names)))
             continue
         with lease(folder):
             dataset = StoredCandidates.at(place)

@@ -17,6 +17,7 @@ from offrl.pipeline.settings import cleaning_of
 
 log = logging.getLogger(__name__)
 _DPO = "\nmethods:\n  # Learns from the chosen and rejected replies, as they are.\n  dpo: {candidates: {count: 0}}\n"
+_ACTIONS = "\n# The model sees actions and look-ups, so send those when you serve it.\ncontext: {include: [tool]}\n"
 _ENOUGH_TURNS = 8000
 """With candidates for this many, a job on two cores stays within hours."""
 
@@ -29,8 +30,10 @@ def write_starter(data: str, options: Sequence[str], out: Path) -> str:
     splitter = Splitter(corpus.data, cleaning_of(corpus))
     turns = 0
     pairs = 0
+    has_actions = False
     for dialogue in (dialogue for split, dialogue in splitter if split == "train"):
         turns += len(dialogue.agent_turns)
+        has_actions = has_actions or any(message.role == "tool" for message in dialogue.messages)
         pairs += PAIR in dialogue.messages[-1].extra
     if not turns:
         raise UserError(f"{data} has no agent turn to train on. Name the agent with data.agent=NAME.")
@@ -38,6 +41,8 @@ def write_starter(data: str, options: Sequence[str], out: Path) -> str:
     template = files("offrl.commands").joinpath("starter.yaml").read_text()
     share = json.dumps(max(0.001, round(min(1, _ENOUGH_TURNS / turns), 3)))
     own = yaml.safe_dump(given, sort_keys=False, allow_unicode=True)
+    if has_actions and "context" not in corpus.model_fields_set:
+        own += _ACTIONS
     if pairs:
         template = template.replace("\nmethods:\n", _DPO)
     for warning in splitter.reader.warnings():

@@ -12,6 +12,8 @@ base: {epochs: 3, lr: 5.0e-4, warmup: 0.03, schedule: linear}
 # The base model writes these for each agent turn, in this share of the dialogues. Raise the share on a GPU.
 candidates: {count: 5, search: beam, share: SHARE}
 
+# To show it a ticket's fields and your help centre, set `grounding: {fields: [brand], articles: articles.jsonl}`.
+
 # A reply is a click if it is close enough to what the agent wrote. strict_click also needs the facts to agree.
 reward: {kind: bertclick}
 
@@ -19,9 +21,8 @@ reward: {kind: bertclick}
 methods:
   # Learns from the agents' replies and from the candidates that would be clicks.
   tf_top: {}
-  # Learns one stock reply from the logs for each turn. It gets more clicks where agents often say one thing in
-  # other words, but its replies vary far less, and it can lose where they carry facts.
-  stock: {kind: tf_top, gold: false, candidates: {search: logs, count: 1}, epochs: 1, lr: 2.0e-4, warmup: 0.05, schedule: linear}
+  # Predicts each reply's chance of a click, and picks among the logs' replies and its own. It has had the most clicks.
+  click: {}
 
 # Use `split: dev` while you try settings, and test once at the end.
 evaluate: {split: test, top_k: 3}

@@ -13,6 +13,9 @@ _Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(va
 """YAML reads a speaker called 7 or true as a number."""
 
 
+_Days = Annotated[Count, Field(le=36_500)]
+
+
 def _listed(given: Any) -> Any:
     return [given] if isinstance(given, str | int) else given
 
@@ -56,6 +59,10 @@ class Reading(Section):
     html: bool | None = None
     bad_rows: Literal["stop", "skip"] = "stop"
 
+    @property
+    def splits_by_date(self) -> bool:
+        return False
+
     @field_validator("encoding")
     @classmethod
     def _is_an_encoding(cls, name: str) -> str:
@@ -81,18 +88,32 @@ class Limits(Section):
     test: Count | None = None
 
 
+class Days(Section):
+    """The length of each split, counted back from the newest conversation."""
+
+    train: _Days = 90
+    dev: _Days = 7
+    test: _Days = 7
+
+
 class Data(Reading):
     """Where the chats are, and how they are split."""
 
     path: Location | None = None
     name: Literal["abcd", "multiwoz", "taskmaster3", "synthetic"] | None = None
     mirror: Location | None = None
+    dialogues: Annotated[Count, Field(le=1_000_000)] | None = None
     limit: Limits = Limits()
     dev_share: Annotated[float, Field(gt=0, lt=0.5)] = 0.1
     test_share: Annotated[float, Field(gt=0, lt=0.5)] = 0.1
     dev_from: date | datetime | None = None
     test_from: date | datetime | None = None
+    days: Days | None = None
     shard_size: Count = 32
+
+    @property
+    def splits_by_date(self) -> bool:
+        return bool(self.days or self.dev_from or self.test_from)
 
     @field_validator("limit", mode="before")
     @classmethod
@@ -103,6 +124,10 @@ class Data(Reading):
     def _has_a_source(self) -> "Data":
         if not (self.path or self.name):
             raise ValueError("give the `path` of your chats, or the `name` of a public corpus.")
+        if self.dialogues and (self.path or self.name != "synthetic"):
+            raise ValueError("`dialogues` is the number of synthetic chats to make. For fewer of others, set `limit`.")
+        if self.days and (self.dev_from or self.test_from):
+            raise ValueError("give `days`, or `dev_from` and `test_from`, not both.")
         return self
 
 

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
+from offrl.config import plugins
 from offrl.config.data import Clean, Data
-from offrl.config.methods import Base, Dt, MethodSettings, Quark, TfAll, TfTop
-from offrl.config.parts import Candidates, Compute, Context, Evaluate, HeldOut, Reward, Suggest, Tracker
+from offrl.config.methods import Awr, Base, Click, Dt, MethodSettings, Quark, TfAll, TfTop, Value
+from offrl.config.parts import Candidates, Compute, Context, Evaluate, Grounding, HeldOut, Reward, Suggest, Tracker
 from offrl.config.section import Fraction, Location, Section, suggestion
 from offrl.config.selection import ENCODER, STRATEGIES, Contender, Length, Negatives, Selector, SelectorTraining
 
@@ -16,6 +17,10 @@ KINDS: list[str] = [settings.model_fields["kind"].default for settings in get_ar
 BASE = "tf"
 TFIDF = "tfidf"
 BASELINES = ("commonest", TFIDF)
+WORDS = "words"
+NGRAM = "ngram"
+VALUE = "value"
+"""These three are reserved only in a job that has them."""
 SELECTOR = "selector"
 TRACKER = "tracker"
 REAL_DIALOGUES = "gold"
@@ -51,8 +56,11 @@ def _labelled(given: Any, kinds: list[str]) -> Any:
             raise ValueError(f"the label `{label}` names a folder: use up to 64 letters, digits, _ and -.")
         if isinstance(settings, dict | None):
             settings = {"kind": label, **(settings or {})}
+            added = plugins.installed(plugins.METHODS) if kinds is KINDS and settings["kind"] not in kinds else {}
+            if str(settings["kind"]) in added:
+                settings |= {"kind": "plugin", "loss": added[settings["kind"]]}
             if settings["kind"] not in kinds:
-                hint = suggestion(settings["kind"], kinds)
+                hint = suggestion(settings["kind"], [*kinds, *added])
                 raise ValueError(f"unknown method `{settings['kind']}`. {hint} Your own label needs a `kind`.")
         methods[label] = settings
     return methods
@@ -84,16 +92,31 @@ class Job(Experiment):
     task: Literal["train"] = "train"
     seeds: Annotated[tuple[_Seed, ...], Field(min_length=1)] | None = None
     model: Location = "distilbert/distilgpt2"
+    grounding: Grounding = Grounding()
     base: Base | None = Base()
     candidates: Candidates = Candidates()
     reward: Reward = Reward()
     methods: dict[str, Annotated[MethodSettings, Field(discriminator="kind")]] = Field(
         {"tf_all": TfAll(), "tf_top": TfTop(), "dt": Dt()}
     )
+    value: Value = Value()
     selector: Selector | None = None
     tracker: Tracker | None = None
     evaluate: Evaluate = Evaluate()
     suggest: Suggest = Suggest()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _outcomes_call_for_awr(cls, given: Any) -> Any:
+        has_outcome = (
+            isinstance(given, dict) and isinstance(given.get("reward"), dict) and given["reward"].get("outcome")
+        )
+        return {"methods": ["awr"]} | given if has_outcome else given
+
+    @property
+    def has_word_baseline(self) -> bool:
+        predicts_clicks = any(isinstance(method, Click) for method in self.methods.values())
+        return predicts_clicks if self.evaluate.words is None else self.evaluate.words
 
     @field_validator("base", mode="before")
     @classmethod
@@ -122,18 +145,45 @@ class Job(Experiment):
                     raise ValueError(
                         f"methods.{label}: Quark adds its own replies, so `collect.search` is beam or sample."
                     )
-        lists = {"evaluate.rankers": self.evaluate.rankers, "suggest.models": self.suggest.models}
-        for key, listed in (lists | {"tracker.models": self.tracker and self.tracker.models}).items():
-            labels = [BASE, *self.methods, *([SELECTOR] if self.selector and key == "evaluate.rankers" else [])]
-            if unknown := [label for label in listed or () if label not in labels]:
-                raise ValueError(f"{key}: the job has no method `{unknown[0]}`. {suggestion(unknown[0], labels)}")
+        self._check_labels()
+        self._check_outcome()
+        if self.grounding.retrieves and self.context.sliding:
+            raise ValueError("context.sliding would push an article out of the prompt. Leave it out.")
         if self.seeds and len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds: a seed is listed twice.")
         if "bleurt" in self.reward.kind and not self.reward.bleurt:
             raise ValueError("reward.bleurt: name the checkpoint that the reward `bleurt` is to use.")
         if "learned" in self.reward.kind and not self.selector:
             raise ValueError("reward.kind: `learned` needs a selector. Add `selector: {}` to train one.")
+        if ("judge" in self.reward.kind) != bool(self.reward.judge):
+            raise ValueError("reward: a judge needs both its `url` and `model` under `judge`, and `judge` in `kind`.")
         return self
+
+    def _check_labels(self) -> None:
+        in_use = {WORDS: self.has_word_baseline, NGRAM: self.evaluate.typing, VALUE: self.reward.outcome}
+        for label in self.methods:
+            if in_use.get(label.lower()):
+                raise ValueError(f"the label `{label}` is reserved in this job.")
+        lists = {
+            "evaluate.rankers": self.evaluate.rankers,
+            "evaluate.typing": self.evaluate.typing,
+            "suggest.models": self.suggest.models,
+            "tracker.models": self.tracker and self.tracker.models,
+        }
+        rankers = [name for name, exists in ((SELECTOR, self.selector), (VALUE, self.reward.outcome)) if exists]
+        for key, listed in lists.items():
+            labels = [BASE, *self.methods, *(rankers if key == "evaluate.rankers" else [])]
+            unknown = [label for label in listed or () if label not in labels]
+            if unknown:
+                raise ValueError(f"{key}: the job has no method `{unknown[0]}`. {suggestion(unknown[0], labels)}")
+
+    def _check_outcome(self) -> None:
+        outcome = self.reward.outcome
+        for label, method in self.methods.items():
+            if isinstance(method, Awr) and not outcome:
+                raise ValueError(f"methods.{label}: awr learns from outcomes. Name their field with reward.outcome.")
+        if outcome and outcome.field.casefold() in map(str.casefold, self.grounding.fields):
+            raise ValueError(f"grounding.fields: `{outcome.field}` is the outcome, which is not known during a chat.")
 
 
 class Selection(Experiment):
@@ -185,7 +235,9 @@ class Regeneration(Section):
             raise ValueError("candidates: every turn gets at least one. For fewer dialogues, set data.limit.")
         if self.candidates.search == "logs":
             raise ValueError("candidates.search: this job writes a model's replies, so use beam or sample.")
-        if self.reward.kind.keys() - {"bertclick", "bertscore"}:
+        if self.data.days:
+            raise ValueError("data.days: this job makes no splits. Give it in the job that trains on the dataset.")
+        if self.reward.kind.keys() - {"bertclick", "bertscore"} or self.reward.outcome:
             raise ValueError("reward.kind: a dataset holds BERTScore. Name your reward in the job that trains on it.")
         return self
 

@@ -1,13 +1,15 @@
 """The settings of each training method."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from offrl.config.section import Count, Fraction, NotNegative, Positive, Section, Share
+from offrl.config.section import Count, Fraction, FunctionName, NotNegative, Positive, Section, Share
 
 Drawn = Annotated[int, Field(ge=0, le=256, strict=True)]
 SearchKind = Literal["beam", "sample", "logs"]
+Aim = Literal["clicks", "keystrokes"]
+BANK = 2400
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -248,4 +250,63 @@ class Grpo(OnPolicy):
     kl: NotNegative = 0.04
 
 
-MethodSettings = TfAll | TfTop | Dt | Ilql | Dpo | Mrt | Quark | Ppo | Grpo
+class Plugin(Offline):
+    """A loss from an installed package, over each turn's replies."""
+
+    kind: Literal["plugin"] = "plugin"
+    lr: NotNegative = 1e-5
+    loss: FunctionName
+    options: dict[str, Any] = Field(default={})
+
+    @property
+    def needs_ref_model(self) -> bool:
+        return True
+
+
+class Click(Supervised):
+    """A head that predicts each reply's chance of a click."""
+
+    kind: Literal["click"] = "click"
+    epochs: Count = 1
+    schedule: Literal["cosine", "linear", "constant"] = "linear"
+    warmup: Fraction = 0.05
+    candidates: SamplingSettings = SamplingSettings()
+    bank: Annotated[Count, Field(le=8000)] = BANK
+    imitation: NotNegative = 1.0
+    aim: Aim = "clicks"
+
+    @property
+    def epoch_count(self) -> int:
+        return self.epochs
+
+
+class Value(Training):
+    """A head that predicts a conversation's outcome, before and after each reply."""
+
+    epochs: Count = 2
+    schedule: Literal["cosine", "linear", "constant"] = "linear"
+    warmup: Fraction = 0.05
+    gamma: Share = 1.0
+
+    @property
+    def epoch_count(self) -> int:
+        return self.epochs
+
+
+class Awr(Supervised):
+    """Advantage-weighted regression on the agents' replies."""
+
+    kind: Literal["awr"] = "awr"
+    epochs: Count = 2
+    weights: Literal["value", "return", "success"] = "value"
+    beta: Positive = 0.1
+    cap: Annotated[float, Field(ge=1)] = 20.0
+
+    @property
+    def epoch_count(self) -> int:
+        return self.epochs
+
+
+ByReply = TfAll | TfTop | Dt | Ilql | Dpo | Mrt | Quark | Ppo | Grpo | Click | Plugin
+"""The methods whose reward is a reply's own, rather than its conversation's."""
+MethodSettings = ByReply | Awr

@@ -3,12 +3,13 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from offrl.config import plugins
 from offrl.config.methods import Drawn, Optimising, SamplingSettings, SearchKind
-from offrl.config.section import Count, Location, NotNegative, Positive, Section, Share, Text
+from offrl.config.section import Count, FunctionName, Location, NotNegative, Positive, Section, Share, Text
 
-_REWARDS = ("bertclick", "strict_click", "bertscore", "bleurt", "learned")
+_REWARDS = ("bertclick", "strict_click", "bertscore", "bleurt", "learned", "judge")
 _OUR_VLLM_OPTIONS = {
     "model": "The job's stages choose the model.",
     "dtype": "Set compute.precision.",
@@ -19,6 +20,10 @@ _OUR_VLLM_OPTIONS = {
 }
 
 
+def _listed(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
 class Context(Section):
     """How much of a chat the model sees, and how long a reply may be."""
 
@@ -27,6 +32,26 @@ class Context(Section):
     include: tuple[Literal["system", "tool"], ...] = ()
     max_new_tokens: Count = 32
     template: bool | None = None
+
+
+class Grounding(Section):
+    """What the model is shown beside the chat."""
+
+    fields: Annotated[tuple[Text, ...], BeforeValidator(_listed)] = ()
+    articles: Location | None = None
+    retriever: FunctionName | None = None
+    count: Annotated[Count, Field(le=8)] = 1
+    words: Annotated[Count, Field(ge=5, le=2000)] = 60
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> "Grounding":
+        if self.articles and self.retriever:
+            raise ValueError("give `articles` or your own `retriever`, not both.")
+        return self
+
+    @property
+    def retrieves(self) -> bool:
+        return bool(self.articles or self.retriever)
 
 
 class Candidates(Section):
@@ -41,6 +66,38 @@ class Candidates(Section):
         return self.model_copy(update=changes.identity())
 
 
+class Outcome(Section):
+    """Where a conversation's outcome is, such as its CSAT."""
+
+    field: Text
+    table: Location | None = None
+    id: Text | None = None
+    scale: tuple[float, float] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_name_is_a_field(cls, given: Any) -> Any:
+        return {"field": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Outcome":
+        if self.scale and self.scale[0] == self.scale[1]:
+            raise ValueError("`scale` is the worst outcome and then the best, such as [1, 5].")
+        if self.id and not self.table:
+            raise ValueError("`id` names a column of `table`, which is not given.")
+        return self
+
+
+class Judge(Section):
+    """A language model behind an OpenAI-compatible URL, which rates each reply."""
+
+    url: Annotated[Location, Field(pattern=r"^https?://")]
+    model: Text
+    rubric: Text = "The reply is correct, answers what the customer needs now, and is polite and brief."
+    retries: Annotated[int, Field(ge=0, le=20, strict=True)] = 5
+    cache: Text = "~/.cache/offrl/judge.sqlite"
+
+
 class Reward(Section):
     """What a reply is rewarded for."""
 
@@ -50,15 +107,25 @@ class Reward(Section):
     layer: Count | None = None
     baseline: Annotated[float, Field(lt=1)] | None = None
     bleurt: Location | None = None
+    outcome: Outcome | None = None
+    judge: Judge | None = None
+    concurrency: Annotated[Count, Field(le=1024)] = 16
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_judge_is_the_reward(cls, given: Any) -> Any:
+        return {"kind": "judge"} | given if isinstance(given, dict) and given.get("judge") else given
 
     @field_validator("kind", mode="before")
     @classmethod
     def _terms(cls, given: Any) -> Any:
         terms = {given: 1.0} if isinstance(given, str) else given
         if isinstance(terms, dict):
+            added = plugins.installed(plugins.REWARDS) if terms.keys() - set(_REWARDS) else {}
+            terms = {term if term in _REWARDS else added.get(term, term): weight for term, weight in terms.items()}
             for term in terms:
                 if term not in _REWARDS and not re.fullmatch(r"\w[\w.]*:\w+", str(term)):
-                    raise ValueError(f"`{term}` is no reward. Use {', '.join(_REWARDS)} or module:function.")
+                    raise ValueError(f"`{term}` is no reward. Use {', '.join([*_REWARDS, *added])} or module:function.")
         return terms
 
     def over(self, saved: dict[str, Any]) -> "Reward":
@@ -82,6 +149,9 @@ class Evaluate(HeldOut):
     rankers: tuple[str, ...] | None = None
     ranked: Annotated[Count, Field(ge=2, le=64)] = 5
     perplexity: Location | None = "openai-community/gpt2"
+    words: bool | None = None
+    typing: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    replay: Location | None = None
 
 
 class Tracker(Optimising):

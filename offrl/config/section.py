@@ -27,6 +27,10 @@ Location = Annotated[Text, AfterValidator(_without_credentials)]
 """A path or URI."""
 
 
+FunctionName = Annotated[str, Field(pattern=r"^\w[\w.]*:\w+$")]
+"""module:function."""
+
+
 def suggestion(word: object, known: list[str]) -> str:
     close = get_close_matches(str(word).lower(), known, n=1)
     return f"Did you mean `{close[0]}`?" if close else f"The choices are {', '.join(known)}."

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from offrl.config.macros import Macros, text_of
-from offrl.config.section import Fraction, Section
+from offrl.config.methods import Aim
+from offrl.config.section import Fraction, FunctionName, Section
 
 _MOST_LINES = 10_000
 
@@ -37,6 +38,9 @@ class Showing(Section):
     ranker: Annotated[str, BeforeValidator(lambda given: str(given) if isinstance(given, Path) else given)] | None = (
         None
     )
+    aim: Aim | None = None
+    retriever: FunctionName | None = None
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$")] = "auto"
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     """In bf16, a reply could depend on which other requests share its batch."""
     cache_mb: Annotated[int, Field(ge=0, strict=True)] = 1024

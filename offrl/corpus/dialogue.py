@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,10 @@ GOLD = -1
 BLANK = "____"
 """Stands in a suggestion for a fact that the agent must fill in."""
 RANK_SCORE = "rank_score"
+VALUE_BEFORE = "value_before"
+VALUE_AFTER = "value_after"
+CLICK_LOGIT = "click_logit"
+"""The measure that holds a click model's log-odds."""
 LOGGED = "logged"
 """The measure that holds a suggestion's real outcome."""
 
@@ -26,6 +30,13 @@ STORED = "stored_candidates"
 CONTEXT_ONLY = "context_only"
 PAIR = "preference_pair"
 FIELDS = "fields"
+GROUNDING = "offrl_grounding"
+"""The field in which a stored dialogue keeps its `Grounding`."""
+OUTCOME = "offrl_outcome"
+"""The field that holds its outcome as a number, if it has one."""
+TICKET = "ticket"
+ARTICLE = "article"
+"""The roles under which a ticket's fields and an article's passage enter a prompt."""
 MACRO = "macro"
 """The key of a message that names the macro which the agent picked."""
 
@@ -84,6 +95,52 @@ class Message:
 
 
 @dataclass(frozen=True)
+class Passage:
+    """Part of a help-centre article."""
+
+    id: str
+    """The article's."""
+    text: str
+    after: int = 0
+    """The index of the message that it was retrieved for."""
+
+
+@dataclass(frozen=True)
+class Grounding:
+    """What an agent can see beside the chat, as a model is shown it."""
+
+    ticket: str = ""
+    passages: tuple[Passage, ...] = ()
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.ticket, *(passage.text for passage in self.passages)]
+
+    def before(self, turn: int) -> "Grounding":
+        return Grounding(self.ticket, tuple(passage for passage in self.passages if passage.after < turn))
+
+    @property
+    def sources(self) -> list[str]:
+        """The articles that were retrieved last, which are sure to be in the prompt."""
+        return list(dict.fromkeys(each.id for each in self.passages if each.after == self.passages[-1].after))
+
+    def woven(self, messages: Sequence[Message]) -> tuple[list[Message], list[int]]:
+        """The chat with the grounding as messages, and how many of those precede each of the chat's, and its end."""
+        woven = [Message(TICKET, self.ticket)] if self.ticket else []
+        places = [len(woven)]
+        for index, message in enumerate(messages):
+            woven.append(message)
+            retrieved = [passage.text for passage in self.passages if passage.after == index]
+            if retrieved:
+                woven.append(Message(ARTICLE, "\n".join(retrieved)))
+            places.append(len(woven))
+        return woven, places
+
+
+UNGROUNDED = Grounding()
+
+
+@dataclass(frozen=True)
 class Dialogue:
     """One chat, in order."""
 
@@ -97,6 +154,13 @@ class Dialogue:
         """Equal for equal conversations, whatever their ids."""
         spoken = json.dumps([(message.role, message.content) for message in self.messages])
         return hashlib.sha256(spoken.encode()).hexdigest()[:24]
+
+    @property
+    def grounding(self) -> Grounding:
+        stored = self.fields.get(GROUNDING)
+        if not isinstance(stored, dict):
+            return UNGROUNDED
+        return Grounding(stored["ticket"], tuple(Passage(**passage) for passage in stored["passages"]))
 
     @property
     def agent_turns(self) -> list[int]:
@@ -122,8 +186,8 @@ class Dialogue:
         """With a blank gold reply wherever the agent sent none: after a last customer message, or a refused draft."""
         messages = [Message(ASSISTANT, "") if m.extra.get(UNSENT) else m for m in self.messages]
         if messages[-1].role == USER:
-            return Dialogue(self.id, (*messages, Message(ASSISTANT, "")))
-        return Dialogue(self.id, tuple(messages))
+            messages.append(Message(ASSISTANT, ""))
+        return replace(self, messages=tuple(messages))
 
     def as_dict(self) -> dict[str, Any]:
         record = {"id": self.id, "messages": [message.as_dict() for message in self.messages]}

@@ -21,6 +21,7 @@ from offrl.corpus import limits
 from offrl.corpus.dataset import StoredCandidates
 from offrl.corpus.dialogue import Dialogue
 from offrl.errors import UserError
+from offrl.storage.feedback_store import EVENT_SUFFIX
 from offrl.storage.folder import Folder, locate
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
@@ -59,6 +60,10 @@ class Source:
     """For a shard that offrl wrote, which needs no recognising."""
     continued: tuple["Source", ...] = ()
     """Files whose records follow its own. A Slack thread can span the files of several days."""
+
+    @property
+    def files(self) -> tuple["Source", ...]:
+        return self, *self.continued
 
     @property
     def suffix(self) -> str:
@@ -159,7 +164,11 @@ def sources(place: str, counts: Counter[str] | None = None) -> list[Source]:
     found = [s for s in found if not s.name.lower().removesuffix(".gz").endswith(_COMPANIONS)]
     if not found:
         raise UserError(f"{place} holds no data files ({', '.join(SUFFIXES)}; plain or .gz).")
-    if _is_slack_export(found):
+    events = [source for source in found if source.name.endswith(EVENT_SUFFIX)]
+    if events:  # a store of feedback is one log
+        found = [source for source in found if not source.name.endswith(EVENT_SUFFIX)]
+        found.append(replace(events[0], continued=tuple(events[1:])))
+    elif _is_slack_export(found):
         found = _slack_channels(found)
     skipped = len(listed) - sum(1 + len(source.continued) for source in found)
     if counts is not None and skipped:

@@ -138,5 +138,6 @@ def read_named(data: "Data", reader: Reader) -> Iterator[tuple[str | None, Dialo
     if data.path:
         return read_corpus(data.path, reader)
     if data.name == "synthetic":
-        return counted(((None, dialogue) for dialogue in synthetic_dialogues(_SYNTHETIC)), reader.counts)
+        made = synthetic_dialogues(data.dialogues or _SYNTHETIC)
+        return counted(((None, dialogue) for dialogue in made), reader.counts)
     return read_public(str(data.name), data.mirror, reader)

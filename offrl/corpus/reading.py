@@ -57,8 +57,7 @@ def _records(source: Source, reader: Reader) -> Iterator[Record]:
         return not is_message(value, reader) and (is_chat(value, reader) or is_question_table(names, reader))
 
     if source.suffix == ".json":
-        files = (source, *source.continued)
-        return chain.from_iterable(json_records(file, reader, is_record, is_compound, is_chat) for file in files)
+        return chain.from_iterable(json_records(file, reader, is_record, is_compound, is_chat) for file in source.files)
     if source.suffix in (".csv", ".tsv", ".txt"):
         return delimited_records(source, is_header, reader)
     if source.suffix == ".xlsx":
@@ -66,7 +65,7 @@ def _records(source: Source, reader: Reader) -> Iterator[Record]:
     if source.suffix == ".parquet":
         return parquet_records(source)
     if source.suffix in (".jsonl", ".ndjson", ""):
-        return json_lines(source, reader)
+        return chain.from_iterable(json_lines(file, reader) for file in source.files)
     raise UserError(
         f"{source.uri}: offrl does not read {source.suffix} files. Save it as one of {', '.join(SUFFIXES)}."
     )

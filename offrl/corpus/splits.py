@@ -1,9 +1,9 @@
 """Which split each dialogue belongs to."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
 from offrl.corpus.cleaning import Cleaning
@@ -18,7 +18,7 @@ from offrl.errors import UserError
 from offrl.storage.stage import stable_seed
 
 if TYPE_CHECKING:
-    from offrl.config.data import Data
+    from offrl.config.data import Data, Days
 
 
 def cleaned(dialogue: Dialogue, cleaning: Cleaning, counts: Counter[str]) -> Dialogue:
@@ -35,10 +35,16 @@ class Splitter:
     """A name decides if there is one; then a date, if one is set; then a hash of the content."""
 
     def __init__(
-        self, data: "Data", cleaning: Cleaning, forgotten: Collection[str] = (), fields: Collection[str] | None = None
+        self,
+        data: "Data",
+        cleaning: Cleaning,
+        forgotten: Collection[str] = (),
+        fields: Collection[str] | None = None,
+        finish: Callable[[Dialogue], Dialogue] = lambda dialogue: dialogue,
     ) -> None:
-        """`fields` are the plain names of those to keep. None keeps all."""
+        """`fields` are the plain names of those to keep; None keeps all. `finish` gets each cleaned dialogue."""
         self._fields = fields
+        self._finish = finish
         self._data = data
         self._forgotten = forgotten
         self._cleaning = cleaning
@@ -47,6 +53,7 @@ class Splitter:
         self._dates = {name: aware(day) for name, day in (("test", data.test_from), ("dev", data.dev_from)) if day}
         if len(self._dates) == 2 and self._dates["dev"] >= self._dates["test"]:
             raise UserError("data.dev_from must come before data.test_from.")
+        self._oldest: datetime | None = None
         self._first: dict[int, str] = {}
         self._ids: tuple[dict[int, str], dict[int, str]] = {}, {}
         """The splits of chats, and of feedback."""
@@ -56,24 +63,38 @@ class Splitter:
         self.overlap: Counter[str] = Counter()
         """Dialogues that an earlier split holds too, by the pair of splits."""
 
-    def _began(self, dialogue: Dialogue) -> datetime:
+    def _stamp(self, dialogue: Dialogue) -> datetime:
         """Raises ValueError if it has no time, or one that could be read two ways."""
         for message in dialogue.messages:
             keys = ["time"] if "time" in message.extra else self.reader.matches(message.extra, "time")
-            if stamps := [message.extra[key] for key in keys]:
+            if keys:
+                stamp = message.extra[keys[0]]
                 self.reader.applied.update(("dates", "columns.time"))
-                (day_first,), _ = day_first_readings([(f"Dialogue {dialogue.id}", stamps[0])], self._data.dates)
-                return parse_time(stamps[0], day_first)
+                (day_first,), _ = day_first_readings([(f"Dialogue {dialogue.id}", stamp)], self._data.dates)
+                return parse_time(stamp, day_first)
         raise ValueError
 
-    def _by_date(self, dialogue: Dialogue) -> str | None:
+    def _began(self, dialogue: Dialogue) -> datetime:
         try:
-            began = self._began(dialogue)
+            return self._stamp(dialogue)
         except (ValueError, OverflowError) as error:
             raise UserError(
                 f"Dialogue {dialogue.id} has no clear time, which splitting by date needs. Name the column with "
                 "data.columns.time, and the order of day and month with data.dates."
             ) from error
+
+    def _count_back(self, days: "Days", named: set[str | None]) -> None:
+        """From the newest conversation rather than from today, so that the same files give the same run."""
+        if named - {None}:
+            raise UserError("data.days cuts the splits by date, but these files are already named after splits.")
+        newest = max((self._began(each) for _, each in read_named(self._data, Reader(self._data))), default=None)
+        if newest:
+            test_from = newest - timedelta(days.test)
+            self._dates = {"test": test_from, "dev": test_from - timedelta(days.dev)}
+            self._oldest = self._dates["dev"] - timedelta(days.train)
+
+    def _by_date(self, dialogue: Dialogue) -> str | None:
+        began = self._began(dialogue)
         found = next((name for name, start in self._dates.items() if began >= start), None)
         return self._dated.setdefault(dialogue.group, found)
 
@@ -92,7 +113,8 @@ class Splitter:
         """For a small corpus that left splits empty: one dialogue for each of `names`, from the ends of the hash."""
         shares = {"test": self._ends[0] + 1e-12, "dev": 1 - self._ends[1] + 1e-12}
         changes = {f"{name}_share": share for name, share in shares.items() if name in names}
-        return Splitter(self._data.model_copy(update=changes), self._cleaning, self._forgotten, self._fields)
+        data = self._data.model_copy(update=changes)
+        return Splitter(data, self._cleaning, self._forgotten, self._fields, self._finish)
 
     def _assign(self, dialogue: Dialogue, given: str | None, named: set[str | None]) -> str:
         """A duplicate follows its first copy, and feedback the chat of the same id, unless a name says otherwise."""
@@ -121,7 +143,12 @@ class Splitter:
                 raise UserError(f"{stray.uri} lies beside files named after splits. Move it into train, dev or test.")
             if any(source.suffix == ".json" and not source.split for source in files):  # its keys may name splits
                 named |= _inner_splits(data.path, Reader(data))
+        if data.days:
+            self._count_back(data.days, named if data.path else set())
         for given, dialogue in read_named(data, self.reader):
+            if self._oldest and self._began(dialogue) < self._oldest:
+                self.reader.counts["dialogues before data.days left out"] += 1
+                continue
             if is_forgotten(dialogue.id, self._forgotten):
                 self.reader.counts[LEFT_OUT] += 1
                 continue
@@ -130,7 +157,7 @@ class Splitter:
                 dialogue = replace(dialogue, fields=kept)
             dialogue = cleaned(dialogue, self._cleaning, self.reader.counts)
             if dialogue.messages:
-                yield self._assign(dialogue, given, named), dialogue
+                yield self._assign(dialogue, given, named), self._finish(dialogue)
 
 
 def _inner_splits(place: str, reader: Reader) -> set[str | None]:

@@ -13,9 +13,9 @@ from offrl.corpus.dialogue import ASSISTANT, USER, Dialogue
 
 ENGLISH = "en"
 UNKNOWN = "too short to tell"
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 _PUNCTUATION = r"\u3001-\u303f\uff01-\uff0f\uff1a-\uff1f\u0964\u0965\u060c\u061f"  # CJK, Devanagari and Arabic
-_STANDS_ALONE = regex.compile(rf"[{_UNSPACED}{_PUNCTUATION}]\p{{M}}*")
+_STANDS_ALONE = regex.compile(rf"[{UNSPACED}{_PUNCTUATION}]\p{{M}}*")
 _WORD = regex.compile(r"\w+(?:'\w+)?")
 """Unlike in `re`, a word here keeps its vowel marks."""
 _ASCII_WORD = re.compile(_WORD.pattern)

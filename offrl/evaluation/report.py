@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from offrl.evaluation import figures, tables
+from offrl.evaluation import figures, tables, team_tables
 from offrl.evaluation.figures import Chart
 from offrl.evaluation.labels import meanings
 from offrl.evaluation.metrics import NAMES
@@ -36,9 +36,13 @@ _SECTIONS: Sequence[Callable[[Results], Sequence[Table | Chart]]] = (
     tables.sweep,
     tables.slices,
     tables.tracking,
-    tables.savings,
-    tables.as_served,
-    tables.macros,
+    team_tables.savings,
+    team_tables.as_served,
+    team_tables.typing,
+    team_tables.macros,
+    team_tables.outcomes,
+    team_tables.favoured,
+    team_tables.replays,
     tables.pairs,
     tables.variety,
     tables.cost,

@@ -2,13 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 from offrl.config.data import Reading
-from offrl.config.parts import Evaluate, Reward
+from offrl.config.loading import checked
+from offrl.config.parts import Compute, Evaluate, Reward
 from offrl.config.selection import Negatives
 from offrl.corpus.batching import batches
 from offrl.corpus.cleaning import Cleaning
@@ -22,7 +23,8 @@ from offrl.corpus.splits import cleaned
 from offrl.errors import UserError
 from offrl.evaluation.metrics import NAMES, OVERLAPS, SETTINGS, optional_metrics
 from offrl.generation.interface import top_k
-from offrl.models.metadata import ModelMetadata, SelectorMetadata, require_whole
+from offrl.grounding.grounder import Grounder
+from offrl.models.metadata import CLICKS, ModelMetadata, SelectorMetadata, require_whole
 from offrl.models.sources import require_model
 from offrl.rewards.contradiction import contradiction
 from offrl.rewards.encoders import Encoder
@@ -58,17 +60,36 @@ def _pairs(place: str) -> Iterator[dict[str, Any]]:
             yield row
 
 
+def _verdicts(scorer: "Scorer", pairs: Sequence[tuple[str, str]], threshold: float) -> Iterator[dict[str, Any]]:
+    for pair, score in zip(pairs, scorer.pairs(pairs, threshold), strict=True):
+        click = score > threshold
+        yield {"bertscore": score, "click": int(click), "strict_click": int(click and not contradiction(*pair))}
+
+
 def score_pairs(place: str, reward: Reward, precision: str) -> Iterator[dict[str, Any]]:
     """The whole file is checked before the encoder loads."""
     if not sum(1 for _ in _pairs(place)):
         return
     scorer = _scorer(reward, precision)
     for batch in batches(_pairs(place), _PAIRS_AT_ONCE):
-        scores = scorer.pairs([(row["candidate"], row["reference"]) for row in batch], reward.threshold)
-        for row, score in zip(batch, scores, strict=True):
-            click = score > reward.threshold
-            strict = click and not contradiction(row["candidate"], row["reference"])
-            yield row | {"bertscore": score, "click": int(click), "strict_click": int(strict)}
+        verdicts = _verdicts(scorer, [(row["candidate"], row["reference"]) for row in batch], reward.threshold)
+        yield from (row | verdict for row, verdict in zip(batch, verdicts, strict=True))
+
+
+def score_texts(candidates: Sequence[str], references: Sequence[str], options: dict[str, Any]) -> list[dict[str, Any]]:
+    unknown = options.keys() - {"encoder", "layer", "baseline", "threshold", "precision"}
+    if unknown:
+        raise UserError(f"`{min(unknown)}` is no option. They are encoder, layer, baseline, threshold and precision.")
+    precision = checked(Compute, {"precision": options.pop("precision", "auto")}, "").precision
+    reward = checked(Reward, options, "")
+    if isinstance(candidates, str) or isinstance(references, str) or len(candidates) != len(references):
+        raise UserError("Give two lists of texts, with one reference for each candidate.")
+    pairs = [
+        (checked_text(candidate, "A candidate"), checked_text(reference, "A reference"))
+        for candidate, reference in zip(candidates, references, strict=True)
+    ]
+    scorer = _scorer(reward, precision)
+    return [each for batch in batches(pairs, _PAIRS_AT_ONCE) for each in _verdicts(scorer, batch, reward.threshold)]
 
 
 def _dialogues(place: str, reader: Reader, cleaning: Cleaning) -> list[Example]:
@@ -84,7 +105,9 @@ def _dialogues(place: str, reader: Reader, cleaning: Cleaning) -> list[Example]:
 def evaluate_model(
     model: Folder, place: str, reader: Reader, reward: Reward, settings: Evaluate, precision: str
 ) -> dict[str, Any]:
-    examples = [e for e in _dialogues(place, reader, ModelMetadata.read(model).cleaning) if e.dialogue.agent_turns]
+    found = _dialogues(place, reader, ModelMetadata.of_writer(model).cleaning)
+    grounder = Grounder.of_model(model)
+    examples = [Example(grounder.grounded(each.dialogue)) for each in found if each.dialogue.agent_turns]
     if not examples:
         raise UserError(f"{place} has no reply that an agent sent, and so nothing to score against.")
     require_whole(model)
@@ -94,10 +117,13 @@ def evaluate_model(
     from offrl.generation.candidates import propose
     from offrl.generation.tree_decoder import TreeDecoder
     from offrl.models.hardware import Hardware
+    from offrl.suggestion.by_clicks import ClickRanker
 
     with ExitStack() as stack:
         hardware = Hardware.detect(precision)
-        engine = TreeDecoder(stack.enter_context(model.on_disk()), hardware)
+        path = stack.enter_context(model.on_disk())
+        engine = TreeDecoder(path, hardware)
+        clicks = ClickRanker(path, hardware) if model.has(CLICKS) else None
         metric_sets = [MetricSet(OVERLAPS, hardware, stack, gold=False)]
         for metric in filter(None, optional_metrics(settings.perplexity, reward.bleurt).values()):
             try:
@@ -107,7 +133,10 @@ def evaluate_model(
                 log.warning("%s is missing: %s", NAMES[metric.name], error)
 
         def measure(batch: list[Example]) -> list[Example]:
-            scored = scorer.score_clicks(propose(engine, batch, top_k(settings.top_k)), reward.threshold)
+            replies = propose(engine, batch, top_k(1 if clicks else settings.top_k))
+            scored = scorer.score_clicks(
+                clicks.choose(replies, settings.top_k) if clicks else replies, reward.threshold
+            )
             return reduce(lambda found, metric_set: metric_set(found), metric_sets, scored)
 
         rule = RewardRule(reward.kind, reward.threshold)

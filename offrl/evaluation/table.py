@@ -77,3 +77,10 @@ class Table:
             f"{self.name}.md": tabulate(rows, header, "github", disable_numparse=True) + "\n",
             f"{self.name}.tex": tabulate(self.texts, self.header, "latex_booktabs", disable_numparse=True) + "\n",
         }
+
+
+def tables_of(name: str, title: str, header: list[str], rows: dict[str, list[Cell]]) -> list[Table]:
+    """One table without its empty columns, or none if there are no rows."""
+    filled = [index for index in range(len(header)) if any(cells[index] for cells in rows.values())]
+    lines: list[list[Cell]] = [[label, *(cells[index] for index in filled)] for label, cells in rows.items()]
+    return [Table(name, title, ["", *(header[index] for index in filled)], lines)] if rows else []

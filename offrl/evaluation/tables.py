@@ -2,14 +2,8 @@
 
 from offrl.evaluation.metrics import NAMES
 from offrl.evaluation.schema import ByMetric, Results, Verdict
-from offrl.evaluation.table import Cell, Table, estimate, number
-
-
-def _table(name: str, title: str, header: list[str], rows: dict[str, list[Cell]]) -> list[Table]:
-    """Without any column that is empty."""
-    filled = [index for index in range(len(header)) if any(cells[index] for cells in rows.values())]
-    lines: list[list[Cell]] = [[label, *(cells[index] for index in filled)] for label, cells in rows.items()]
-    return [Table(name, title, ["", *(header[index] for index in filled)], lines)] if rows else []
+from offrl.evaluation.table import Cell, Table, estimate, number, tables_of
+from offrl.evaluation.team_tables import macros, outcomes, replays, typing
 
 
 def _compared(
@@ -23,7 +17,7 @@ def _compared(
         for label, entry in entries.items()
     }
     names = [NAMES.get(one) or f"Best of {one.split('@')[1]}" for one in others]
-    return _table(name, title, [NAMES[metric], f"Difference from {verdict['reference']}", *names], rows)
+    return tables_of(name, title, [NAMES[metric], f"Difference from {verdict['reference']}", *names], rows)
 
 
 def methods(results: Results) -> list[Table]:
@@ -45,13 +39,13 @@ def tests(results: Results) -> list[Table]:
         for label, gain in results["tests"].items()
     }
     header = ["Bootstrap p", "After Holm's correction", "t-test p", "Smallest detectable difference"]
-    return _table("tests", f"Tests of {NAMES[verdict['metric']]} against {verdict['reference']}", header, rows)
+    return tables_of("tests", f"Tests of {NAMES[verdict['metric']]} against {verdict['reference']}", header, rows)
 
 
 def pairs(results: Results) -> list[Table]:
     found = results["pairs"] if len(results["pairs"]) > 1 else {}
     rows = {one: [estimate(found[one][other], "+") if one != other else "" for other in found] for one in found}
-    return _table("pairs", f"{NAMES[results['verdict']['metric']]}, row minus column", list(found), rows)
+    return tables_of("pairs", f"{NAMES[results['verdict']['metric']]}, row minus column", list(found), rows)
 
 
 def seeds(results: Results) -> list[Table]:
@@ -60,7 +54,7 @@ def seeds(results: Results) -> list[Table]:
         label: [number(s[metric]["mean"]), number(s[metric]["sd"]), " ".join(map(number, s[metric]["values"]))]
         for label, s in results["seeds"].items()
     }
-    return _table("seeds", f"{NAMES[metric]} over seeds", ["Mean", "Standard deviation", "Each"], rows)
+    return tables_of("seeds", f"{NAMES[metric]} over seeds", ["Mean", "Standard deviation", "Each"], rows)
 
 
 def strict(results: Results) -> list[Table]:
@@ -73,7 +67,7 @@ def strict(results: Results) -> list[Table]:
         for label, kept in results["strict"].items()
     }
     header = ["Strict click", "Difference", "Clicks that survive", "Gain that survives"]
-    return _table("strict", "Clicks that contradict no number, date, name or polarity", header, rows)
+    return tables_of("strict", "Clicks that contradict no number, date, name or polarity", header, rows)
 
 
 def sweep(results: Results) -> list[Table]:
@@ -100,7 +94,7 @@ def slices(results: Results) -> list[Table]:
         parts = results["slices"][key]
         header = [f"{part['from']} to {part['to']} ({part['turns']:,} turns)" for part in parts]
         rows = {label: [estimate(part["methods"][label]) for part in parts] for label in parts[0]["methods"]}
-        tables += _table(f"by-{key}", f"{NAMES[results['verdict']['metric']]} by {words}", header, rows)
+        tables += tables_of(f"by-{key}", f"{NAMES[results['verdict']['metric']]} by {words}", header, rows)
     return tables
 
 
@@ -118,7 +112,7 @@ def lengths(results: Results) -> list[Table]:
     }
     header = [f"{name.title()} ({part['groups']:,} groups)" for name, part in parts.items()]
     header += [f"Long, less {parts.get('long', {}).get('against')}", "Tokens read for a pair", "Minutes of training"]
-    return _table("lengths", "R10@1 on short and long dialogues, and cost", header, rows)
+    return tables_of("lengths", "R10@1 on short and long dialogues, and cost", header, rows)
 
 
 def by_length(results: Results) -> list[Table]:
@@ -126,7 +120,9 @@ def by_length(results: Results) -> list[Table]:
     keys = ("r10_1", "r10_2", "r10_5", "mrr", "map", "p_1")
     for name, part in ({"all": results, **results["lengths"]} if "lengths" in results else {}).items():
         rows = {label: [estimate(entry.get(key)) for key in keys] for label, entry in part["methods"].items() if entry}
-        tables += _table(f"groups-{name}", f"{name.title()} groups, with intervals", [NAMES[key] for key in keys], rows)
+        tables += tables_of(
+            f"groups-{name}", f"{name.title()} groups, with intervals", [NAMES[key] for key in keys], rows
+        )
     return tables
 
 
@@ -138,7 +134,7 @@ def tracking(results: Results) -> list[Table]:
         for label, entry in found["methods"].items()
     }
     title = f"Joint goal accuracy with each model's replies, on {found['turns']:,} customer turns"
-    return _table("tracking", title, ["All slots", "Categorical", "Not categorical", "Less empty", "Less tf"], rows)
+    return tables_of("tracking", title, ["All slots", "Categorical", "Not categorical", "Less empty", "Less tf"], rows)
 
 
 def selector(results: Results) -> list[Table]:
@@ -152,7 +148,7 @@ def selector(results: Results) -> list[Table]:
     title = (
         f"The selector's mean chance of a click, by band: AUC {auc}, calibration error {found['calibration_error']:.3f}"
     )
-    return _table("selector", title, ["Click rate", "Candidates"], rows)
+    return tables_of("selector", title, ["Click rate", "Candidates"], rows)
 
 
 def variety(results: Results) -> list[Table]:
@@ -166,71 +162,17 @@ def variety(results: Results) -> list[Table]:
         for label, found in results["diversity"].items()
     }
     header = ["Distinct replies", "Distinct word pairs", "Words in a reply", "Empty"]
-    return _table("variety", "Variety of replies", header, rows)
+    return tables_of("variety", "Variety of replies", header, rows)
 
 
 def cost(results: Results) -> list[Table]:
     rows: dict[str, list[Cell]] = {
         title: [f"{s / 60:.1f}"] for title, s in results.get("seconds", {}).items() if s >= 3
     }
-    return _table("cost", "Cost by stage", ["Minutes"], rows)
-
-
-def savings(results: Results) -> list[Table]:
-    use = results.get("usefulness")
-    if not use:
-        return []
-    saved = {label: each["keystrokes_saved"]["mean"] for label, each in use["methods"].items()}
-    share = use["boilerplate_share"]
-    rows = {
-        label: [
-            f"{saved[label]:.1f}, or {saved[label] / use['keystrokes']:.1%}",
-            estimate(each["boilerplate"]),
-            estimate(each["substantive"]),
-        ]
-        for label, each in use["methods"].items()
-    }
-    header = [
-        "Keystrokes saved a reply",
-        f"Clicks, boilerplate ({share:.0%})",
-        f"Clicks, substantive ({1 - share:.0%})",
-    ]
-    return _table("savings", "What the first suggestion would save an agent", header, rows)
-
-
-def as_served(results: Results) -> list[Table]:
-    shown = results.get("suggestions")
-    if not shown:
-        return []
-    first = next(iter(shown.values()))
-    where = f"{first['turns']:,} {first['split']} turns"
-    if first["split"] == "dev":
-        where += " that also calibrated them"
-    best = {
-        label: [*map(estimate, e["best_of"].values()), estimate(e["over_beams"], "+"), f"{e['guard_fires']['all']:.1%}"]
-        for label, e in shown.items()
-    }
-    surest: dict[str, list[Cell]] = {
-        label: [f"{point['clicks']['mean']:.3f} from {point['confidence']:.2f}" for point in each["coverage"]]
-        for label, each in shown.items()
-    }
-    header = ["First", "Best of 2", "Best of 3", "Over greedy and 2 beams", "With a blank"]
-    shares = [f"{point['share']:.0%} of turns" for point in first["coverage"]]
-    return _table("served", f"Clicks on suggestions as served, on {where}", header, best) + _table(
-        "coverage", "Clicks on the surest first suggestions, and the confidence that selects them", shares, surest
-    )
+    return tables_of("cost", "Cost by stage", ["Minutes"], rows)
 
 
 def headline(results: Results) -> list[Table]:
     """What the terminal shows."""
-    return [table for build in (methods, rankers, seeds, lengths, tracking, macros, sweep) for table in build(results)]
-
-
-def macros(results: Results) -> list[Table]:
-    found = results.get("macros")
-    if not found or not found["turns"]:
-        return []
-    rows = {name: [estimate(each["first"]), estimate(each["among_three"])] for name, each in found["rankers"].items()}
-    rows["difference"] = [estimate(found["difference"][key], "+") for key in ("first", "among_three")]
-    title = f"The agent's own macro, on the {found['turns']:,} turns that have one"
-    return _table("macros", title, ["Is first", "Is among three"], rows)
+    builds = methods, rankers, seeds, lengths, tracking, macros, typing, outcomes, replays, sweep
+    return [table for build in builds for table in build(results)]

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from offrl.corpus.dialogue import Candidate, Example, by_conversation
+from offrl.corpus.dialogue import CLICK_LOGIT, Candidate, Example, by_conversation
 from offrl.corpus.words import spaced
 from offrl.evaluation.measuring import Measured
 from offrl.evaluation.ranking import calibration_bands
 from offrl.evaluation.statistics import Bootstrap, Interval, Values
-from offrl.suggestion.choosing import BLANKS, FIRST, Calibration, covering
+from offrl.suggestion.choosing import BLANKS, Calibration, shown_of
 from offrl.suggestion.wording import plainly
 
 SHOWN = 3
+TYPING_MEASURES = ("characters", "keys_saved", "offers", "offers_taken")
 _COVERAGES = (1.0, 0.75, 0.5, 0.25, 0.1)
 
 
@@ -55,7 +56,29 @@ def usefulness(methods: dict[str, Measured], stock: Collection[str], resampling:
             "boilerplate": _among(owners, clicks, boilerplate, resampling),
             "substantive": _among(owners, clicks, ~boilerplate, resampling),
         }
+        if CLICK_LOGIT in measured.candidates[0][0].measures:
+            surest = np.argsort(-measured.measure(CLICK_LOGIT)[:, 0], kind="stable")[: max(1, len(clicks) // 4)]
+            found[label]["surest_quarter"] = _among(owners, clicks, surest, resampling)
     return {"keystrokes": typed, "boilerplate_share": float(boilerplate.mean()), "methods": found}
+
+
+def typing_results(replayed: dict[str, Measured], baseline: str, resampling: tuple[int, int]) -> dict[str, Any]:
+    """The share of all keys that completion saves. A long reply counts for more, so each character is a unit."""
+    lengths = replayed[baseline].measure("characters")[:, 0].astype(int)
+    bootstrap = Bootstrap(np.repeat(replayed[baseline].dialogue_of_turn, lengths).tolist(), *resampling)
+    saved = {
+        label: np.repeat(each.measure("keys_saved")[:, 0] / np.maximum(1, lengths), lengths)
+        for label, each in replayed.items()
+    }
+    others = {label: saved[baseline] for label in saved if label != baseline}
+    return {
+        "saved": bootstrap.intervals(saved),
+        "differences": bootstrap.differences(saved, others),
+        "offers_taken": {
+            label: float(each.measure("offers_taken").sum() / max(1, each.measure("offers").sum()))
+            for label, each in replayed.items()
+        },
+    }
 
 
 @dataclass(frozen=True)
@@ -84,9 +107,7 @@ class Pooled:
 
     def _shown(self, pool: list[Candidate], calibration: Calibration) -> list[tuple[float, bool, float]]:
         chances = [calibration.chance(reply.measures) for reply in pool]
-        chosen = covering(
-            [reply.text for reply in pool], chances, SHOWN, 0 if pool and pool[0].measures[FIRST] else None
-        )
+        chosen = shown_of(pool, chances, SHOWN)
         found = [(chances[index], self._click(pool[index]), pool[index].measures[BLANKS]) for index in chosen]
         return found + [(0.0, False, 0.0)] * (SHOWN - len(found))
 

@@ -252,6 +252,6 @@ class Stepper:
             tree = grow([visit.branches.prompt + path for path in [(), *visit.paths]])
             nodes = torch.tensor(tree.tails, device=self._device)[:, 0]
             found = [flat_forward(trunk.lm, tree, nodes) for trunk in self._model.trunks]
-            visit.branches.hidden[()] = torch.stack([hidden[0] for hidden, _ in found])
+            visit.branches.hidden |= zip([(), *visit.paths], torch.stack([h for h, _ in found], 1), strict=True)
             parts.append(self._model.guided(found[0][1][1:], found[-1][0][1:]))
         return torch.cat(parts)

@@ -11,7 +11,7 @@ def propose(engine: InferenceEngine, examples: Sequence[Example], samplings: Seq
     renderer = engine.renderer
     prompts = []
     for dialogue in (example.dialogue for example in examples):
-        contexts = renderer.contexts(dialogue.messages)
+        contexts = renderer.contexts(dialogue.messages, dialogue.grounding)
         prompts += [
             Prompt(f"{dialogue.id}/{dialogue.key}/{t}", renderer.prompt(contexts[t])) for t in dialogue.agent_turns
         ]

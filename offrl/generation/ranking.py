@@ -41,7 +41,7 @@ class Ranker:
 
     def _samples(self, example: Example) -> list[Sample | None]:
         renderer = self._renderer
-        contexts = renderer.contexts(example.dialogue.messages)
+        contexts = renderer.contexts(example.dialogue.messages, example.dialogue.grounding)
         return [
             renderer.sample(renderer.prompt(contexts[c.turn]), renderer.reply(c.text, c.tokens))
             for c in example.candidates

@@ -1,9 +1,10 @@
 """What a method is. The defaults are those of supervised training on every scored reply."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from offrl.corpus.dialogue import Candidate, Example
 from offrl.corpus.shards import Shard
@@ -35,6 +36,9 @@ class Method(Objective, Generic[Settings]):
     def build_head(self, model: LanguageModel) -> nn.Module | None:
         return None
 
+    def begin(self, model: LanguageModel, shards: Sequence[Shard]) -> None:
+        """Before the learner takes the network, for a head whose shape or first weights come from the data."""
+
     def prepare(self, shards: Sequence[Shard]) -> None:
         """Derives cuts or bins from the training candidates."""
 
@@ -43,7 +47,7 @@ class Method(Objective, Generic[Settings]):
 
     def groups(self, example: Example) -> list[SampleGroup]:
         """One for each agent turn that has something to train on."""
-        contexts = self.builder.renderer.contexts(example.dialogue.messages)
+        contexts = self.builder.renderer.contexts(example.dialogue.messages, example.dialogue.grounding)
         groups = []
         for turn, candidates in example.with_logged().by_turn().items():
             group = self.samples(contexts[turn], list(filter(self.uses, candidates)))
@@ -56,6 +60,9 @@ class Method(Objective, Generic[Settings]):
 
     def loss(self, inputs: LossInputs) -> Loss:
         return Loss(-inputs.predictions.logprobs)
+
+    def export_head(self, weights: dict[str, Tensor], path: Path) -> None:
+        """Adds the head to a model folder, if inference needs it."""
 
     def metadata(self, base: ModelMetadata) -> ModelMetadata:
         """With whatever inference needs to know of this method."""

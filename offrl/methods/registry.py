@@ -2,15 +2,19 @@
 
 from typing import Any
 
+from offrl.methods.awr import AwrMethod
+from offrl.methods.click import ClickMethod
 from offrl.methods.dpo import DpoMethod
 from offrl.methods.dt import DtMethod
 from offrl.methods.grpo import GrpoMethod
 from offrl.methods.ilql import IlqlMethod
 from offrl.methods.method import Method
 from offrl.methods.mrt import MrtMethod
+from offrl.methods.plugin import PluginMethod
 from offrl.methods.ppo import PpoMethod
 from offrl.methods.quark import QuarkMethod
 from offrl.methods.tf import TfAllMethod, TfMethod, TfTopMethod
+from offrl.methods.value import ValueMethod
 
 METHODS: dict[str, type[Method[Any]]] = {
     "tf": TfMethod,
@@ -23,4 +27,8 @@ METHODS: dict[str, type[Method[Any]]] = {
     "quark": QuarkMethod,
     "ppo": PpoMethod,
     "grpo": GrpoMethod,
+    "click": ClickMethod,
+    "awr": AwrMethod,
+    "plugin": PluginMethod,
+    "value": ValueMethod,
 }

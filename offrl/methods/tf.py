@@ -20,7 +20,8 @@ class TfMethod(Method["config.Base"]):
     """The base model learns every token of the dialogues."""
 
     def groups(self, example: Example) -> list[SampleGroup]:
-        samples = self.builder.group(self.builder.renderer.trunk(example.dialogue.messages))
+        dialogue = example.dialogue
+        samples = self.builder.group(self.builder.renderer.trunk(dialogue.messages, dialogue.grounding))
         return [[sample] for sample in samples]
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from offrl.errors import UserError
 from offrl.models.memory import free_bytes
 
 _M_TRIM_THRESHOLD = -1
@@ -38,6 +39,17 @@ class Hardware:
             device = torch.device("cpu")
             fast = torch.cpu._is_avx512_bf16_supported()
         return cls(device, torch.bfloat16 if precision == "bf16" or (precision == "auto" and fast) else torch.float32)
+
+    @classmethod
+    def named(cls, device: str, precision: str) -> "Hardware":
+        """`device` is auto, cpu, cuda or cuda:N."""
+        if not device.startswith("cuda"):
+            return cls.detect(precision, device == "auto")
+        index = int(device.partition(":")[2] or 0)
+        if index >= torch.cuda.device_count():
+            raise UserError(f"device: there is no {device}; torch sees {torch.cuda.device_count()} GPU(s) here.")
+        with torch.cuda.device(index):
+            return cls.detect(precision)
 
     @property
     def is_gpu(self) -> bool:

@@ -18,6 +18,9 @@ METADATA = "offrl.json"
 CHECKSUMS = "checksums.json"
 CRITIC = "critic"
 MACROS = "macros"
+GROUNDING_FOLDER = "grounding"
+CLICKS = "clicks"
+VALUE = "value"
 SUGGESTIONS = "suggestions"
 
 
@@ -79,6 +82,14 @@ class ModelMetadata:
         if self.prompt_format.reply_header != bool(self.prompt_format.template):
             del content["markup"]["reply_header"]  # a model's files are its fingerprint, so they keep their keys
         write_versioned(folder, METADATA, content)
+
+    @classmethod
+    def of_writer(cls, folder: "Folder | Path") -> "ModelMetadata":
+        """For a model that is to write replies."""
+        metadata = cls.read(folder)
+        if metadata.method == VALUE:
+            raise UserError(f"{folder} is a value model, which writes no replies. Give it with --ranker.")
+        return metadata
 
     @classmethod
     def read(cls, folder: "Folder | Path") -> "ModelMetadata":

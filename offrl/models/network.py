@@ -59,6 +59,13 @@ def tree_forward(lm: Any, tree: Tree, nodes: Tensor) -> Tensor:
     return run_trunk(lm.base_model, tokens, depths, TreeAttention(tree, nodes.device)).index_select(0, nodes)
 
 
+class KeepStates(nn.Module):
+    """A head that only hands on the trunk's hidden states."""
+
+    def forward(self, hidden: Tensor, pack: Pack, request: ForwardRequest) -> Outputs:
+        return {"hidden": hidden}
+
+
 class Network(nn.Module):
     """A language model and any head, run on a pack of token trees."""
 

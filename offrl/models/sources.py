@@ -8,9 +8,10 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from offrl.errors import UserError
 from offrl.models.hub import name_and_revision, reason_of
-from offrl.models.metadata import CHECKSUMS, require_whole
+from offrl.models.metadata import CHECKSUMS, METADATA, require_whole
 from offrl.storage.checksums import checksums
 from offrl.storage.folder import Folder
+from offrl.storage.stage import fingerprint
 
 
 def folder_of(name: str) -> Folder | None:
@@ -37,6 +38,12 @@ def model_identity(name: str) -> Any:
     return checksums(
         folder, (file for file in folder.sizes() if "/" not in file and file not in ("README.md", CHECKSUMS))
     )
+
+
+def model_fingerprint(model: Folder) -> str:
+    """Of all that decides what a model folder suggests."""
+    files = model.read_json(CHECKSUMS) if model.has(CHECKSUMS) else model_identity(model.uri)
+    return fingerprint(files, model.read_json(METADATA))
 
 
 def require_model(name: str, key: str) -> None:

@@ -14,6 +14,7 @@ from offrl.distributed.startup import require_training_extra
 from offrl.errors import UserError
 from offrl.evaluation.health import english_only
 from offrl.evaluation.metrics import FEWEST_DIALOGUES, NAMES, SETTINGS
+from offrl.evaluation.served_log import served_turns
 from offrl.models.sources import folder_of, local_source, require_model
 from offrl.pipeline.session import Session
 from offrl.pipeline.stages.ingest import Data
@@ -70,6 +71,8 @@ def check_models(job: Job | Selection, data: Data, plan: "Plan") -> dict[str, st
         require_model(name, key)
     if isinstance(job, Job):
         _check_settings_suit_models(job)
+        if job.evaluate.replay:
+            served_turns(job.evaluate.replay)  # a wrong log fails now, and not after the training
         if data.language != ENGLISH:
             log.warning("%s", english_only(data.language))
     conversations = by_conversation(examples_of(data.splits[job.evaluate.split].shards))

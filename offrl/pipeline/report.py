@@ -7,7 +7,7 @@ from importlib.metadata import version
 from itertools import accumulate, islice
 from typing import Any
 
-from offrl.config.job import BASE, Job
+from offrl.config.job import BASE, NGRAM, Job
 from offrl.corpus.shards import Shard, examples_of
 from offrl.corpus.words import ENGLISH
 from offrl.evaluation.gathering import (
@@ -19,9 +19,13 @@ from offrl.evaluation.gathering import (
 )
 from offrl.evaluation.health import CandidateHealth, english_only
 from offrl.evaluation.macros import macro_results
+from offrl.evaluation.measuring import Measured
+from offrl.evaluation.outcomes import CAVEAT, outcome_results
+from offrl.evaluation.replay import read_draws, replay
 from offrl.evaluation.report import write_report
 from offrl.evaluation.schema import Results
 from offrl.evaluation.turns import Turns
+from offrl.evaluation.usefulness import typing_results
 from offrl.pipeline.recipes.select import SelectPlan
 from offrl.pipeline.recipes.train import TrainPlan
 from offrl.pipeline.settings import rule_of
@@ -33,6 +37,7 @@ from offrl.pipeline.stages.train import TrainStage
 from offrl.redaction import redacted
 from offrl.storage.folder import Folder
 from offrl.storage.stage import fingerprint
+from offrl.suggestion.suggester import Suggester
 
 _COUNTED_DIALOGUES = 50_000
 """For the macros' baseline, which holds them in memory."""
@@ -99,6 +104,19 @@ def _of_macros(job: Job, stage: MacroStage, data: Data) -> dict[str, Any]:
     )
 
 
+def _measured(job: Job, stages: dict[str, MapStage]) -> dict[str, Measured]:
+    return {label: Measured.of(examples_of(stage.outputs), rule_of(job)) for label, stage in stages.items()}
+
+
+def _replayed(plan: TrainPlan, data: Data, log: str) -> dict[str, Any]:
+    """Each exported model against the live one, on the log's conversations that none of them learnt from."""
+    learnt = {each.dialogue.id for each in examples_of(data.shards("train") + data.shards("dev"))}
+    logged = read_draws(log, learnt=learnt)
+    options = {"retriever": plan.job.grounding.retriever, "device": "cpu" if plan.job.compute.gpus == 0 else "auto"}
+    models = Folder.at(plan.job.out) / "models"
+    return {label: replay(logged, Suggester((models / label).uri, **options)) for label in plan.repeats or [BASE]}
+
+
 def _of_training(plan: TrainPlan, data: Data) -> tuple[Results, Turns]:
     job = plan.job
     pools = {
@@ -116,6 +134,16 @@ def _of_training(plan: TrainPlan, data: Data) -> tuple[Results, Turns]:
         results["warnings"].append(english_only(data.language))
     if plan.macros:
         results["macros"] = _of_macros(plan.job, plan.macros, data)
+    resampling = job.evaluate.resamples, job.seed
+    if plan.typing:
+        results["typing"] = typing_results(_measured(job, plan.typing), NGRAM, resampling)
+    if plan.outcomes and data.outcome_scale:
+        train = examples_of(data.shards_with_fields("train"))
+        valued = list(examples_of(plan.outcomes.held_out.outputs))
+        results["outcomes"] = outcome_results(
+            data.outcome_scale, train, valued, _measured(job, plan.valued), resampling
+        )
+        results["warnings"].append(CAVEAT)
     results["missing"] = plan.scoring.missing
     results["seconds"] = {stage.title: stage.seconds() for stage in plan.graph.stages}
     results["training"] = {label: _history(model, model.candidate_stages()) for label, model in plan.models.items()}
@@ -127,6 +155,8 @@ def _of_training(plan: TrainPlan, data: Data) -> tuple[Results, Turns]:
     setup["scoring"] |= _scoring_versions(plan, results, turns) | {"threshold": job.reward.threshold}
     results["setup"] = setup
     export_models(plan, calibrations, results)
+    if job.evaluate.replay:
+        results["replay"] = _replayed(plan, data, job.evaluate.replay)
     return results, turns
 
 

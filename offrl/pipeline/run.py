@@ -90,7 +90,7 @@ def make_plan(job: Job | Selection, data: Data, folders: tuple[str, ...], missin
 def planned(job: Job | Selection, folders: tuple[str, ...]) -> Iterator[tuple[Data, Plan]]:
     """Reads the chats and plans the stages. It needs neither Ray nor a model, and writes nothing to the run folder."""
     preflight.check_folders(job)
-    with ingest(job) as data:
+    with ingest(job, folders) as data:
         yield data, make_plan(job, data, folders, {})
 
 
@@ -148,6 +148,7 @@ def _finish_run(plan: Plan, data: Data, points: Sequence[Point]) -> None:
         models=list(plan.trained()),
         untrained=[label for label, stage in plan.trained().items() if stage.spec.settings is None],
         points=[point.job.out.rpartition("/")[2] for point in points],
+        dev=data.shard_names("dev"),
     )
     run_file.write(out)
     unused = leftovers(out)

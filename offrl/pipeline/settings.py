@@ -4,7 +4,7 @@ from offrl.config import methods as config
 from offrl.config.job import Corpus, Job, Regeneration
 from offrl.config.parts import Candidates
 from offrl.corpus.cleaning import Cleaning
-from offrl.corpus.dialogue import ASSISTANT, USER
+from offrl.corpus.dialogue import ARTICLE, ASSISTANT, TICKET, USER
 from offrl.generation.interface import SamplingParams
 from offrl.rewards.rule import RewardRule
 from offrl.tokens.prompt_format import PromptFormat
@@ -17,6 +17,9 @@ def cleaning_of(job: Corpus) -> Cleaning:
 def prompt_format_of(job: Corpus) -> PromptFormat:
     context = job.context
     roles = (USER, ASSISTANT, *sorted(set(context.include)))
+    if isinstance(job, Job):
+        roles += (TICKET,) if job.grounding.fields else ()
+        roles += (ARTICLE,) if job.grounding.retrieves else ()
     return PromptFormat(context.window, context.sliding, roles, context.max_new_tokens, template=context.template)
 
 

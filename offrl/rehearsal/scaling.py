@@ -13,7 +13,7 @@ from offrl.config.job import AnyJob, Job, Regeneration, Selection
 from offrl.config.loading import checked
 from offrl.config.parts import Reward
 from offrl.corpus.dataset import StoredCandidates
-from offrl.corpus.dialogue import Dialogue
+from offrl.corpus.dialogue import FIELDS, Dialogue
 from offrl.corpus.formats.names import Reader
 from offrl.corpus.public import read_named, schema_of
 from offrl.distributed.resources import ResourcePlan, vllm_runs_on_cpu
@@ -27,6 +27,8 @@ from offrl.rewards.encoders import Encoder
 
 _DIALOGUES = {"train": 5, "dev": 1, "test": 2}
 """An odd number trains, so that two workers have unequal shares."""
+_RATED_DIALOGUES = 13
+_OUTCOME = "rehearsed outcome"
 _MOST_MESSAGES = 8
 _MOST_TOKENS = 4
 _MOST_REPLIES = 2
@@ -54,7 +56,9 @@ class ScaledJob:
 
     def _sample_data(self) -> list[Dialogue]:
         data = self._real.data
-        wanted = sum(_DIALOGUES.values())
+        outcome = self._real.reward.outcome if isinstance(self._real, Job) else None
+        counts = _DIALOGUES | {"train": _RATED_DIALOGUES} if outcome else _DIALOGUES
+        wanted = sum(counts.values())
         reader = Reader(data, reject=(lambda *_: None) if isinstance(self._real, Regeneration) else None)
         answered = (dialogue for _, dialogue in read_named(data, reader) if dialogue.agent_turns)
         dialogues = [
@@ -65,8 +69,14 @@ class ScaledJob:
             raise UserError(f"{data.path or data.name} has no agent turn. Name the agent with data.agent=NAME.")
         folder = self._scratch / "chats"
         folder.mkdir()
-        lines = iter([json.dumps(each.as_dict(), default=str) + "\n" for each in dialogues] * wanted)
-        for split, count in _DIALOGUES.items():
+        records = [each.as_dict() for each in (dialogues * wanted)[:wanted]]
+        if outcome:
+            for number, record in enumerate(records):
+                record |= {"id": str(number), FIELDS: record.get(FIELDS, {}) | {_OUTCOME: number % 2}}
+            self._settings["reward"]["outcome"] = {"field": _OUTCOME}
+            self.not_tried.append("reading the outcomes; made-up ones stood in")
+        lines = (json.dumps(record, default=str) + "\n" for record in records)
+        for split, count in counts.items():
             (folder / f"{split}.jsonl").write_text("".join(islice(lines, count)))
         self._settings["data"] = {"path": str(folder), "shard_size": 3}
         self.scaled_down.append(f"the chats, to the first {_MOST_MESSAGES} messages of {len(dialogues)} dialogues")
@@ -122,13 +132,14 @@ class ScaledJob:
         if settings["sweep"] or settings.get("seeds"):
             self.not_tried.append("the sweep and further seeds")
         settings |= {"sweep": {}, "reuse": []}
-        for section in (settings.get(key) for key in ("base", "training", "selector", "tracker")):
+        for section in (settings.get(key) for key in ("base", "value", "training", "selector", "tracker")):
             _cap(section, epochs=1)
         if isinstance(self._real, Selection):
             _cap(settings["negatives"], train=1, test=1)
             self.scaled_down.append("training, to one epoch, with one wrong reply for each turn")
             return
         settings["seeds"] = None
+        settings["evaluate"]["replay"] = None
         settings["candidates"]["share"] = 1
         _cap(settings["context"], max_new_tokens=_MOST_TOKENS)
         _cap(settings["evaluate"], top_k=_MOST_REPLIES, ranked=_MOST_REPLIES, resamples=1000)

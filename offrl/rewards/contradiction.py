@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable
-from functools import reduce
+from functools import lru_cache, reduce
 
+_REMEMBERED = 4096
+"""Texts. A bank's replies are each checked against every gold reply."""
 _SMALL = "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 SPELT_NUMBERS = dict(zip([*_SMALL.split(), "eighteen", "nineteen"], range(2, 20), strict=True))
@@ -50,6 +52,7 @@ def _extended(value: int, word: str) -> int:
     return value * 1000 if word == "thousand" else value + SPELT_NUMBERS.get(word, 1)
 
 
+@lru_cache(_REMEMBERED)
 def _numbers(text: str) -> set[str]:
     """Equal for $1,200.00 and 1200, 09:15 and 9:15, and "seven" and 7. Codes and addresses count as numbers."""
     found = (re.sub(r"(?<=\d),(?=\d{3})|\.00$|^0(?=\d:)", "", each) for each in _NUMBER.findall(_plain(text)))
@@ -59,6 +62,7 @@ def _numbers(text: str) -> set[str]:
     }
 
 
+@lru_cache(_REMEMBERED)
 def _dates(text: str) -> set[str]:
     return set(_DATE.findall(_plain(text)))
 
@@ -69,6 +73,7 @@ def _names(text: str, other: str) -> set[str]:
     return names - _NO_NAME - _dates(text) - set(re.findall(_WORD, other.casefold()))
 
 
+@lru_cache(_REMEMBERED)
 def _denies(text: str) -> bool:
     return bool(_NEGATION.search(_COURTESY.sub("", _plain(text))))
 

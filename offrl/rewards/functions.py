@@ -1,45 +1,79 @@
 """Users' reward functions: `module:function`, from context, candidate and gold to a number."""
 
 import hashlib
-import importlib
 import inspect
 import math
+import pickle
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from offrl.corpus.batching import batches
 from offrl.corpus.dialogue import GOLD, Candidate, Dialogue
 from offrl.errors import UserError
-from offrl.rewards.imports import own_imports
-from offrl.rewards.reply_metric import MetricFunction, ReplyMetric
+from offrl.rewards.concurrent import awaited, bounded
+from offrl.rewards.imports import own_imports, user_function
+from offrl.rewards.reply_metric import MetricFunction, Replies, ReplyMetric
 from offrl.storage.stage import fingerprint
 
+_BATCH = 256
+Reply = tuple[Dialogue, Candidate]
 _loaded: dict[str, dict[str, str]] = {}
 """For each function, the digests of its sources when they were imported."""
 
 
+_in_memory: dict[str, bytes] = {}
+"""The functions that `naming` has pickled, by their names."""
+
+
+@contextmanager
+def naming(function: Callable[..., Any]) -> Iterator[str]:
+    """A name for a job's `reward.kind`. A function that no module holds, as in a notebook, travels pickled."""
+    import cloudpickle
+
+    if not callable(function):
+        raise UserError("reward: expected a function. A name goes in the job's reward.kind.")
+    module = getattr(function, "__module__", "__main__")
+    attribute = getattr(function, "__name__", "")
+    if module != "__main__" and getattr(sys.modules.get(module), attribute, None) is function:
+        yield f"{module}:{attribute}"
+        return
+    name = f"in_memory:{attribute if attribute.isidentifier() else 'reward'}"
+    try:
+        _in_memory[name] = cloudpickle.dumps(function)
+    except Exception as error:
+        raise UserError(f"reward: it cannot be sent to workers ({error}). Open clients and files inside it.") from error
+    try:
+        yield name
+    finally:
+        del _in_memory[name]
+
+
 @dataclass(frozen=True)
 class RewardFunction(ReplyMetric):
-    """A user's function of the chat, the reply and the agent's reply."""
+    """A user's function of the chat, the reply and the agent's reply, or of a list of those. It may be async."""
 
     name: str
     folders: tuple[str, ...] = ()
     """Where to look for the module, before the usual places."""
+    concurrency: int = 16
+    """Calls of an async function that may be in hand at once."""
+    pickled: bytes | None = None
+
+    @classmethod
+    def named(cls, name: str, folders: tuple[str, ...], concurrency: int) -> "RewardFunction":
+        return cls(name, folders, concurrency, _in_memory.get(name))
 
     def load(self) -> Callable[..., Any]:
-        module, attribute = self.name.split(":")
-        sys.path[:0] = [folder for folder in self.folders if folder not in sys.path]
-        try:
-            function: Callable[..., Any] = getattr(importlib.import_module(module), attribute)
-        except Exception as error:
-            raise UserError(f"Cannot load the reward {self.name}: {type(error).__name__}: {error}") from error
-        try:
-            inspect.signature(function).bind([], "", "")
-        except TypeError as error:
-            raise UserError(f"The reward {self.name} must be a function of (context, candidate, gold).") from error
+        function: Callable[..., Any] = (
+            pickle.loads(self.pickled) if self.pickled else user_function(self.name, self.folders, "reward")
+        )
+        if not (_takes(function, 3) or _takes(function, 1)):
+            raise UserError(f"The reward {self.name} must be a function of (context, candidate, gold), or of a batch.")
         return function
 
     def sources(self) -> dict[str, Path]:
@@ -53,6 +87,9 @@ class RewardFunction(ReplyMetric):
 
     def version(self) -> str:
         """Changes with any of those sources, so that an edited reward is computed again."""
+        if self.pickled:
+            self.load()
+            return hashlib.sha256(self.pickled).hexdigest()
         digests = {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in self.sources().items()}
         if _loaded.setdefault(self.name, digests) != digests:  # edited since this process imported it
             for name in _loaded[self.name]:
@@ -62,24 +99,66 @@ class RewardFunction(ReplyMetric):
 
     def open(self, hardware: Any, stack: ExitStack) -> MetricFunction:
         function = self.load()
-        return lambda replies: [_value(self.name, function, *reply) for reply in replies]
+        if not _takes(function, 3):
+            return partial(self._of_batches, function)
+        if inspect.iscoroutinefunction(function):
+            return lambda replies: awaited(bounded(partial(self._of_one_async, function), replies, self.concurrency))
+        return lambda replies: [self._of_one(function, reply) for reply in replies]
 
+    def _of_one(self, function: Callable[..., Any], reply: Reply) -> float:
+        with self._blaming(_place(reply)):
+            result = function(*_arguments(reply))
+        return self._number(result, reply)
 
-def _value(name: str, function: Callable[..., Any], dialogue: Dialogue, candidate: Candidate) -> float:
-    context = [message.as_dict() for message in dialogue.messages[: candidate.turn]]
-    try:
-        result = function(context, candidate.text, dialogue.messages[candidate.turn].content)
-    except Exception as error:
-        fault = f"raised {type(error).__name__}: {error}"
-    else:
+    async def _of_one_async(self, function: Callable[..., Any], reply: Reply) -> float:
+        with self._blaming(_place(reply)):
+            result = await function(*_arguments(reply))
+        return self._number(result, reply)
+
+    def _of_batches(self, function: Callable[..., Any], replies: Replies) -> list[float]:
+        values = []
+        for batch in batches(replies, _BATCH):
+            place = f"the batch that starts at {_place(batch[0])}"
+            with self._blaming(place):
+                results = function(list(map(_arguments, batch)))
+                results = list(awaited(results) if inspect.iscoroutine(results) else results)
+            if len(results) != len(batch):
+                raise self._fault(place, f"returned {len(results)} values for {len(batch)} replies")
+            values += [self._number(result, reply) for result, reply in zip(results, batch, strict=True)]
+        return values
+
+    def _fault(self, place: str, what: str) -> UserError:
+        return UserError(f"The reward {self.name} failed on {place}: it {what}. Finished work is kept.")
+
+    @contextmanager
+    def _blaming(self, place: str) -> Iterator[None]:
         try:
+            yield
+        except Exception as error:
+            raise self._fault(place, f"raised {type(error).__name__}: {error}") from error
+
+    def _number(self, result: Any, reply: Reply) -> float:
+        with suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(result):
                 return float(result)
-        except (TypeError, ValueError, OverflowError):
-            pass
-        fault = f"returned {result!r:.40}, not a finite number"
-    reply = "the gold reply" if candidate.rank == GOLD else f"candidate {candidate.rank + 1}"
-    raise UserError(
-        f"The reward {name} failed on dialogue {dialogue.id}, message {candidate.turn + 1}, {reply} "
-        f"({candidate.text!r:.80}): it {fault}. Finished work is kept."
-    )
+        raise self._fault(_place(reply), f"returned {result!r:.40}, not a finite number")
+
+
+def _takes(function: Callable[..., Any], arguments: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def _arguments(reply: Reply) -> tuple[list[dict[str, Any]], str, str]:
+    dialogue, candidate = reply
+    context = [message.as_dict() for message in dialogue.messages[: candidate.turn]]
+    return context, candidate.text, dialogue.messages[candidate.turn].content
+
+
+def _place(reply: Reply) -> str:
+    dialogue, candidate = reply
+    which = "the gold reply" if candidate.rank == GOLD else f"candidate {candidate.rank + 1}"
+    return f"dialogue {dialogue.id}, message {candidate.turn + 1}, {which} ({candidate.text!r:.80})"

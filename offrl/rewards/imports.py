@@ -1,13 +1,36 @@
-"""The user's own modules that a module imports, directly or through others."""
+"""Users' own code: a function by its name, and the modules that it imports, directly or through others."""
 
 import ast
+import hashlib
+import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
+from typing import Any
+
+from offrl.errors import UserError
 
 _INSTALLED = {"site-packages", "dist-packages"}
+
+
+def user_function(name: str, folders: Sequence[str], purpose: str) -> Callable[..., Any]:
+    """`name` is module:function. `folders` are searched before the usual places."""
+    module, _, attribute = name.partition(":")
+    sys.path[:0] = [folder for folder in folders if folder not in sys.path]
+    try:
+        function: Callable[..., Any] = getattr(importlib.import_module(module), attribute)
+    except Exception as error:
+        raise UserError(f"Cannot load the {purpose} {name}: {type(error).__name__}: {error}") from error
+    return function
+
+
+def source_digest(name: str) -> str:
+    """Of the module that holds an installed method's loss, so that an upgrade trains its models again."""
+    user_function(name, (), "method")
+    file = sys.modules[name.partition(":")[0]].__file__
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else ""
 
 
 def _source(name: str) -> Path | None:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from offrl.corpus.dialogue import LOGGED, Candidate
+from offrl.rewards.returns import Returns
 
 CONSISTENT = "offrl.rewards.contradiction:consistent"
 """The stored name of the measure behind `strict_click`. It is only a key, and stays if the code moves."""
 LEARNED = "learned"
+JUDGE = "judge"
 _FROM_BERTSCORE = {"bertclick", "bertscore", "strict_click"}
 
 
@@ -17,6 +19,8 @@ class RewardRule:
     terms: dict[str, float]
     """The weights of built-in rewards and users' functions."""
     threshold: float
+    returns: Returns | None = None
+    """For the methods that learn from a whole conversation's outcome."""
 
     def _sum(self, candidate: Candidate, click: bool) -> float:
         if LOGGED in candidate.measures:

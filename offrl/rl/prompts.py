@@ -30,7 +30,7 @@ class PromptSource:
 def sync_probe(shards: Sequence[Shard], renderer: Renderer) -> list[Sample]:
     """A few gold replies, on which the engine and the learner must agree after each sync."""
     dialogue = next(example.dialogue for example in examples_of(shards) if example.dialogue.agent_turns)
-    contexts = renderer.contexts(dialogue.messages)
+    contexts = renderer.contexts(dialogue.messages, dialogue.grounding)
     length = max(1, renderer.prompt_format.max_new_tokens - 1)
     return [
         Sample(renderer.prompt(contexts[turn]), renderer.reply(dialogue.messages[turn].content)[:length])

@@ -3,13 +3,12 @@
 import queue
 import threading
 from concurrent.futures import Future
-from typing import Any
 
 from offrl.models.hardware import release_memory
 from offrl.suggestion.pool import AT_ONCE
-from offrl.suggestion.suggester import Suggester, SuggestRequest
+from offrl.suggestion.request import SuggestRequest
+from offrl.suggestion.suggester import Suggester, Suggestions
 
-Suggestions = list[dict[str, Any]]
 _PASSES_A_RELEASE = 100
 
 

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from offrl.serving.schema import Answer, ChatRequest, Question, refusals
-from offrl.suggestion.suggester import MAX_SUGGESTIONS
+from offrl.suggestion.request import MAX_SUGGESTIONS
 
 
 class CompletionRequest(ChatRequest):
@@ -40,6 +40,7 @@ def _choices(answer: Answer) -> list[dict[str, Any]]:
             "finish_reason": "length" if suggestion.cut_off else "stop",
             "confidence": suggestion.confidence,
             "blanks": suggestion.blanks,
+            "sources": suggestion.sources,
         }
         for index, suggestion in enumerate(answer.suggestions)
     ]
@@ -75,16 +76,18 @@ def openai_routes(models: Sequence[str], suggest: Callable[[Question], Awaitable
             model=asked.model,
             k=asked.n or 1,
             typed="",
-            fields={},
+            fields=asked.fields,
+            articles=None,
             macros=None,
             conversation=asked.user,
         )
+        answer = await suggest(question)
         completion = Completion(
             id=f"chatcmpl-{uuid.uuid4().hex}",
             object="chat.completion",
             created=int(time.time()),
-            model=asked.model or models[0],
-            choices=_choices(await suggest(question)),
+            model=answer.model or asked.model or models[0],
+            choices=_choices(answer),
         )
         if asked.stream:
             return Response(_events(completion), media_type="text/event-stream")

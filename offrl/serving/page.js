@@ -40,6 +40,7 @@ function context() {
 
 async function post(route, body, signal) {
   const headers = {"Content-Type": "application/json", Authorization: "Bearer " + $("token").value};
+  headers["X-Session-Id"] = body.conversation; // among replicas, it leads to the one that knows this chat
   const answer = await fetch(route, {method: "POST", headers, body: JSON.stringify(body), signal});
   $("login").hidden = answer.status !== 401;
   if (!answer.ok) throw Object.assign(new Error((await answer.json()).detail), {status: answer.status});
@@ -68,7 +69,7 @@ function show(answers) {
     const column = add($("models"), "section");
     const texts = suggestions.map(each => each.text);
     turn.first[model] ??= texts;
-    add(column, "h2", model);
+    add(column, "h2", model ?? "Suggestions");
     if (!texts.length) add(column, "small", withheld ? "Withheld for the pilot" : "Nothing to suggest");
     for (const suggestion of suggestions) {
       const button = add(column, "button");
@@ -82,7 +83,25 @@ function show(answers) {
   if (focused >= 0) (buttons[Math.min(focused, buttons.length - 1)] ?? $("reply")).focus();
 }
 
+function showOffer(text) {
+  $("offer").firstChild.textContent = text;
+  $("offer").hidden = !text;
+}
+
+function takeOffer() {
+  $("reply").value += $("offer").firstChild.textContent;
+  $("reply").focus();
+  $("reply").oninput();
+}
+
+// A completion is a convenience, so a failure to get one says nothing.
+function complete(typed, signal) {
+  post("complete", {...context(), model: models[0], typed}, signal)
+    .then(({text}) => signal.aborted || showOffer(text), () => {});
+}
+
 function cancel() {
+  showOffer("");
   clearTimeout(pause);
   asking.abort();
   asking = new AbortController();
@@ -93,6 +112,7 @@ async function suggest() {
   const signal = asking.signal;
   const typed = turn.picked ? "" : $("reply").value;
   if (typed.length > 1000) return;
+  if (typed) complete(typed, signal);
   try {
     const answers = await Promise.all(models.map(model => post("suggest", {...context(), model, typed}, signal)));
     if (signal.aborted) return;
@@ -213,6 +233,11 @@ $("reply").oninput = () => {
   dropStale();
   if (!turn.picked) pause = setTimeout(suggest, 150);
 };
+$("offer").onclick = takeOffer;
+$("reply").onkeydown = ({key}) => {
+  const {selectionStart, value} = $("reply");
+  if (key === "ArrowRight" && selectionStart === value.length && !$("offer").hidden) takeOffer();
+};
 $("agent").onsubmit = event => {
   event.preventDefault();
   if (!canSend($("reply"))) return;
@@ -227,7 +252,7 @@ $("agent").onsubmit = event => {
 };
 
 fetch("health").then(answer => answer.json()).then(health => {
-  models = health.models;
+  models = health.split ? [undefined] : health.models; // in a split, the server picks, and the agent is not told
   if (kept.messages) {
     kept.messages.forEach(showMessage);
     nextTurn();

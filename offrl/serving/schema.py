@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from offrl.suggestion.suggester import MAX_SUGGESTIONS, MAX_TYPED
+from offrl.suggestion.request import MAX_ARTICLES, MAX_SUGGESTIONS, MAX_TYPED, SURE
 
 _Name = Annotated[str, Field(min_length=1, max_length=200)]
 _Amount = Annotated[float, Field(ge=0)]
@@ -36,16 +36,28 @@ class ChatRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
     messages: list[dict[str, Any]] = Field(description="The chat so far, each with `role` and `content`.")
     model: _Name | None = Field(None, description="One of the names in /health; the first by default.")
+    fields: dict[str, Any] = Field({}, description="The conversation's own fields, for the model and for macros.")
 
 
-class Question(ChatRequest):
+class _Asking(ChatRequest):
+    typed: str = Field("", max_length=MAX_TYPED, description="What the agent has typed so far.")
+    conversation: _Name | None = None
+    articles: list[dict[str, Any]] | None = Field(
+        None, max_length=MAX_ARTICLES, description="Each with `id`, `title` and `text`, in place of the model's own."
+    )
+
+
+class Question(_Asking):
     """A request for suggestions."""
 
     k: int = Field(3, ge=1, le=MAX_SUGGESTIONS)
-    typed: str = Field("", max_length=MAX_TYPED, description="What the agent has typed so far.")
-    conversation: _Name | None = None
-    fields: dict[str, Any] = Field({}, description="The conversation's own fields, which choose and fill macros.")
     macros: list[dict[str, Any]] | None = Field(None, description="Each with `id` and `text`. Only these are shown.")
+
+
+class Draft(_Asking):
+    """A request for the next few words."""
+
+    sure: float = Field(SURE, gt=0, le=1, description="The least chance of being exactly right.")
 
 
 class Suggestion(BaseModel):
@@ -56,14 +68,26 @@ class Suggestion(BaseModel):
     blanks: int = Field(description="Facts left for the agent to fill in.")
     cut_off: bool
     id: str | None = Field(default=None, description="A macro's.")
+    sources: list[str] = Field(default=[], description="The ids of the articles that the model read for this turn.")
 
 
-class Answer(BaseModel):
+class _Answering(BaseModel):
+    warnings: list[str] = Field(default=[], description="What the request holds that the model cannot use.")
+    withheld: bool | None = Field(default=None, description="In a pilot: whether this conversation gets none.")
+    model: str | None = Field(default=None, description="In a split: the model that this conversation gets.")
+
+
+class Answer(_Answering):
     """The suggestions for a chat, best first."""
 
     suggestions: list[Suggestion]
-    warnings: list[str] = Field(default=[], description="What the request holds that the model cannot use.")
-    withheld: bool | None = Field(default=None, description="In a pilot: whether this conversation gets none.")
+
+
+class Completed(_Answering):
+    """Words to add to what was typed."""
+
+    text: str = Field(description="Empty if the model is sure of none.")
+    confidence: float | None = Field(description="The chance that they are exactly right.")
 
 
 class Outcome(ChatRequest):

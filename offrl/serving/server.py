@@ -6,15 +6,25 @@ import resource
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
+from offrl.config.loading import checked
+from offrl.config.showing import Showing
 from offrl.errors import UserError
+from offrl.models.metadata import ModelMetadata, require_whole
 from offrl.serving.gate import is_loopback
-from offrl.storage.feedback_log import FeedbackLog
+from offrl.serving.trial import Trial
+from offrl.storage.feedback_store import open_feedback
 from offrl.storage.folder import Folder
+from offrl.suggestion.exploring import POOL
+from offrl.suggestion.request import SuggestRequest
 from offrl.suggestion.suggester import Suggester
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from offrl.serving.desk import Desk
 
 log = logging.getLogger(__name__)
 TOKEN = "OFFRL_TOKEN"
@@ -27,13 +37,50 @@ _KERNELS = 128
 
 @dataclass(frozen=True)
 class Service:
-    """How a server is set up."""
+    """All that a server, or each of its replicas, is told."""
 
-    host: str
-    port: int
-    log: Path | None
-    pilot: float
-    capacity: int
+    models: Sequence[str]
+    log: str | None = None
+    trial: Trial = field(default_factory=Trial)
+    capacity: int = 64
+    options: dict[str, Any] = field(default_factory=dict)
+    """For each `Suggester`."""
+
+    def check(self, host: str) -> None:
+        """What can be refused before any model loads."""
+        token = os.environ.get(TOKEN, "").strip()
+        trial = self.trial
+        if not token and not is_loopback(host):
+            raise UserError(f"To listen on {host}, set {TOKEN} to a secret that clients send as a bearer token.")
+        if token and len(token) < _SHORTEST_TOKEN:
+            raise UserError(f"{TOKEN} must have at least {_SHORTEST_TOKEN} characters.")
+        for flag, given in (("--pilot", trial.pilot), ("--split", trial.split), ("--explore", trial.temperature)):
+            if given and not self.log:
+                raise UserError(f"{flag} needs --log, which is what it is for.")
+        if trial.split and (len(self.models) < 2 or trial.pilot):
+            raise UserError("--split needs a second model from --compare, and cannot run beside --pilot.")
+        checked(Showing, self.options, "")
+        for model in map(Folder.at, self.models):
+            ModelMetadata.of_writer(model)
+            require_whole(model)
+
+    def open(self, stack: ExitStack) -> tuple["FastAPI", "Desk"]:
+        import torch
+
+        from offrl.models.hardware import tune_process
+        from offrl.serving.app import create_app
+        from offrl.serving.batcher import Batcher
+        from offrl.serving.desk import Desk
+
+        tune_process(torch.get_num_threads(), _KERNELS)
+        feedback = open_feedback(self.log) if self.log else None
+        names = _names(self.models)
+        loaded = {name: Suggester(model, **self.options) for name, model in zip(names, self.models, strict=True)}
+        batcher = stack.enter_context(closing(Batcher(loaded, self.capacity)))
+        for name in loaded:  # builds the tables that the first request would wait for
+            batcher.submit(name, SuggestRequest((), typed="a")).result()
+        desk = Desk(batcher, feedback, self.trial)
+        return create_app(desk, os.environ.get(TOKEN, "").strip() or None), desk
 
 
 def _names(models: Sequence[str]) -> list[str]:
@@ -48,34 +95,32 @@ def _allow_many_connections() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
 
 
-def serve(models: Sequence[str], service: Service, options: dict[str, Any]) -> None:
-    token = os.environ.get(TOKEN, "").strip()
-    if not token and not is_loopback(service.host):
-        raise UserError(f"To listen on {service.host}, set {TOKEN} to a secret that clients send as a bearer token.")
-    if token and len(token) < _SHORTEST_TOKEN:
-        raise UserError(f"{TOKEN} must have at least {_SHORTEST_TOKEN} characters.")
-    if service.pilot and not service.log:
-        raise UserError("--pilot needs --log, from which the two groups are compared.")
-    import torch
+def serve(service: Service, host: str, port: int) -> None:
+    service.check(host)
     import uvicorn
 
-    from offrl.models.hardware import tune_process
-    from offrl.serving.app import create_app
-    from offrl.serving.batcher import Batcher
-    from offrl.suggestion.suggester import SuggestRequest
-
     _allow_many_connections()
-    tune_process(torch.get_num_threads(), _KERNELS)
-    loaded = {name: Suggester(model, **options) for name, model in zip(_names(models), models, strict=True)}
     with ExitStack() as stack:
-        feedback = FeedbackLog(service.log) if service.log else None
-        batcher = stack.enter_context(closing(Batcher(loaded, service.capacity)))
-        for name in loaded:  # builds the tables that the first request would wait for
-            batcher.submit(name, SuggestRequest((), typed="a")).result()
-        family = socket.AF_INET6 if ":" in service.host else socket.AF_INET
-        listener = stack.enter_context(socket.create_server((service.host, service.port), family=family, backlog=1024))
+        app, desk = service.open(stack)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = stack.enter_context(socket.create_server((host, port), family=family, backlog=1024))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        app = create_app(batcher, feedback, service.pilot, token or None)
-        log.info("Serving %s at http://%s:%d", ", ".join(loaded), service.host, listener.getsockname()[1])
+        log.info("Serving %s at http://%s:%d", ", ".join(desk.batcher.models), host, listener.getsockname()[1])
+        if service.trial.temperature:
+            log.info(
+                "Each first list is drawn from the best %d, by weights of 1 / rank^%g",
+                POOL,
+                1 / service.trial.temperature,
+            )
+            stack.callback(_log_exploring_cost, desk)
         settings = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
         uvicorn.Server(settings).run([listener])
+
+
+def _log_exploring_cost(desk: "Desk") -> None:
+    metrics = desk.metrics
+    log.info(
+        "By the model's confidences, exploring gave up %.1f click(s) in %d lists. `offrl replay` measures it",
+        metrics.clicks_given_up,
+        metrics.drawn_lists,
+    )

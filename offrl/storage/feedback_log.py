@@ -6,8 +6,9 @@ import mmap
 import os
 import re
 from collections import OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,41 @@ _REMEMBERED = 100_000
 _READ_BACK_BYTES = 64 << 20
 _START = f'{{"format": {FORMAT}, "event": '.encode()
 _EVENT = re.compile(re.escape(_START) + rb'"(\w+)"')
+
+
+@dataclass(frozen=True)
+class Event:
+    """What happened at one agent turn, as it is stored."""
+
+    name: str
+    conversation: str
+    lines: bytes
+
+    @classmethod
+    def of(
+        cls,
+        shown: list[str],
+        used: int | None,
+        turn: dict[str, Any],
+        given_id: str | None = None,
+        lists: Sequence[dict[str, Any]] = (),
+    ) -> "Event":
+        """A line for each suggestion, or one without. The first also holds every list that the turn was served."""
+        name = fingerprint(turn["conversation"], given_id) if given_id else os.urandom(8).hex()
+        event = {"format": FORMAT, "event": name, "time": datetime.now(UTC).isoformat()}
+        rows: list[dict[str, Any]] = [
+            {
+                "suggestion": text,
+                "rank": rank,
+                "list_length": len(shown),
+                "used": rank == used,
+                "edited": rank == used and turn["sent_reply"] not in (None, text),
+            }
+            for rank, text in enumerate(shown)
+        ] or [{"suggestion": "", "rank": None, "used": False, "edited": False}]
+        if lists:
+            rows[0]["lists"] = list(lists)
+        return cls(name, turn["conversation"], "".join(json.dumps(event | turn | row) + "\n" for row in rows).encode())
 
 
 @contextmanager
@@ -81,7 +117,7 @@ class FeedbackLog:
 
     def __init__(self, path: Path) -> None:
         if path.suffix != ".jsonl":
-            raise UserError(f"--log: {path} must end in .jsonl, so that `offrl run` can read it.")
+            raise UserError(f"--log: {path} must end in .jsonl, or in / for a folder, so that `offrl run` can read it.")
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path = path
         self._events: OrderedDict[bytes, None] = OrderedDict()
@@ -101,22 +137,10 @@ class FeedbackLog:
             self._events.popitem(last=False)
         self._read_up_to = status.st_ino, status.st_size
 
-    def append(self, shown: list[str], used: int | None, turn: dict[str, Any], given_id: str | None = None) -> None:
-        """A line for each suggestion, or one without. It is on disk when this returns, once for each `given_id`."""
-        name = fingerprint(turn["conversation"], given_id) if given_id else os.urandom(8).hex()
-        event = {"format": FORMAT, "event": name, "time": datetime.now(UTC).isoformat()}
-        sent = turn["sent_reply"]
-        rows = [
-            {
-                "suggestion": text,
-                "rank": rank,
-                "list_length": len(shown),
-                "used": rank == used,
-                "edited": rank == used and sent not in (None, text),
-            }
-            for rank, text in enumerate(shown)
-        ] or [{"suggestion": "", "rank": None, "used": False, "edited": False}]
-        content = memoryview("".join(json.dumps(event | turn | row) + "\n" for row in rows).encode())
+    def append(self, event: Event) -> None:
+        """It is on disk when this returns, and only once."""
+        name = event.name
+        content = memoryview(event.lines)
         with _locked(self._path) as file:
             _mend(file, self._path)
             self._catch_up(file)

@@ -20,6 +20,8 @@ class Usage:
     """Those of the models that are a pretrained one as it came."""
     points: list[str]
     """The folders of its sweep."""
+    dev: list[str] | None = None
+    """Those of `held_out` that its models were tuned on."""
 
 
 @dataclass

@@ -17,7 +17,7 @@ from offrl.corpus.batching import batches
 from offrl.corpus.dialogue import Dialogue
 from offrl.corpus.words import ENGLISH
 from offrl.models.language_model import LanguageModel
-from offrl.models.network import ForwardRequest, Network
+from offrl.models.network import ForwardRequest, KeepStates, Network
 from offrl.storage.stage import read_versioned, write_versioned
 from offrl.suggestion.drafting import Drafter, recurring_openings, recurring_runs
 from offrl.suggestion.facts import Guard, drafted_guard
@@ -111,16 +111,11 @@ def _weighted(replies: Sequence[T], closeness: Tensor, nearest: int) -> dict[T, 
 
 def _states(model: LanguageModel, dialogues: Sequence[Dialogue]) -> Tensor:
     """[turns, D] where each agent turn is about to begin."""
-
-    class Keep(torch.nn.Module):
-        def forward(self, hidden: Tensor, pack: object, request: ForwardRequest) -> dict[str, Tensor]:
-            return {"hidden": hidden}
-
     renderer = model.renderer
-    network = Network(model.lm, model.flat, Keep())
+    network = Network(model.lm, model.flat, KeepStates())
     parts = []
     for batch in batches(dialogues, 64):
-        contexts = [renderer.contexts(dialogue.messages) for dialogue in batch]
+        contexts = [renderer.contexts(dialogue.messages, dialogue.grounding) for dialogue in batch]
         rows = [
             [Sample(renderer.prompt(own[t]), (0,)) for t in d.agent_turns]
             for d, own in zip(batch, contexts, strict=True)

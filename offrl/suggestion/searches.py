@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, takewhile
 
+import torch
 from torch import Tensor
 
 from offrl.generation.branches import Branches, DecodeTask, Visit, together
@@ -20,6 +20,7 @@ _LOOKAHEAD = 4
 _MOST_PATHS = 384
 """In one pass, since each gets a row as wide as the vocabulary."""
 _IMPLAUSIBLE = 3.0
+_LAST_CHARACTER = chr(0x10FFFF)
 Drafts = Callable[[Ids, float, int], list[Ids]]
 Guess = Callable[[list[Tensor]], list[int]]
 """From hidden states to the likely next tokens, without the whole output layer."""
@@ -49,14 +50,20 @@ class Spellings:
     def _sorted(self) -> list[tuple[str, int]]:
         return sorted((text, token) for token, text in enumerate(self.texts) if text and "\ufffd" not in text)
 
-    def _from(self, text: str, fits: Callable[[str], bool]) -> list[int]:
-        after = islice(self._sorted, bisect_left(self._sorted, (text, -1)), None)
-        return [token for _, token in takewhile(lambda entry: fits(entry[0]), after)]
+    @cached_property
+    def _tokens(self) -> Tensor:
+        return torch.tensor([token for _, token in self._sorted])
 
-    def matching(self, owed: str) -> list[int]:
-        """The tokens that begin with `owed`, or that it begins with."""
-        shorter = (token for size in range(1, len(owed)) for token in self._from(owed[:size], owed[:size].__eq__))
-        return [*self._from(owed, lambda text: text.startswith(owed)), *shorter]
+    def _between(self, low: str, high: str) -> Tensor:
+        return self._tokens[bisect_left(self._sorted, (low, -1)) : bisect_left(self._sorted, (high, -1))]
+
+    def covering(self, owed: str) -> Tensor:
+        """The tokens that begin with `owed`."""
+        return self._between(owed, owed + _LAST_CHARACTER)
+
+    def within(self, owed: str) -> Tensor:
+        """The shorter tokens that `owed` begins with."""
+        return torch.cat([self._between(owed[:size], owed[:size] + "\0") for size in range(len(owed))])
 
     def begun(self, typed: str) -> Reply:
         """A half-typed word splits into other tokens than the whole would, so the last word is spelt again."""
@@ -82,11 +89,15 @@ class Searches:
 
     def _choices(self, reply: Reply, count: int) -> DecodeTask[list[Reply]]:
         (row,) = yield Visit(self.branches, [reply.tokens])
-        allowed = self.spellings.matching(reply.owed) if reply.owed else range(len(row))
-        values, places = (row[list(allowed)] if reply.owed else row).topk(min(count, len(allowed)))
+        if reply.owed:
+            allowed = torch.cat([self.spellings.covering(reply.owed), self.spellings.within(reply.owed)]).to(row.device)
+            values, places = row[allowed].topk(min(count, len(allowed)))
+            tokens = allowed[places]
+        else:
+            values, tokens = row.topk(min(count, len(row)))
         return [
-            Reply((*reply.tokens, allowed[place]), reply.logprob + value, self._left(reply.owed, allowed[place]))
-            for value, place in zip(values.tolist(), places.tolist(), strict=True)
+            Reply((*reply.tokens, token), reply.logprob + value, self._left(reply.owed, token))
+            for value, token in zip(values.tolist(), tokens.tolist(), strict=True)
             if value > -float("inf")
         ]
 

@@ -1,32 +1,34 @@
 """Suggestions for the next agent turn."""
 
-import json
 import logging
 import os
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offrl.config.data import Reading
 from offrl.config.loading import checked
-from offrl.config.macros import Macro, MacroList
+from offrl.config.macros import Macro
 from offrl.config.showing import Showing
-from offrl.corpus.dialogue import USER, Message
-from offrl.corpus.formats.messages import parse_messages
-from offrl.corpus.formats.names import Reader
-from offrl.corpus.limits import check_depth, checked_text
+from offrl.corpus.dialogue import ARTICLE, USER, Candidate, Message
+from offrl.corpus.formats.fields import flattened
+from offrl.corpus.formats.names import plain
 from offrl.corpus.words import ENGLISH
 from offrl.errors import UserError
+from offrl.grounding.grounder import Grounder
 from offrl.macros.templates import as_cleaned, filled, known_values, suiting
-from offrl.models.metadata import MACROS, SUGGESTIONS, ModelMetadata, SelectorMetadata, require_whole
+from offrl.models.metadata import CLICKS, MACROS, SUGGESTIONS, ModelMetadata, require_whole
+from offrl.models.sources import model_fingerprint
 from offrl.storage.folder import Folder
-from offrl.suggestion.choosing import BLANKS, FIRST, Calibration, covering
+from offrl.suggestion.choosing import BLANKS, OWN_CHANCES, Calibration, shown_of
+from offrl.suggestion.rankers import check_ranker, open_ranker
+from offrl.suggestion.request import SURE, SuggestRequest
 
 if TYPE_CHECKING:
     from offrl.generation.branches import ConversationCache, DecodeTask
     from offrl.macros.ranker import MacroRanker
+    from offrl.suggestion.pool import Chat
 
 log = logging.getLogger(__name__)
 _NOT_ENGLISH = (
@@ -35,39 +37,11 @@ _NOT_ENGLISH = (
 )
 Filled = dict[str, tuple[int, Macro]]
 """By the text that would be shown: its number of blanks, and its macro."""
-MAX_SUGGESTIONS = 32
-MAX_TYPED = 1000
+Suggestions = list[dict[str, Any]]
 _MOST_MACRO_CHARACTERS = 20_000
 """The language model may have to read all of them."""
 _RANKED = 6
-"""A selector chooses among the pool for at least this many suggestions."""
-
-
-def check_count(k: int) -> None:
-    if not isinstance(k, int) or not 1 <= k <= MAX_SUGGESTIONS:
-        raise UserError(f"k must be a whole number from 1 to {MAX_SUGGESTIONS}, not {k!r}.")
-
-
-@dataclass(frozen=True)
-class SuggestRequest:
-    """A chat to suggest replies for."""
-
-    messages: Sequence[Message]
-    k: int = 3
-    typed: str = ""
-    conversation: str | None = None
-    fields: Mapping[str, Any] = field(default_factory=dict)
-    macros: Sequence[Macro] | None = None
-    """In place of the approved replies that the model was loaded with."""
-
-    def __post_init__(self) -> None:
-        check_count(self.k)
-        if not isinstance(self.fields, Mapping):
-            raise UserError("fields must be a mapping from names to values.")
-        check_depth(dict(self.fields), "fields")
-        checked_text(json.dumps(dict(self.fields), ensure_ascii=False, default=str), "fields")
-        if len(checked_text(self.typed, "typed")) > MAX_TYPED:
-            raise UserError(f"typed is longer than the limit of {MAX_TYPED:,} characters.")
+"""A ranker chooses among the pool for at least this many suggestions."""
 
 
 class Suggester:
@@ -75,39 +49,45 @@ class Suggester:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         folder = Folder.at(model)
-        self._showing = checked(Showing, options, "")
-        metadata = ModelMetadata.read(folder)
+        showing = checked(Showing, options, "")
+        metadata = ModelMetadata.of_writer(folder)
         require_whole(folder)  # a wrong folder fails before torch is imported
-        showing = self._showing
+        self._showing = showing
         self.cleaning = metadata.cleaning
+        self.fingerprint = model_fingerprint(folder)
         self._roles = metadata.prompt_format.roles
+        self._grounder = Grounder.of_model(folder, showing.retriever, (str(Path.cwd()),))
+        if showing.retriever and ARTICLE not in self._roles:
+            raise UserError(f"{folder} never learnt from articles, so it cannot use a retriever. See `grounding`.")
         self._warned: set[str] = set()
         self._lock = threading.Lock()
         self._calibration = Calibration(**metadata.confidence) if metadata.confidence else None
+        if folder.has(CLICKS):
+            self._calibration = OWN_CHANCES
         if showing.ranker:
-            SelectorMetadata.read(Folder.at(showing.ranker))
-            require_whole(Folder.at(showing.ranker))
+            check_ranker(Folder.at(showing.ranker))
         elif showing.min_confidence and not (self._calibration or (showing.approved and folder.has(MACROS))):
             raise UserError(f"{folder} has no confidences. Add its label to suggest.models, and run its job again.")
+        self._load(folder, has_bank=bool(metadata.confidence))
+
+    def _load(self, folder: Folder, has_bank: bool) -> None:
         from offrl.macros.ranker import MacroRanker
         from offrl.models.hardware import Hardware
         from offrl.suggestion.pool import PoolBuilder, Rules
 
-        rules = Rules(showing.facts, showing.allow, showing.block)
+        showing = self._showing
+        hardware = Hardware.named(showing.device, showing.precision)
+        rules = Rules(showing.facts, showing.allow, showing.block, showing.aim)
         with folder.on_disk() as path:
-            bank = path / SUGGESTIONS if metadata.confidence else None
-            self._pools = PoolBuilder(path, bank, Hardware.detect(showing.precision), rules, showing.cache_mb << 20)
+            bank = path / SUGGESTIONS if has_bank else None
+            self._pools = PoolBuilder(path, bank, hardware, rules, showing.cache_mb << 20)
             self._macro_ranker = MacroRanker.load(path / MACROS) if (path / MACROS).is_dir() else None
         if not self._macro_ranker:
             self._pools.longest([macro.text for macro in showing.approved or ()])
         if self._pools.guard.language != ENGLISH and showing.facts != "keep":
             log.warning(_NOT_ENGLISH, self._pools.guard.language)
-        self._selector = None
-        if showing.ranker:
-            from offrl.selection.selector import Selector
-
-            with Folder.at(showing.ranker).on_disk() as path:
-                self._selector = Selector(path, Hardware.detect(showing.precision))
+        self._ranker = open_ranker(Folder.at(showing.ranker), hardware) if showing.ranker else None
+        _ = self._grounder.retrieve  # indexes the articles now, rather than in the first request
 
     def suggest(
         self,
@@ -117,15 +97,31 @@ class Suggester:
         conversation: str | None = None,
         fields: Mapping[str, Any] | None = None,
         macros: Sequence[str | Mapping[str, Any]] | None = None,
+        articles: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[dict[str, Any]]:
         """Up to `k` different replies, each with its `text`, `confidence`, number of `blanks` and `cut_off`.
 
         Each begins with `typed`. Turns that name their `conversation` are faster after its first. With `macros`, or
         approved replies, only those that suit the conversation's `fields` are shown, each with any `id` that it has.
+        A model that reads articles names them under `sources`; `articles` take the place of its own.
         """
-        parsed = parse_messages(messages, "messages", Reader(Reading()))
-        listed = None if macros is None else checked(MacroList, {"macros": macros}, "").macros
-        request = SuggestRequest(parsed, k, typed, conversation, fields or {}, listed)
+        about = {"typed": typed, "conversation": conversation, "fields": fields or {}}
+        return self._answer(SuggestRequest.parsed(messages, macros, articles, k=k, **about))
+
+    def complete(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        typed: str = "",
+        sure: float = SURE,
+        conversation: str | None = None,
+        fields: Mapping[str, Any] | None = None,
+        articles: Sequence[Mapping[str, Any]] | None = None,
+    ) -> dict[str, Any] | None:
+        """The `text` to add to `typed`, and the `confidence` that it is exactly right. None if that is below `sure`."""
+        about = {"typed": typed, "conversation": conversation, "fields": fields or {}}
+        return next(iter(self._answer(SuggestRequest.parsed(messages, None, articles, sure=sure, **about))), None)
+
+    def _answer(self, request: SuggestRequest) -> Suggestions:
         for warning in set(self.ignored(request)) - self._warned:
             log.warning("%s", warning)
             self._warned.add(warning)
@@ -133,14 +129,17 @@ class Suggester:
 
     def ignored(self, request: SuggestRequest) -> list[str]:
         """What the request holds that this model cannot use, in sentences."""
+        warnings = []
+        if request.articles and ARTICLE not in self._roles:
+            warnings.append("This model never learnt from articles, and ignores them. See `grounding`.")
         if request.macros or self._showing.approved:
-            return []
-        roles = sorted({message.role for message in request.messages} - set(self._roles))
-        warnings = [
-            f"This model never learnt from {role} messages, and ignores them. See context.include." for role in roles
-        ]
-        if request.fields:
-            warnings.append("Fields only choose and fill macros, and there are none.")
+            return warnings
+        for role in sorted({message.role for message in request.messages} - set(self._roles)):
+            warnings.append(f"This model never learnt from {role} messages, and ignores them. See context.include.")
+        known = set(map(plain, self._grounder.fields))
+        unknown = [f"{name:.40}" for name in flattened(request.fields) if plain(name) not in known]
+        if unknown:
+            warnings.append(f"This model never learnt from the fields {', '.join(unknown[:5])}. See `grounding`.")
         return warnings
 
     def suggest_all(self, requests: Sequence[SuggestRequest]) -> list[list[dict[str, Any]]]:
@@ -163,40 +162,51 @@ class Suggester:
     def cache(self) -> "ConversationCache":
         return self._pools.cache
 
-    def _search(self, request: SuggestRequest) -> "DecodeTask[list[dict[str, Any]]]":
+    def _chat(self, request: SuggestRequest) -> "Chat":
+        from offrl.suggestion.pool import Chat
+
         messages = self.cleaning.messages(request.messages)
+        grounding = self._grounder.grounding(messages, self.cleaning.masked(dict(request.fields)), request.articles)
+        # Without a name, the customer's first words mostly tell conversations apart. A clash only costs time.
+        opening = next((message.content for message in messages if message.role == USER), "")
+        return Chat(messages, grounding, request.conversation or hash(opening))
+
+    def _search(self, request: SuggestRequest) -> "DecodeTask[Suggestions]":
         macros = self._suiting(request)
-        selector = self._selector
-        if macros is not None and self._macro_ranker and not selector:
-            return self._by_picks(request, messages, macros, self._macro_ranker)
+        if request.sure is not None:
+            if macros is not None:  # only approved replies may be shown
+                return []
+            offer = yield from self._pools.completion(self._chat(request), request.typed, request.sure)
+            return [{"text": offer.text, "confidence": round(offer.chance, 2)}] if offer else []
+        if macros is not None and self._macro_ranker and not self._ranker:
+            return self._by_picks(request, self.cleaning.messages(request.messages), macros, self._macro_ranker)
         if request.macros and sum(map(len, macros or ())) > _MOST_MACRO_CHARACTERS:
             raise UserError(
                 f"macros: without suggest.macros, a request may bring {_MOST_MACRO_CHARACTERS:,} characters."
             )
-        # Without a name, the customer's first words mostly tell conversations apart. A clash only costs time.
-        key = request.conversation or hash(next((message.content for message in messages if message.role == USER), ""))
+        chat = self._chat(request)
+        count = max(request.k, _RANKED if self._ranker else 1, 2 if self._showing.aim == "keystrokes" else 1)
+        pool = yield from self._pools.pool(chat, count, request.typed, None if macros is None else list(macros))
+        sources = {"sources": chat.grounding.sources} if ARTICLE in self._roles else {}
+        suggestions = []
+        for reply, chance in self._chosen(chat, pool, request.k):
+            confidence = chance if self._calibration or self._ranker else None
+            blanks, macro = macros[reply.text] if macros else (int(reply.measures[BLANKS]), None)
+            suggestions.append(
+                _suggestion(reply.text, confidence, blanks, macro, reply.cut_off and not macro) | sources
+            )
+        return suggestions
+
+    def _chosen(self, chat: "Chat", pool: list[Candidate], count: int) -> list[tuple[Candidate, float]]:
         calibration = self._calibration
-        count = max(request.k, _RANKED if selector else 1)
-        pool = yield from self._pools.pool(
-            messages, count, request.typed, key, None if macros is None else list(macros)
-        )
-        if selector:
-            chances = selector.chances([(messages, len(messages), c.text) for c in pool])
+        if self._ranker:
+            chances = self._ranker(chat, pool)
         else:
             chances = [calibration.chance(c.measures) if calibration else c.measures["root_probability"] for c in pool]
         sure = [(c, chance) for c, chance in zip(pool, chances, strict=True) if chance >= self._showing.min_confidence]
-        first = 0 if sure and sure[0][0].measures[FIRST] and not selector else None
-        chosen = covering([c.text for c, _ in sure], [chance for _, chance in sure], request.k, first)
-        suggestions = []
-        for reply, chance in map(sure.__getitem__, chosen):
-            confidence = chance if calibration or selector else None
-            if macros:
-                suggestions.append(_suggestion(reply.text, confidence, *macros[reply.text]))
-            else:
-                suggestions.append(
-                    _suggestion(reply.text, confidence, int(reply.measures[BLANKS]), None, reply.cut_off)
-                )
-        return suggestions
+        replies = [reply for reply, _ in sure]
+        order = shown_of(replies, [chance for _, chance in sure], count, self._showing.aim, bool(self._ranker))
+        return [sure[index] for index in order]
 
     def _suiting(self, request: SuggestRequest) -> Filled | None:
         """None if replies are to be generated. Placeholders are filled from the chat as it came, before any masking."""

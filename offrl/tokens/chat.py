@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from offrl.corpus.dialogue import ASSISTANT, USER, Message
+from offrl.corpus.dialogue import ARTICLE, ASSISTANT, TICKET, UNGROUNDED, USER, Grounding, Message
 from offrl.errors import UserError
 from offrl.tokens.prompt_format import PromptFormat, Renderer, plain_tokenizer
 from offrl.tokens.tree import Ids, Sample, shared_length
@@ -46,6 +46,7 @@ class ChatRenderer(Renderer):
         self._roles = {role: role for role in (USER, ASSISTANT)}
         self._roles["system"] = "system" if self._takes("system", USER, ASSISTANT, "system", USER) else USER
         self._roles["tool"] = "tool" if self._takes(USER, "tool", ASSISTANT) else USER
+        self._roles[ARTICLE] = self._roles["system"]
         self._leads = self._takes("system", USER)
         self._alternates = not self._takes(ASSISTANT, ASSISTANT, USER, USER)
         self._needs_customer = not self._takes(ASSISTANT)
@@ -117,23 +118,29 @@ class ChatRenderer(Renderer):
         text = message.content[-_LONGEST_TOKEN * self._window :]
         return message.role, self._specials.sub(lambda found: _BREAK.join(found[0]), text)
 
-    def contexts(self, messages: Sequence[Message]) -> list[Ids]:
+    def _windowed(self, messages: Sequence[Message]) -> list[Ids]:
         """Each ends with the template's opening of a reply. The system prompt stays, up to half the window."""
         room = self._window - bool(self.rewards)
         system = list[RoleAndText]()
         kept = list[RoleAndText]()
         contexts = [self._rendered([], [])[-room:]]
         bare = None
+        article = None
         for message in messages:
             if message.role not in self.prompt_format.roles:
                 contexts.append(contexts[-1])
                 continue
-            (system if message.role == "system" and not kept else kept).append(self._hidden(message))
+            (system if message.role in ("system", TICKET) and not kept else kept).append(self._hidden(message))
+            if message.role == ARTICLE:
+                article = kept[-1]
             context = self._rendered(system, kept)
             if len(context) > room and not self.prompt_format.sliding:
                 bare = bare or len(self._rendered(system, []))
                 while len(kept) > 1 and len(context) > (room + bare) // 2:
                     kept = kept[1:]
+                    context = self._rendered(system, kept)
+                if article and article not in kept:
+                    kept = [article, *kept]
                     context = self._rendered(system, kept)
             while len(kept) > 1 and len(context) > 2 * room:  # a sliding window never reads these again
                 kept = kept[1:]
@@ -144,11 +151,11 @@ class ChatRenderer(Renderer):
             contexts.append(context)
         return contexts
 
-    def trunk(self, messages: Sequence[Message]) -> list[Sample | None]:
+    def trunk(self, messages: Sequence[Message], grounding: Grounding = UNGROUNDED) -> list[Sample | None]:
         """Only the agent's messages: a template has no way to ask for the customer's."""
         return [
             self.sample(self.prompt(context), self.reply(message.content))
-            for context, message in zip(self.contexts(messages), messages, strict=False)
+            for context, message in zip(self.contexts(messages, grounding), messages, strict=False)
             if message.is_target and message.role == ASSISTANT
         ]
 

@@ -46,6 +46,11 @@ class Pack:
         return self._floats([sample.reward for sample in self.samples])
 
     @property
+    def first(self) -> Tensor:
+        """[T] whether a target is the first of its sample."""
+        return self.last.roll(1)
+
+    @property
     def last(self) -> Tensor:
         """[T] whether a target is the last of its sample."""
         return torch.diff(self.sample, append=self.sample.new_tensor([-1])) != 0

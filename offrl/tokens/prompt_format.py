@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from offrl.corpus.dialogue import ASSISTANT, USER, Message
+from offrl.corpus.dialogue import ARTICLE, ASSISTANT, TICKET, UNGROUNDED, USER, Candidate, Grounding, Message
 from offrl.errors import UserError
 from offrl.tokens.tree import Ids, Sample
 
 _REMEMBERED_CHARACTERS = 2000
 _START = "<_soc_>"
-_SPEAKERS = {USER: "cus", ASSISTANT: "rep", "system": "sys", "tool": "tool"}
+_SPEAKERS = {USER: "cus", ASSISTANT: "rep", "system": "sys", "tool": "tool", TICKET: "ticket", ARTICLE: "doc"}
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,16 @@ def plain_tokenizer(tokenizer: Any, matches_special: bool = False) -> Tokenizer:
     copy.no_truncation()
     copy.no_padding()
     return copy
+
+
+def _jumped(opening: Ids, article: Ids, turns: list[Ids], room: int) -> tuple[Ids, list[Ids]]:
+    """A context that is half full, so that the next several turns share one trunk; and the turns that it keeps."""
+    free = room - len(opening) - len(article)
+    while len(turns) > 1 and sum(map(len, turns)) > (free + 1) // 2:
+        turns = turns[1:]
+    if article not in turns:
+        opening += article
+    return (*opening, *tuple(chain.from_iterable(turns))[len(opening) - room :]), turns
 
 
 class Renderer:
@@ -115,22 +126,38 @@ class Renderer:
         marked = self.rewards[-1:] if self.prompt_format.mark_history and message.role == ASSISTANT else []
         return (*marked, start, *self.encode(message.content), end)
 
-    def contexts(self, messages: Sequence[Message]) -> list[Ids]:
+    def contexts(self, messages: Sequence[Message], grounding: Grounding = UNGROUNDED) -> list[Ids]:
         """The windowed context before each message, and then after the last."""
+        woven, places = grounding.woven(messages)
+        contexts = self._windowed([self._shortened(message) for message in woven])
+        return [contexts[place] for place in places]
+
+    def _shortened(self, message: Message) -> Message:
+        """The ticket and the latest article stay when the window moves on, so each gets a quarter of it at most."""
+        if message.role not in (TICKET, ARTICLE):
+            return message
+        return Message(message.role, self.decode(self.encode(message.content)[: max(0, self._window // 4 - 4)]))
+
+    def _windowed(self, messages: Sequence[Message]) -> list[Ids]:
         room = self._window - 1 - bool(self.rewards)
-        context: Ids = (self._start,)
-        kept: list[int] = []
+        opening: Ids = (self._start,)
+        article: Ids = ()
+        context = opening
+        kept: list[Ids] = []
         contexts = [context]
-        for turn in map(self._turn, messages):
+        for message in messages:
+            turn = self._turn(message)
             context += turn
-            kept += [len(turn)] if turn else []
+            if message.role == TICKET:
+                opening += turn
+            elif turn:
+                kept.append(turn)
+            if message.role == ARTICLE:
+                article = turn
             if len(context) > room and self.prompt_format.sliding:
-                context = context[-room:]
+                context = opening + context[len(opening) - room :] if len(opening) > 1 else context[-room:]
             elif len(context) > room:
-                # Jump to half full, so that the next several turns share one trunk.
-                while len(kept) > 1 and sum(kept) > room // 2:
-                    kept.pop(0)
-                context = (self._start, *context[-min(sum(kept), room - 1) :])
+                context, kept = _jumped(opening, article, kept, room)
             contexts.append(context)
         return contexts
 
@@ -150,10 +177,15 @@ class Renderer:
         room = self.positions - len(reply)
         return Sample(prompt[-room:], reply, reward) if room > 1 + bool(self.rewards) else None
 
-    def trunk(self, messages: Sequence[Message]) -> list[Sample | None]:
+    def fitted(self, context: Ids, candidate: Candidate) -> Sample:
+        """For scoring, where no reply may be left out. One that is too long is judged by its beginning."""
+        reply = self.reply(candidate.text, candidate.tokens)[: self.positions // 2]
+        return Sample(self.prompt(context)[len(reply) - self.positions :], reply)
+
+    def trunk(self, messages: Sequence[Message], grounding: Grounding = UNGROUNDED) -> list[Sample | None]:
         """A row for each customer and agent message, so that every token of theirs is a target once."""
         return [
             self.sample(context, self._turn(message))
-            for context, message in zip(self.contexts(messages), messages, strict=False)
+            for context, message in zip(self.contexts(messages, grounding), messages, strict=False)
             if message.is_target
         ]

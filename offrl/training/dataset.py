@@ -38,6 +38,14 @@ class Dataset:
     def in_memory(cls, dialogues: Sequence[list[Any]], passes: int = 1) -> "Dataset":
         return cls([len(dialogues)], lambda _, index: dialogues[index], passes)
 
+    def plus(self, other: "Dataset") -> "Dataset":
+        own = len(self.sizes)
+
+        def get(shard: int, index: int) -> Any:
+            return self.get(shard, index) if shard < own else other.get(shard - own, index)
+
+        return Dataset(self.sizes + other.sizes, get)
+
     def indices(self, shards: Sequence[int] | None = None) -> Iterator[DialogueIndex]:
         return ((s, i) for s in (range(len(self.sizes)) if shards is None else shards) for i in range(self.sizes[s]))
 

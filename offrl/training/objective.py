@@ -46,6 +46,10 @@ class Predictions:
     """[2, T]"""
     hidden: Tensor = _NOT_COMPUTED
     """[U, D], detached."""
+    bank_logits: Tensor = _NOT_COMPUTED
+    """[samples, replies] from the click head."""
+    reply_terms: Tensor = _NOT_COMPUTED
+    """[samples, 2]"""
     scores: Tensor = _NOT_COMPUTED
     """An encoder's number for each sample: a selector's logit, or a tracker's log-probability."""
 

@@ -9,7 +9,7 @@ import pytest
 
 import offrl
 from offrl.errors import UserError
-from offrl.storage.feedback_log import FeedbackLog
+from offrl.storage.feedback_log import Event, FeedbackLog
 from tests.support import toy
 from tests.support.commands import said
 
@@ -87,9 +87,9 @@ def test_forget_clears_a_dataset_and_a_log_that_is_being_written(job, toy_run, t
     before = offrl.run(made)["counts"]["dialogues"]
     log = FeedbackLog(tmp_path / "logs/clicks.jsonl")
     for name, text in [("s0", SECRET), ("other", "fine")]:
-        log.append([text], 0, {"conversation": name, "context": [], "sent_reply": text})
+        log.append(Event.of([text], 0, {"conversation": name, "context": [], "sent_reply": text}))
     said("forget", "s0", "s1", "s2", "--from", made["out"], "--from", tmp_path / "logs/clicks.jsonl")
-    log.append(["later"], 0, {"conversation": "later", "context": [], "sent_reply": "later"})
+    log.append(Event.of(["later"], 0, {"conversation": "later", "context": [], "sent_reply": "later"}))
     assert [dialogue["id"] for dialogue in offrl.read(tmp_path / "logs/clicks.jsonl")] == ["other", "later"]
     assert len(list(offrl.read(made["out"]))) == offrl.run(made)["counts"]["dialogues"] == before - 3
     assert holding(made["out"], SECRET) == holding(tmp_path / "logs", SECRET) == []

@@ -70,7 +70,7 @@ def test_yaml_anchors_share_settings(tmp_path):
 
 
 def test_every_kind_has_a_method():
-    assert set(METHODS) == {"tf", *KINDS}
+    assert set(METHODS) == {"tf", "value", *KINDS}
 
 
 def _sections(section=Section):

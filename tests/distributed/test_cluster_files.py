@@ -65,3 +65,21 @@ def test_workers_are_shown_their_gpus_their_cores_and_shared_memory():
     assert all("--cpus-per-task" in line for line in lines if "srun" in line)
     pod = load("kuberay-cluster.yaml")["spec"]["workerGroupSpecs"][0]["template"]["spec"]
     assert pod["containers"][0]["volumeMounts"][0]["mountPath"] == "/dev/shm"
+
+
+def test_the_service_file_has_valid_pods_and_arguments_that_offrl_takes():
+    from kubernetes_validate import validate
+    from ray.serve.schema import ServeDeploySchema
+
+    from offrl.serving.replicas import Replicated
+
+    resource = load("kuberay-service.yaml")["spec"]
+    cluster = resource["rayClusterConfig"]
+    for group in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]:
+        validate(
+            {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, **group["template"]}, "1.33", strict=True
+        )
+    (application,) = ServeDeploySchema(**yaml.safe_load(resource["serveConfigV2"])).applications
+    assert application.import_path == "offrl.serving.replicas:build"
+    assert Replicated(**application.args).replicas == cluster["workerGroupSpecs"][0]["replicas"]
+    assert cluster["rayVersion"] == PINS["ray"]

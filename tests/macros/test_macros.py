@@ -15,6 +15,8 @@ from offrl.macros.picks import picks_of, placeholder_sources
 from offrl.macros.templates import as_cleaned, filled, known_values, suiting, values_in
 from offrl.serving.app import create_app
 from offrl.serving.batcher import Batcher
+from offrl.serving.desk import Desk
+from offrl.serving.trial import Trial
 from tests.support.commands import lines, said
 
 TOPICS = {
@@ -85,7 +87,7 @@ def test_the_server_and_the_command_take_fields_and_macros(run, tmp_path):
     model = run[0] / "run/models/tf"
     asked = {"messages": chat("I want a refund"), "fields": {"first_name": "Ann"}}
     with closing(Batcher({"tf": offrl.load(model)}, 2)) as batcher:
-        client = TestClient(create_app(batcher, None, 0, None), "http://localhost")
+        client = TestClient(create_app(Desk(batcher, None, Trial()), None), "http://localhost")
         answer = client.post("/suggest", json=asked | {"macros": MACROS}).json()
         assert (list(answer), answer["suggestions"][0]["id"]) == (["suggestions"], "refund")
         assert "tool messages" in client.post("/suggest", json=asked).json()["warnings"][0]

@@ -126,3 +126,13 @@ def test_the_keyboards_place_outlives_a_new_list(chat):
     chat.buttons.nth(1).focus()
     chat.page.evaluate("suggest()")
     expect(chat.buttons.nth(1)).to_be_focused()
+
+
+def test_the_right_arrow_adds_the_words_on_offer_and_the_turn_logs_its_lists(desk):
+    chat = Chat(*desk)
+    chat.reply.fill("Could you g")
+    expect(chat.page.locator("#offer span")).to_contain_text("ive me")
+    chat.reply.press("ArrowRight")
+    assert chat.reply.input_value().startswith("Could you give me")
+    chat.send()
+    assert [served["typed"] for served in chat.logged()[0]["lists"]][:2] == ["", "Could you g"]

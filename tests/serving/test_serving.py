@@ -1,6 +1,8 @@
 import json
 import random
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -13,10 +15,12 @@ from fastapi.testclient import TestClient
 
 import offrl
 from offrl.errors import UserError
+from offrl.evaluation.pilot import compare_groups, pilot_table
 from offrl.serving.app import create_app
 from offrl.serving.batcher import Batcher
-from offrl.serving.pilot import compare_groups, pilot_table
+from offrl.serving.desk import Desk
 from offrl.serving.server import Service, serve
+from offrl.serving.trial import Trial
 from offrl.storage.feedback_log import FeedbackLog
 from tests.suggestion.test_suggestions import BROKEN, CHATS, plain
 from tests.support import toy
@@ -37,7 +41,7 @@ def server(support_run, toy_run, tmp_path_factory):
 def in_process(toy_run):
     with closing(Batcher({"tf": offrl.load(toy_run / "models/tf")}, 2)) as batcher:
         yield lambda log=None, pilot=0, token=None: TestClient(
-            create_app(batcher, log, pilot, token), "http://localhost"
+            create_app(Desk(batcher, log, Trial(pilot)), token), "http://localhost"
         )
 
 
@@ -103,7 +107,7 @@ def test_another_site_cannot_use_a_browser_to_reach_a_server_without_a_token(ser
 def test_a_token_is_needed_to_leave_loopback_and_is_then_checked(in_process, monkeypatch):
     monkeypatch.delenv("OFFRL_TOKEN", raising=False)
     with pytest.raises(UserError, match="set OFFRL_TOKEN"):
-        serve(["unused"], Service("0.0.0.0", 0, None, 0, 1), {})
+        serve(Service(["unused"]), "0.0.0.0", 0)
     client = in_process(token=TOKEN)
     given = [{}, {"Authorization": "Bearer wrong"}, {"Authorization": f"Bearer {TOKEN}"}]
     assert [client.post("/suggest", json={"messages": []}, headers=each).status_code for each in given] == [
@@ -245,3 +249,21 @@ def test_memory_stays_flat_over_ten_thousand_requests(server):
             sizes.append(metric(server, "process_resident_memory_bytes") / 2**20)
     print("resident MB after each 2,000 requests:", sizes)
     assert max(sizes) < 1.03 * sizes[0]
+
+
+@pytest.mark.long
+def test_generated_requests_get_only_the_answers_that_the_schema_describes(toy_run, tmp_path):
+    """A chat can fit the schema and still be refused, so schemathesis may not expect every one to be accepted."""
+    with served(toy_run / "models/tf", "--log", tmp_path / "log.jsonl", OFFRL_TOKEN=TOKEN) as client:
+        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{client.base_url}/openapi.json"]
+        command += ["--header", f"Authorization: Bearer {TOKEN}", "--checks", "all", "--seed", "0"]
+        command += ["--exclude-checks", "positive_data_acceptance", "--max-examples", "25", "--no-color"]
+        finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout[-6000:] + finished.stderr[-2000:]
+
+
+def test_a_device_that_is_not_there_is_refused(toy_run):
+    assert offrl.load(toy_run / "models/tf", device="cpu").suggest([], 1)
+    for device, message in [("cuda:99", "there is no cuda:99"), ("gpu", "device")]:
+        with pytest.raises(UserError, match=message):
+            offrl.load(toy_run / "models/tf", device=device)

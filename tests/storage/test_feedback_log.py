@@ -6,11 +6,11 @@ import pytest
 
 import offrl
 from offrl.errors import UserError
-from offrl.storage.feedback_log import FeedbackLog
+from offrl.storage.feedback_log import Event, FeedbackLog
 
 
 def post(log, name, text="hello"):
-    log.append([text], 0, {"conversation": name, "context": [], "sent_reply": text})
+    log.append(Event.of([text], 0, {"conversation": name, "context": [], "sent_reply": text}))
 
 
 def names(path):
@@ -44,7 +44,7 @@ def test_a_retry_is_stored_once_whichever_server_gets_it(tmp_path):
     path, turn = tmp_path / "log.jsonl", {"conversation": "a", "context": [], "sent_reply": "hi"}
     first = FeedbackLog(path)
     for log, given_id in [(first, "1"), (first, "1"), (FeedbackLog(path), "1"), (FeedbackLog(path), "2"), (first, "2")]:
-        log.append([], None, turn, given_id)
+        log.append(Event.of([], None, turn, given_id))
     assert names(path) == ["a", "a"]
 
 
@@ -52,10 +52,10 @@ def test_a_retry_is_stored_once_whichever_server_gets_it(tmp_path):
 def test_a_turn_that_was_cut_between_its_lines_is_stored_whole_by_its_retry(tmp_path, cut):
     path, turn = tmp_path / "log.jsonl", {"conversation": "b", "context": [], "sent_reply": "C"}
     post(FeedbackLog(path), "a")
-    FeedbackLog(path).append(["A", "B", "C"], 2, turn, "1")
+    FeedbackLog(path).append(Event.of(["A", "B", "C"], 2, turn, "1"))
     text = "".join(path.read_text().splitlines(keepends=True)[:-1])
     path.write_text(text[: len(text) - cut])
-    FeedbackLog(path).append(["A", "B", "C"], 2, turn, "1")
+    FeedbackLog(path).append(Event.of(["A", "B", "C"], 2, turn, "1"))
     assert names(path) == ["a", "b", "b", "b"]
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import offrl
+from offrl.corpus.dialogue import UNGROUNDED
 from offrl.corpus.synthetic import synthetic_dialogues
 from offrl.errors import UserError
 from offrl.generation.interface import Prompt, SamplingParams
@@ -12,6 +13,7 @@ from offrl.generation.tree_decoder import TreeDecoder
 from offrl.models.hardware import CPU
 from offrl.suggestion.choosing import CLICK_FEATURES, Calibration, covering
 from offrl.suggestion.drafting import Drafter, recurring_openings, recurring_runs
+from offrl.suggestion.pool import Chat
 from offrl.tokens.prompt_format import PromptFormat
 from offrl.tokens.tree import Sample
 from tests.cli.test_cli import lines
@@ -188,7 +190,7 @@ def test_approved_mode_shows_only_the_list_and_finds_its_likeliest(folder, suppo
     prompt = decoder.renderer.prompt(decoder.renderer.contexts(CHATS[2])[-1])
     scores = map(sum, decoder.logprobs([Sample(prompt, decoder.renderer.reply(text)) for text in approved]))
     expected = dict(sorted(zip(approved, scores, strict=True), key=lambda pair: -pair[1])[:6])
-    (pool,) = model._pools.finish([model._pools.pool(CHATS[2], 3, "", "", approved)])
+    (pool,) = model._pools.finish([model._pools.pool(Chat(CHATS[2], UNGROUNDED, ""), 3, "", approved)])
     assert {c.text: c.measures["logprob"] for c in pool if c.text in expected} == pytest.approx(expected, abs=1e-3)
 
 

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from offrl.config.job import Job
-from offrl.corpus.dialogue import Candidate, Example
+from offrl.corpus.dialogue import OUTCOME, Candidate, Example
+from offrl.corpus.outcomes import OutcomeScale
 from offrl.corpus.shards import Shard, write_candidates, write_dialogues
 from offrl.distributed.resources import ClusterResources, plan_resources
 from offrl.methods.on_policy import OnPolicyMethod
 from offrl.pipeline.stages.train import MethodSpec, TrainSpec
 from offrl.pipeline.stages.train_worker import TrainWorker
+from offrl.rewards.returns import Returns
 from offrl.rewards.rule import RewardRule
 from offrl.rl.experience import rollouts_of, with_advantages, with_old_logprobs
 from offrl.storage.folder import Folder
@@ -33,6 +35,10 @@ CASES = {
     "quark": {"kl": 0.05, "entropy": 0.06},
     "ppo": {},
     "grpo": {},
+    "click": {},
+    "awr": {"weights": "success"},
+    "value": {},
+    "plugin": {"loss": "tests.support.toy:squared_gap"},
 }
 
 
@@ -61,6 +67,7 @@ def scored_shard(folder, renderer, count=7):
             tokens = [(*(draw.randrange(1, 300) for _ in range(length)), renderer.end) for length in (0, 3, 29)]
             return [Candidate(turn, rank, f"reply {rank}", ids) for rank, ids in enumerate(tokens)]
 
+        dialogue = replace(dialogue, fields={OUTCOME: 1 + number % 4} if number else {})
         found = dialogue.answered(replies).candidates
         examples.append(
             Example(dialogue, tuple(replace(c, bertscore=1.0 if c.rank < 0 else draw.random()) for c in found))
@@ -93,16 +100,19 @@ class _Worker(TrainWorker):
 
 def task_of(source, kind, shard, compute=None, flat=False, optimisation=None, group=None, **changes):
     """A method as a training worker builds it. `compute` holds the job's keys of that name."""
-    given = {"base": changes} if kind == "tf" else {"methods": {kind: CASES[kind] | changes}}
+    section = {"tf": "base", "value": "value"}.get(kind)
+    given = {section: changes} if section else {"methods": {kind: CASES[kind] | changes}}
     compute = {"precision": "fp32", "gpus": 0, "pack_tokens": 4096} | (compute or {})
-    job = Job(out="unused", data={"path": "unused"}, compute=compute, **given)
+    job = Job(out="unused", data={"path": "unused"}, compute=compute, reward={"outcome": "csat"}, **given)
     resources = plan_resources(job.compute, ClusterResources((2,), 0))
     worker = _Worker(resources, group or WorkerGroup(), job.compute.pack_tokens)
     worker.flat = flat
     worker.descent = optimisation or Descent()
-    method = MethodSpec(PROMPT_FORMAT, RewardRule({"bertclick": 1}, 0.6))
+    rule = RewardRule({"bertclick": 1}, 0.6, Returns(OutcomeScale(0, 4), 0.9))
+    method = MethodSpec(PROMPT_FORMAT, rule, bank_train=[shard] if kind == "click" else [])
+    settings = getattr(job, section) if section else job.methods[kind]
     torch.manual_seed(0)
-    return worker.method_task(TrainSpec(kind, job.methods.get(kind, job.base), 0, str(source), method, [shard]), source)
+    return worker.method_task(TrainSpec(kind, settings, 0, str(source), method, [shard]), source)
 
 
 def dataset_of(task):

@@ -15,7 +15,8 @@ from offrl.suggestion.suggester import Suggester
 
 def surface():
     calls = {name: getattr(offrl, name) for name in offrl.__all__ if name != "UserError"} | {
-        "suggest": Suggester.suggest
+        "suggest": Suggester.suggest,
+        "complete": Suggester.complete,
     }
     lines = [f"python {name}: {' '.join(inspect.signature(call).parameters)}" for name, call in calls.items()]
     lines.append(f"load options: {' '.join(Showing.model_fields)}")

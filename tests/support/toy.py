@@ -27,6 +27,11 @@ def undefined(context, candidate, gold):
     return float("nan")
 
 
+def squared_gap(logprobs, ref_logprobs, rewards, lengths, beta=0.2):
+    """A method's loss: each reply's log-ratio should be its advantage over beta."""
+    return ((beta * (logprobs - ref_logprobs) - (rewards - rewards.mean())) ** 2).mean()
+
+
 def first_reply(model):
     import offrl
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from offrl.corpus.dialogue import ASSISTANT, BLANK, GROUP, REPEATED, SHOWN, UNSENT, USER, Dialogue, Message
+from offrl.corpus.dialogue import ASSISTANT, BLANK, FIELDS, GROUP, REPEATED, SHOWN, UNSENT, USER, Dialogue, Message
 from offrl.corpus.formats.chats import unpacked
 from offrl.corpus.formats.json_files import Record, parse_json
 from offrl.corpus.formats.messages import parse_messages
@@ -77,7 +77,8 @@ class Feedback:
         if not isinstance(row, dict) or self._columns["context"] not in row:
             raise UserError(f"{where}: expected {', '.join(repr(self._columns[purpose]) for purpose in _NEEDED)}.")
         cells = {purpose: row.get(name) for purpose, name in self._columns.items()}
-        text = self._suggestion(cells["suggestion"], where, "format" in row and "event" in row)
+        is_our_log = "format" in row and "event" in row
+        text = self._suggestion(cells["suggestion"], where, is_our_log)
         sent = cell_text(cells["sent"], where)
         judged = bool(text.strip() and identifier(cells["reward"]))
         if judged and BLANK in text:  # a model must not learn to write blanks; what was sent has them filled
@@ -94,7 +95,10 @@ class Feedback:
             reply = Message(ASSISTANT, text, {SHOWN: shown, UNSENT: True})
         name = exact_id(cells["conversation"], where)
         context = self._context(cells["context"], where)
-        return name, Dialogue(name or record.name or f"{file}:{record.number}", (*context, reply))
+        if is_our_log and self._reader.options.splits_by_date:
+            reply.extra["time"] = row.get("time")
+        fields = row[FIELDS] if is_our_log and isinstance(row.get(FIELDS), dict) else {}
+        return name, Dialogue(name or record.name or f"{file}:{record.number}", (*context, reply), fields)
 
     def dialogues(self, records: Iterable[Record], file: str) -> Iterator[Dialogue]:
         """Suggestions for one turn share a dialogue, and a conversation's messages count once however often logged."""
@@ -119,7 +123,7 @@ class Feedback:
                 messages.append(replace(message, extra=message.extra | ({REPEATED: True} if prefix in seen else {})))
                 seen.add(prefix)
             messages[0].extra[GROUP] = fingerprint(name or opening)
-            yield Dialogue(dialogue.id, tuple(messages))
+            yield replace(dialogue, messages=tuple(messages))
 
 
 def _with_good_reply_as_gold(dialogue: Dialogue) -> Dialogue:

@@ -36,7 +36,7 @@ def generate_recipe(job: Regeneration) -> DatasetStage:
     """Finds every fault that it can without reading the chats, and writes nothing."""
     out = Folder.at(job.out)
     model = Folder.at(job.model)
-    reward = job.reward.over(ModelMetadata.read(model).reward)
+    reward = job.reward.over(ModelMetadata.of_writer(model).reward)
     require_whole(model)
     encoder = Encoder.named(reward.encoder, reward.layer, reward.baseline)
     sampling = sampling_of(job.candidates, job.seed)

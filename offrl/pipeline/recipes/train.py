@@ -3,15 +3,18 @@
 from dataclasses import dataclass
 
 from offrl.config import methods as config
-from offrl.config.job import BASE, BASELINES, SELECTOR, TRACKER, Job
-from offrl.generation.interface import top_k
+from offrl.config.job import BASE, BASELINES, SELECTOR, TRACKER, VALUE, WORDS, Job
+from offrl.grounding.grounder import Grounder
 from offrl.pipeline.graph import Graph
 from offrl.pipeline.stages.candidates import CandidateSource
-from offrl.pipeline.stages.generate import generate, retrieve
+from offrl.pipeline.stages.clicks import held_out_replies, word_replies
+from offrl.pipeline.stages.generate import retrieve
 from offrl.pipeline.stages.index import Suggestions, prepare_suggestions
 from offrl.pipeline.stages.ingest import Data
+from offrl.pipeline.stages.keystrokes import replay_keys
 from offrl.pipeline.stages.macros import MacroStage, learn_picks
 from offrl.pipeline.stages.map import MapStage
+from offrl.pipeline.stages.outcomes import OutcomeStages
 from offrl.pipeline.stages.rank import JobSelector, job_selector, rank
 from offrl.pipeline.stages.score import Scoring
 from offrl.pipeline.stages.track import Tracking, track_states
@@ -35,11 +38,18 @@ class TrainPlan:
     tracking: Tracking | None
     suggestions: dict[str, Suggestions]
     macros: MacroStage | None
+    typing: dict[str, MapStage]
+    outcomes: OutcomeStages | None
+    valued: dict[str, MapStage]
+    """Each model's held-out replies, with their estimated outcomes."""
+    grounder: Grounder
 
     def trained(self) -> dict[str, TrainStage]:
         stages = dict(self.models)
         if self.selector and self.selector.stage:
             stages[SELECTOR] = self.selector.stage
+        if self.outcomes:
+            stages[VALUE] = self.outcomes.value
         if self.tracking:
             stages[TRACKER] = self.tracking.model
         return stages
@@ -70,33 +80,59 @@ def train_recipe(job: Job, data: Data, folders: tuple[str, ...], missing: dict[s
     if selector:
         scoring.add_learned_reward(selector.reward, selector.stages)
 
+    outcomes = OutcomeStages(graph, job, data, base) if job.reward.outcome else None
+
     models = {BASE: base}
     repeats: dict[str, list[str]] = {}
     for method, settings in job.methods.items():
         for seed in job.seeds or (job.seed,):
             label = f"{method}.seed{seed}" if method in repeats else method
             repeats.setdefault(method, []).append(label)
-            models[label] = train_method(graph, job, data, label, settings, seed, candidates)
+            if isinstance(settings, config.Awr):
+                assert outcomes
+                models[label] = outcomes.awr(label, settings, seed)
+            else:
+                models[label] = train_method(graph, job, data, label, settings, seed, candidates)
 
     split = job.evaluate.split
     held_out = data.shards(split)
-    replies = {
-        label: generate(graph, f"{label} on {split}", model, top_k(job.evaluate.top_k), held_out, job.compute.engine)
-        for label, model in models.items()
-    }
+    replies = {label: held_out_replies(candidates, label, model) for label, model in models.items()}
     baselines = {name: retrieve(graph, name, data, split, job.evaluate.top_k) for name in BASELINES}
+    if job.has_word_baseline:
+        baselines[WORDS] = word_replies(candidates)
     evaluated = {
         label: scoring.measured(f"{label} on {split}", stage) for label, stage in (replies | baselines).items()
     }
     tracking = track_states(graph, job, job.tracker, data, replies) if job.tracker else None
 
-    rankers = {label: models[label] for label in _ranker_labels(job, repeats)}
+    typing = replay_keys(graph, data, split, {label: models[label] for label in job.evaluate.typing})
+    valued = {label: outcomes.values(f"of {label}", stage) for label, stage in replies.items()} if outcomes else {}
+    rankers = {
+        label: outcomes.value if outcomes and label == VALUE else models[label]
+        for label in _ranker_labels(job, repeats)
+    }
     ranked = rank(graph, job, base, held_out, scoring, rankers, selector)
 
     served = [BASE, *job.methods] if job.suggest.models is None else job.suggest.models
     suggestions = {label: prepare_suggestions(graph, job, data, label, models[label], scoring) for label in served}
     macros = learn_picks(graph, data, job.seed) if data.macros else None
-    return TrainPlan(job, graph, scoring, models, repeats, selector, evaluated, ranked, tracking, suggestions, macros)
+    return TrainPlan(
+        job,
+        graph,
+        scoring,
+        models,
+        repeats,
+        selector,
+        evaluated,
+        ranked,
+        tracking,
+        suggestions,
+        macros,
+        typing,
+        outcomes,
+        valued,
+        data.grounder,
+    )
 
 
 def _ranker_labels(job: Job, repeats: dict[str, list[str]]) -> list[str]:

@@ -8,7 +8,7 @@ from offrl.corpus.dataset import StoredCandidates
 from offrl.errors import UserError
 from offrl.pipeline.graph import Graph
 from offrl.pipeline.settings import cleaning_of, rule_of, sampling_of
-from offrl.pipeline.stages.generate import LoadCandidates, MineReplies, generate
+from offrl.pipeline.stages.generate import LoadCandidates, MineReplies, ScoreBank, generate
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.score import Scoring
@@ -33,6 +33,14 @@ class CandidateSource:
 
     def with_bertscore(self, split: str, wanted: Candidates) -> MapStage:
         return self._candidates(split, wanted, needs_bertscore=True)[1]
+
+    def bank_scores(self, split: str, size: int) -> MapStage:
+        """For every dialogue of the split, whatever `candidates.share` is."""
+        threshold = self.job.reward.threshold
+        step = ScoreBank(self.scoring.encoder, tuple(self.data.shards("train")), threshold, size)
+        identity = [self.scoring.versions["encoder"], self.data.splits["train"].key, threshold, size]
+        title = f"of {size:,} replies for {split}"
+        return add_map(self.graph, title, step, versioned("click_bank", identity), self.data.shards(split))
 
     def _candidates(self, split: str, wanted: Candidates, needs_bertscore: bool) -> tuple[str, MapStage]:
         """A title for the stages that follow, and the last stage so far."""

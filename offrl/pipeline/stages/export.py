@@ -4,11 +4,13 @@ from dataclasses import asdict, replace
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from offrl.config.job import BASE, SELECTOR, TRACKER
+from offrl.config.job import BASE, SELECTOR, TRACKER, VALUE
 from offrl.evaluation.metrics import NAMES
 from offrl.evaluation.schema import Results
+from offrl.grounding.grounder import Grounder
 from offrl.models.metadata import (
     CHECKSUMS,
+    GROUNDING_FOLDER,
     MACROS,
     METADATA,
     SUGGESTIONS,
@@ -44,7 +46,12 @@ def _is_whole(model: Folder, sizes: dict[str, int]) -> bool:
 
 
 def _place_model(
-    out: Folder, label: str, stage: TrainStage, results: Results, parts: dict[str, Stage] | None = None
+    out: Folder,
+    label: str,
+    stage: TrainStage,
+    results: Results,
+    parts: dict[str, Stage] | None = None,
+    grounder: Grounder | None = None,
 ) -> Folder:
     """All but its metadata, which the caller writes last, so that a folder that has it is whole.
 
@@ -63,8 +70,10 @@ def _place_model(
     source.copy_to(target, list(sizes.keys() - weights - target.sizes().keys()))  # so an edit leaves the stage whole
     run_file.models[label] = origin
     run_file.write(out)
-    for name in (SUGGESTIONS, MACROS):
+    for name in (SUGGESTIONS, MACROS, GROUNDING_FOLDER):
         target.remove(name)
+    if grounder:
+        grounder.save(target)
     for name, part in (parts or {}).items():
         part.store.folder.link_to(target / name, list(part.store.manifest()["files"]))
     write_checksums(target)
@@ -99,7 +108,7 @@ def export_models(plan: TrainPlan, calibrations: dict[str, Calibration], results
         parts: dict[str, Stage] = {MACROS: plan.macros} if plan.macros else {}
         if label in plan.suggestions:
             parts[SUGGESTIONS] = plan.suggestions[label].bank
-        target = _place_model(out, label, stage, results, parts)
+        target = _place_model(out, label, stage, results, parts, plan.grounder)
         metadata = replace(ModelMetadata.read(stage.model()), reward=reward, cleaning=cleaning_of(job))
         if label in plan.suggestions:
             metadata = replace(metadata, confidence=asdict(calibrations[label]))
@@ -107,6 +116,9 @@ def export_models(plan: TrainPlan, calibrations: dict[str, Calibration], results
     if plan.selector and plan.selector.stage:
         selector = replace(SelectorMetadata.read(plan.selector.stage.model()), cleaning=cleaning_of(job))
         selector.write(_place_model(out, SELECTOR, plan.selector.stage, results))
+    if plan.outcomes:
+        value = replace(ModelMetadata.read(plan.outcomes.value.model()), cleaning=cleaning_of(job))
+        value.write(_place_model(out, VALUE, plan.outcomes.value, results))
     if plan.tracking:
         tracker = plan.tracking.model
         _place_model(out, TRACKER, tracker, results).write_json(METADATA, read_metadata(tracker.model()))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from offrl.corpus.dialogue import STORED, Candidate, Example
@@ -91,6 +91,27 @@ class MineReplies(Step):
         # Made with the first shard, so that it counts in the stage's time.
         stock = cache(lambda: StockReplies(metric, sampled_replies(self.train), self.threshold))
         return lambda examples: stock().offer(examples, self.count, scorer.rough)
+
+
+@dataclass(frozen=True)
+class ScoreBank(Step):
+    """The bank's replies that would have been a click at each turn, or nearly."""
+
+    name: ClassVar[str] = "bank"
+    encoder: Encoder
+    train: tuple[Shard, ...]
+    threshold: float
+    size: int
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+        from offrl.clicks.bank import bank_replies, with_bank_scores
+        from offrl.rewards.scoring import Scorer
+
+        scorer = Scorer(self.encoder, hardware)
+        replies = bank_replies(self.train, self.size)
+        return partial(
+            with_bank_scores, replies=replies, metric=scorer.fast, threshold=self.threshold, rough=scorer.rough
+        )
 
 
 @dataclass(frozen=True)

@@ -3,19 +3,26 @@
 import logging
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
+from offrl.config.data import Reading
 from offrl.config.job import Job, Selection
 from offrl.config.loading import checked
 from offrl.config.macros import Macro, MacroList
+from offrl.corpus.dialogue import OUTCOME, Dialogue
+from offrl.corpus.formats.names import Reader, plain
+from offrl.corpus.outcomes import Outcomes, OutcomeScale
 from offrl.corpus.reading import describe
 from offrl.corpus.shards import Shard, examples_of
 from offrl.corpus.splits import Splitter
 from offrl.corpus.storing import Split, store_splits
 from offrl.corpus.words import main_language
+from offrl.errors import UserError
+from offrl.grounding.articles import read_articles
+from offrl.grounding.grounder import Grounder
 from offrl.macros.templates import as_cleaned, fields_used_by
 from offrl.pipeline.settings import cleaning_of, rule_of
 from offrl.storage.checksums import checksums, damaged_files
@@ -37,7 +44,9 @@ class Data:
     warnings: list[str]
     macros: tuple[Macro, ...]
     with_fields: dict[str, Split]
-    """The splits again, with the fields that the macros use. They are apart so that adding macros retrains nothing."""
+    """The splits again, with outcomes and the fields that macros use, so that adding those retrains nothing."""
+    grounder: Grounder
+    outcome_scale: OutcomeScale | None
 
     def _stored(self, split: Split) -> list[Shard]:
         return [replace(shard, dialogues=self.folder) for shard in split.shards]
@@ -70,30 +79,78 @@ class Data:
             split.folder.copy_to(self.folder, damaged_files(self.folder, {}, wanted))
 
 
+def _macros(job: Job | Selection) -> tuple[Macro, ...]:
+    if not (isinstance(job, Job) and job.suggest.macros):
+        return ()
+    listed = checked(MacroList, {"macros": job.suggest.macros}, "suggest").macros
+    return tuple(as_cleaned(macro, cleaning_of(job)) for macro in listed)
+
+
+def _side_reader(job: Job) -> Reader:
+    return Reader(Reading(encoding=job.data.encoding))
+
+
+def _grounder(job: Job | Selection, folders: tuple[str, ...]) -> Grounder:
+    if not isinstance(job, Job):
+        return Grounder()
+    settings = job.grounding
+    articles = read_articles(settings.articles, _side_reader(job)) if settings.articles else ()
+    return Grounder(settings.fields, articles, settings.retriever, settings.count, settings.words, folders)
+
+
+def _check_grounding(grounder: Grounder, train: Split) -> None:
+    """A model would otherwise accept at serving what it has never seen."""
+    unseen = set(grounder.fields)
+    has_article = not grounder.retrieves
+    for example in examples_of(train.shards):
+        grounding = example.dialogue.grounding
+        unseen = {name for name in unseen if f"\n{name}: " not in f"\n{grounding.ticket}"}
+        has_article = has_article or bool(grounding.passages)
+        if has_article and not unseen:
+            return
+    if unseen:
+        raise UserError(
+            f"grounding.fields: no training dialogue has `{min(unseen)}`. `offrl inspect` lists the fields."
+        )
+    raise UserError("grounding: no article was retrieved for any training dialogue.")
+
+
+def _with_outcome(dialogue: Dialogue, outcomes: Outcomes | None, finish: Callable[[Dialogue], Dialogue]) -> Dialogue:
+    outcome = outcomes.of(dialogue) if outcomes else None
+    finished = finish(dialogue)
+    return finished if outcome is None else replace(finished, fields=finished.fields | {OUTCOME: outcome})
+
+
 @contextmanager
-def ingest(job: Job | Selection) -> Iterator[Data]:
-    macros: tuple[Macro, ...] = ()
-    if isinstance(job, Job) and job.suggest.macros:
-        listed = checked(MacroList, {"macros": job.suggest.macros}, "suggest").macros
-        macros = tuple(as_cleaned(macro, cleaning_of(job)) for macro in listed)
+def ingest(job: Job | Selection, folders: tuple[str, ...]) -> Iterator[Data]:
+    """`folders` may hold the module of a retriever."""
+    macros = _macros(job)
+    grounder = _grounder(job, folders)
+    outcome = job.reward.outcome if isinstance(job, Job) else None
+    outcomes = Outcomes(outcome, _side_reader(job)) if isinstance(job, Job) and outcome else None
     forgotten = {digest for home in (job.out, *job.reuse) for digest in RunFile.read(Folder.at(home)).forgotten}
-    splitter = Splitter(job.data, cleaning_of(job), forgotten, fields=())
+    shown = set(map(plain, grounder.fields))
+    splitter = Splitter(job.data, cleaning_of(job), forgotten, shown, grounder.grounded)
     keeps_unanswered = isinstance(job, Job) and not rule_of(job).needs_gold
     with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
         limits = job.data.limit.identity()
         splits = store_splits(splitter, Folder(scratch), job.data.shard_size, limits, keeps_unanswered)
+        _check_grounding(grounder, splits["train"])
         samples = {}
         if isinstance(job, Job):
             samples = {name: splits[name].sample(job.candidates.share, job.seed) for name in ("train", "dev")}
         with_fields = {}
-        if macros:
-            again = Splitter(job.data, cleaning_of(job), forgotten, fields_used_by(macros))
+        if macros or outcome:
+            kept = fields_used_by(macros)
+            read = shown | kept | ({plain(outcome.field)} if outcome else set())
+            finish = partial(_with_outcome, outcomes=outcomes, finish=partial(grounder.grounded, keep=kept))
+            again = Splitter(job.data, cleaning_of(job), forgotten, read, finish)
             with_fields = store_splits(again, Folder(scratch), job.data.shard_size, limits, keeps_unanswered)
+        scale = outcomes.scale(e.dialogue for e in examples_of(with_fields["train"].shards)) if outcomes else None
         warnings = splitter.reader.warnings()
         for pair, count in splitter.overlap.items():
             warnings.append(f"{count:,} dialogue(s) are in both {pair}, which flatters every model")
         if job.data.notes and "system" not in job.context.include:
             warnings.append("data.notes keeps notes as system messages. To show them, set context.include=[system]")
-        yield Data(
-            Folder.at(job.out) / "dialogues", splits, samples, splitter.reader.counts, warnings, macros, with_fields
-        )
+        folder = Folder.at(job.out) / "dialogues"
+        yield Data(folder, splits, samples, splitter.reader.counts, warnings, macros, with_fields, grounder, scale)

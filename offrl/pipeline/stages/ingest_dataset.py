@@ -7,7 +7,6 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from offrl.corpus.reading import describe
 from offrl.corpus.shards import write_dialogues
 from offrl.corpus.splits import cleaned
 from offrl.errors import UserError
+from offrl.grounding.grounder import Grounder
 from offrl.redaction import redacted
 from offrl.storage.folder import Folder
 from offrl.storage.stage import fingerprint
@@ -61,6 +61,7 @@ class Ingestion:
     def _take(self, job: Regeneration, cleaning: Cleaning, out: Folder, names: list[str]) -> Counter[str]:
         waiting = defaultdict[str | None, dict[str, Dialogue]](dict)
         taken = Counter[str | None]()
+        grounder = Grounder.of_model(Folder.at(job.model))
 
         def flush(split: str | None) -> None:
             folder = out / "dialogues" / split if split else out / "dialogues"
@@ -87,7 +88,7 @@ class Ingestion:
                     continue
                 taken[split] += 1
                 if self.is_new(identity := self._identity(dialogue)):
-                    waiting[split][identity] = replace(dialogue, fields={})
+                    waiting[split][identity] = grounder.grounded(dialogue)
                     if len(waiting[split]) == job.data.shard_size:
                         flush(split)
         for split in list(waiting):

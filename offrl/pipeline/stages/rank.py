@@ -11,7 +11,7 @@ from offrl.corpus.dialogue import Example
 from offrl.corpus.shards import Shard, examples_of
 from offrl.errors import UserError
 from offrl.generation.interface import EngineConfig, top_k
-from offrl.models.metadata import SelectorMetadata
+from offrl.models.metadata import CLICKS, VALUE, SelectorMetadata
 from offrl.models.sources import model_identity
 from offrl.pipeline.graph import Graph, Stage
 from offrl.pipeline.stages.candidates import CandidateSource
@@ -34,15 +34,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Rank(Step):
-    """Scores from a language model, or from its critic."""
+    """Scores from a language model, or from its critic or head."""
 
     name: ClassVar[str] = "rank"
     model: StageFolder | Folder
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
         from offrl.generation.ranking import Ranker
+        from offrl.models.value_model import ValueModel
+        from offrl.suggestion.by_clicks import ClickRanker
 
-        return Ranker(stack.enter_context(model_folder(self.model).on_disk()), hardware).rank
+        path = stack.enter_context(model_folder(self.model).on_disk())
+        if (path / VALUE).is_dir():
+            return ValueModel(path, hardware).valued
+        return (ClickRanker if (path / CLICKS).is_dir() else Ranker)(path, hardware).rank
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from offrl.pipeline.stages.map import MapStage, Step, Transform, add_map
 from offrl.rewards.bleurt import Bleurt
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.functions import RewardFunction
+from offrl.rewards.judge import JudgeReward
 from offrl.rewards.reply_metric import MetricSet, ReplyMetric
 from offrl.rewards.strict_click import Consistency
 from offrl.versions import versioned
@@ -115,12 +116,16 @@ class Scoring:
         self._graph = graph
         self._job = job
         self.encoder = Encoder.named(job.reward.encoder, job.reward.layer, job.reward.baseline)
-        self.rewards: list[ReplyMetric] = [RewardFunction(name, folders) for name in rule_of(job).functions]
+        self.rewards: list[ReplyMetric] = [
+            RewardFunction.named(name, folders, job.reward.concurrency) for name in rule_of(job).functions
+        ]
         """The reward's parts other than BERTScore."""
         self.reward_stages: list[Stage] = []
         """What must be trained before the reward can be computed."""
         self.metrics: list[ReplyMetric] = [*OVERLAPS]
         self.missing: dict[str, str] = {}
+        if job.reward.judge:
+            self.rewards.append(JudgeReward(**job.reward.judge.model_dump(), concurrency=job.reward.concurrency))
         if "strict_click" in job.reward.kind:
             self.rewards.append(Consistency())
         for name, metric in optional_metrics(job.evaluate.perplexity, job.reward.bleurt).items():

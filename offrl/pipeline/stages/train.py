@@ -46,6 +46,9 @@ class MethodSpec:
     prompt_format: PromptFormat
     rule: RewardRule
     rollouts: RolloutSpec | None = None
+    bank_train: Sequence[Shard] = ()
+    bank_dev: Sequence[Shard] = ()
+    """The bank's scores, for a method that predicts clicks."""
 
 
 class EncoderSpec(Protocol):

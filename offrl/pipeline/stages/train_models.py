@@ -1,6 +1,6 @@
 """The training stage of each kind of model: what it trains on, and what its fingerprint covers."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage
 from offrl.pipeline.stages.train import MethodSpec, RolloutSpec, TrainSpec, TrainStage
+from offrl.rewards.imports import source_digest
 from offrl.tokens.truncation import Strategy
 from offrl.versions import versioned
 
@@ -32,6 +33,8 @@ def add_training(
 
 def train_base(graph: Graph, job: Job, data: Data) -> TrainStage:
     identity = [model_identity(job.model), job.context.identity()]
+    if job.grounding.fields or job.grounding.retrieves:  # they add markers
+        identity.append(list(prompt_format_of(job).roles))
     if job.base:
         identity += [job.base.identity(), job.seed, data.splits["train"].key, data.splits["dev"].key]
     task = MethodSpec(prompt_format_of(job), rule_of(job))
@@ -40,7 +43,7 @@ def train_base(graph: Graph, job: Job, data: Data) -> TrainStage:
 
 
 def train_method(
-    graph: Graph, job: Job, data: Data, label: str, settings: config.MethodSettings, seed: int, source: CandidateSource
+    graph: Graph, job: Job, data: Data, label: str, settings: config.ByReply, seed: int, source: CandidateSource
 ) -> TrainStage:
     scoring = source.scoring
     sampling = rollout_sampling(job, settings, seed)
@@ -51,11 +54,13 @@ def train_method(
         settings.identity("candidates", "collect"),  # what those two resolve to follows
         seed,
         [sample.key for sample in data.samples.values()],
-        job.reward.identity("encoder", "bleurt"),
+        job.reward.identity("encoder", "bleurt", "outcome", "judge", "concurrency"),
         scoring.versions["encoder"],
         scoring.identity(scoring.rewards),
         asdict(sampling) if sampling else None,
     ]
+    if isinstance(settings, config.Plugin):
+        identity.append(source_digest(settings.loss))
     needs: list[Stage] = [source.base, *scoring.reward_stages]
     train = data.sampled_shards("train")
     dev = data.sampled_shards("dev")
@@ -64,17 +69,27 @@ def train_method(
         wanted = job.candidates.but(settings.candidates)
         if not wanted.count and not data.samples["train"].logged:
             raise UserError(f"methods.{label}: candidates.count is 0, and the data holds no logged suggestions.")
+        scored = source.with_rewards
+        if isinstance(settings, config.Click):
+            scored = source.with_bertscore
+            if wanted.search == "logs":  # stock replies are chosen by the gold reply, and the bank has them already
+                wanted = wanted.but(config.SamplingSettings(search="beam"))
         if wanted.count:
-            candidates = source.with_rewards("train", wanted)
+            candidates = scored("train", wanted)
             train = candidates.outputs
             identity.append(candidates.key)
             needs.append(candidates)
         if wanted.count and not sampling:  # otherwise it validates on its own replies
-            dev_candidates = source.with_rewards("dev", wanted)
+            dev_candidates = scored("dev", wanted)
             dev = dev_candidates.outputs
             needs.append(dev_candidates)
     rollouts = RolloutSpec(sampling, scoring.encoder, tuple(scoring.rewards)) if sampling else None
     task = MethodSpec(prompt_format_of(job), rule_of(job), rollouts)
+    if isinstance(settings, config.Click):
+        banks = [source.bank_scores(split, settings.bank) for split in ("train", "dev")]
+        task = replace(task, bank_train=banks[0].outputs, bank_dev=banks[1].outputs)
+        identity.append([banks[0].key, data.splits["dev"].key])
+        needs += banks
     spec = TrainSpec(settings.kind, settings, seed, source.base.store, task, train, dev)
     return add_training(graph, label, spec, identity, needs, candidates)
 

@@ -16,9 +16,10 @@ from torch import nn
 from offrl.config import methods as config
 from offrl.distributed.resources import ResourcePlan
 from offrl.errors import UserError
+from offrl.methods.click import ClickMethod
 from offrl.methods.ilql import IlqlMethod
 from offrl.methods.registry import METHODS
-from offrl.methods.task import CriticTask, MethodTask
+from offrl.methods.task import ClickTask, CriticTask, MethodTask
 from offrl.models.checksum import share_changed_in_bf16
 from offrl.models.hardware import CPU
 from offrl.models.language_model import LanguageModel
@@ -124,12 +125,16 @@ class TrainWorker:
         if settings.lora:
             model = model.adapted(settings.lora.rank, settings.lora.alpha)
         method = method_class(settings, spec.task.rule, model)
+        method.begin(model, spec.task.bank_train or spec.train)
         load_start = partial(LanguageModel.load, source, prompt_format, self._hardware)
         ref_model = _reference(model, load_start) if settings.needs_ref_model else None
         learner = self.learner(settings, Network(model.lm, model.flat, method.head), method, model.lm, ref_model)
         softmax_sample = settings.softmax_sample if isinstance(settings, config.Supervised) else None
+        rest = model, learner, spec.train, spec.dev, softmax_sample, load_start
+        if isinstance(method, ClickMethod):
+            return ClickTask(spec.kind, method, *rest, spec.task.bank_train, spec.task.bank_dev)
         task_class = CriticTask if isinstance(method, IlqlMethod) else MethodTask
-        return task_class(spec.kind, method, model, learner, spec.train, spec.dev, softmax_sample, load_start)
+        return task_class(spec.kind, method, *rest)
 
     def _encoder_task(self, spec: TrainSpec, source: str) -> EncoderTask:
         assert spec.settings

@@ -1,0 +1,53 @@
+"""The logged replies that could be suggested again, and how each would have fared at every turn."""
+
+import heapq
+from collections.abc import Sequence
+from itertools import islice
+
+from offrl.corpus.dialogue import Candidate, Example
+from offrl.corpus.shards import Shard, examples_of
+from offrl.rewards.bertscore import BertScore
+from offrl.rewards.contradiction import contradiction
+from offrl.storage.stage import stable_seed
+from offrl.suggestion.facts import drafted_guard
+from offrl.suggestion.recurring import recurring_replies
+from offrl.suggestion.wording import plainly
+
+_DIALOGUES = 20_000
+_SHORT = 70
+"""Characters. A longer reply that only one agent wrote seldom suits another chat."""
+_NEAR_MISS = 0.15
+"""How far below the threshold a score is still kept."""
+
+
+def bank_replies(train: Sequence[Shard], size: int) -> list[str]:
+    """Those that recur, and then a sample of short ones. None holds a fact that only its own chat supports."""
+    dialogues = [example.dialogue for example in islice(examples_of(train), _DIALOGUES)]
+    check = drafted_guard(dialogues).checker([])
+    sent = {
+        " ".join(dialogue.messages[turn].content.split()) for dialogue in dialogues for turn in dialogue.agent_turns
+    }
+    short = heapq.nsmallest(4 * size, (text for text in sent if 0 < len(text) <= _SHORT), key=stable_seed)
+    distinct: dict[str, str] = {}
+    for text in [*recurring_replies(dialogues), *short]:
+        if text and not check.blanked(text)[1]:
+            distinct.setdefault(plainly(text), text)
+    return list(distinct.values())[:size]
+
+
+def with_bank_scores(
+    examples: Sequence[Example], replies: Sequence[str], metric: BertScore, threshold: float, rough: bool
+) -> list[Example]:
+    """Each turn gets the replies that would have been a strict click there, or nearly. All the others would not."""
+    golds = [e.dialogue.messages[turn].content.strip() for e in examples for turn in e.dialogue.agent_turns]
+    columns = zip(golds, metric.table(replies, golds).T, strict=True)
+
+    def near(turn: int) -> list[Candidate]:
+        gold, scores = next(columns)
+        return [
+            Candidate(turn, index, replies[index], bertscore=float(scores[index]), approximate=rough)
+            for index in (scores > threshold - _NEAR_MISS).nonzero()[:, 0].tolist()
+            if not contradiction(replies[index], gold)
+        ]
+
+    return [example.dialogue.answered(near).with_gold_scored() for example in examples]

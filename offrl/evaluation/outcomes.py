@@ -1,0 +1,137 @@
+"""How well a value model predicts held-out outcomes, and which replies it favours."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from offrl.corpus.dialogue import ASSISTANT, USER, VALUE_AFTER, VALUE_BEFORE, Dialogue, Example, by_conversation
+from offrl.corpus.outcomes import OutcomeScale
+from offrl.corpus.words import words
+from offrl.evaluation.measuring import Measured
+from offrl.evaluation.statistics import LEVEL, Bootstrap, Interval, Values
+from offrl.suggestion.recurring import LEAST_DIALOGUES
+from offrl.suggestion.wording import plainly
+
+CAVEAT = (
+    "Values are estimates from logs, and no customer has seen these models' replies. Whatever the logs do not show, "
+    "such as a ticket's difficulty or who chose to rate it, can bias them. Confirm a gain with `offrl serve --split`."
+)
+_MOMENTS = {"first": 0.0, "middle": 0.5, "last": 1.0}
+"""Which agent reply of a conversation the outcome is predicted after."""
+_MOST_RESAMPLES = 2000
+_BASELINE_DIALOGUES = 50_000
+_LISTED = 5
+
+
+def auc(scores: Values, good: Any) -> float:
+    """The chance that a good outcome scores above a bad one. NaN without both."""
+    wins = int(good.sum())
+    if not 0 < wins < len(good):
+        return np.nan
+    return float((stats.rankdata(scores)[good].sum() - wins * (wins + 1) / 2) / (wins * (len(good) - wins)))
+
+
+def _turn_at(dialogue: Dialogue, share: float) -> int:
+    turns = dialogue.agent_turns
+    return turns[int(share * (len(turns) - 1))]
+
+
+def _terms(dialogue: Dialogue, share: float) -> list[str]:
+    """What the value model has read by then: the words and word pairs of each side."""
+    terms = ["start"]
+    for message in dialogue.messages[: _turn_at(dialogue, share) + 1]:
+        found = words(message.content) if message.role in (USER, ASSISTANT) else []
+        terms += [f"{message.role} {' '.join(found[i : i + n])}" for n in (1, 2) for i in range(len(found) - n + 1)]
+    return terms
+
+
+def _tfidf_scores(
+    train: Sequence[Dialogue], good: Sequence[bool], held_out: Sequence[Dialogue], share: float
+) -> Values:
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+
+    if len(set(good)) < 2:
+        return np.zeros(len(held_out))
+    vectors = TfidfVectorizer(analyzer=lambda dialogue: _terms(dialogue, share), sublinear_tf=True)
+    model = make_pipeline(vectors, LogisticRegression(C=10, max_iter=1000)).fit(train, good)
+    return np.asarray(model.decision_function(held_out))
+
+
+def _resampled(statistic: Callable[[Any], float], count: int, resampling: tuple[int, int]) -> Interval | None:
+    whole = statistic(np.arange(count))
+    if np.isnan(whole):
+        return None
+    random = np.random.default_rng(resampling[1])
+    draws = [statistic(random.integers(count, size=count)) for _ in range(min(resampling[0], _MOST_RESAMPLES))]
+    low, high = np.nanquantile(draws, [LEVEL / 2, 1 - LEVEL / 2])
+    return {"mean": whole, "low": float(low), "high": float(high)}
+
+
+def _aucs(value: Values, tfidf: Values, good: Any, resampling: tuple[int, int]) -> dict[str, Interval | None]:
+    statistics = {
+        "value": lambda rows: auc(value[rows], good[rows]),
+        "tfidf": lambda rows: auc(tfidf[rows], good[rows]),
+        "difference": lambda rows: auc(value[rows], good[rows]) - auc(tfidf[rows], good[rows]),
+    }
+    return {name: _resampled(statistic, len(good), resampling) for name, statistic in statistics.items()}
+
+
+def _rated(examples: Iterable[Example], scale: OutcomeScale) -> list[Example]:
+    """One for each conversation that has an outcome: the last, if a log made several of it."""
+    rated = (each for each in examples if scale.of(each.dialogue) is not None and each.dialogue.agent_turns)
+    return list(dict(by_conversation(islice(rated, _BASELINE_DIALOGUES))).values())
+
+
+def _favoured(examples: Sequence[Example]) -> list[dict[str, Any]]:
+    """The recurring replies after which the value rises most, and falls most."""
+    gains: dict[str, list[tuple[int, str, float]]] = defaultdict(list)
+    for number, example in by_conversation(examples):
+        for reply in example.candidates:
+            gain = reply.measures[VALUE_AFTER] - reply.measures[VALUE_BEFORE]
+            gains[plainly(reply.text)].append((number, reply.text, gain))
+    rows: list[dict[str, Any]] = [
+        {"text": found[0][1], "advantage": fmean(gain for *_, gain in found), "turns": len(found)}
+        for found in gains.values()
+        if len({number for number, *_ in found}) >= LEAST_DIALOGUES
+    ]
+    rows.sort(key=lambda row: -row["advantage"])
+    return rows if len(rows) <= 2 * _LISTED else rows[:_LISTED] + rows[-_LISTED:]
+
+
+def outcome_results(
+    scale: OutcomeScale,
+    train: Iterable[Example],
+    held_out: Sequence[Example],
+    replies: dict[str, Measured],
+    resampling: tuple[int, int],
+) -> dict[str, Any]:
+    """`held_out` has the values of its gold replies, and `replies` those of each model's, the reference first."""
+    learnt = [each.dialogue for each in _rated(train, scale)]
+    rated = _rated(held_out, scale)
+    cut = fmean(scale.of(dialogue) or 0 for dialogue in learnt)
+    was_good = [(scale.of(dialogue) or 0) > cut for dialogue in learnt]
+    good = np.array([(scale.of(each.dialogue) or 0) > cut for each in rated], bool)
+    prediction = {}
+    for moment, share in _MOMENTS.items() if rated else ():
+        value = np.array([each.by_turn()[_turn_at(each.dialogue, share)][0].measures[VALUE_AFTER] for each in rated])
+        tfidf = _tfidf_scores(learnt, was_good, [each.dialogue for each in rated], share)
+        prediction[moment] = _aucs(value, tfidf, good, resampling)
+    values = {label: measured.measure(VALUE_AFTER)[:, 0] for label, measured in replies.items()}
+    reference, *others = values
+    bootstrap = Bootstrap(replies[reference].dialogue_of_turn, *resampling)
+    return {
+        "scale": [scale.worst, scale.best],
+        "conversations": len(rated),
+        "good": int(good.sum()),
+        "auc": prediction,
+        "favoured": _favoured(held_out),
+        "methods": bootstrap.intervals(values),
+        "differences": bootstrap.differences(values, dict.fromkeys(others, values[reference])),
+    }

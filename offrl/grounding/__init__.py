@@ -1,0 +1,1 @@
+"""What an agent can see beside the chat: the ticket's fields, and help-centre articles."""

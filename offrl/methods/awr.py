@@ -1,0 +1,45 @@
+"""Advantage-weighted regression (Peng et al. 2019): the agents' replies, weighted by how much each helped."""
+
+import math
+from typing import TYPE_CHECKING
+
+from offrl.corpus.dialogue import VALUE_AFTER, VALUE_BEFORE, Candidate, Example
+from offrl.methods.method import Method
+from offrl.tokens.packing import SampleGroup
+from offrl.training.objective import Loss, LossInputs
+
+if TYPE_CHECKING:
+    from offrl.config import methods as config  # noqa: F401
+
+
+def advantage_weight(advantage: float, beta: float, cap: float) -> float:
+    return math.exp(min(advantage / beta, math.log(cap)))
+
+
+class AwrMethod(Method["config.Awr"]):
+    """Its candidates are the gold replies, with values from a model that did not train on their conversation."""
+
+    def _weight(self, reply: Candidate, returns: dict[int, float], outcome: float | None) -> float:
+        """Zero leaves the reply out."""
+        settings = self.settings
+        if settings.weights == "success":
+            return outcome or 0.0
+        gained = reply.measures[VALUE_AFTER] if settings.weights == "value" else returns.get(reply.turn)
+        if gained is None:
+            return 0.0
+        return advantage_weight(gained - reply.measures[VALUE_BEFORE], settings.beta, settings.cap)
+
+    def groups(self, example: Example) -> list[SampleGroup]:
+        dialogue = example.dialogue
+        assert self.rule.returns
+        returns = self.rule.returns.of(dialogue)
+        outcome = self.rule.returns.scale.of(dialogue)
+        contexts = self.builder.renderer.contexts(dialogue.messages, dialogue.grounding)
+        replies = example.candidates or dialogue.answered(lambda _: []).candidates
+        weighted = ((reply, self._weight(reply, returns, outcome)) for reply in replies)
+        samples = (self.builder.sample(contexts[reply.turn], reply, weight) for reply, weight in weighted if weight)
+        return [[sample] for sample in self.builder.group(samples)]
+
+    def loss(self, inputs: LossInputs) -> Loss:
+        weights = inputs.pack.rewards[inputs.pack.sample]
+        return Loss(-weights * inputs.predictions.logprobs, {"weight": weights})

@@ -1,0 +1,56 @@
+"""A conversation's value: its discounted outcome, regressed on the states before and after each agent reply."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from offrl.corpus.dialogue import GOLD, Candidate, Example
+from offrl.methods.method import Method
+from offrl.models.heads import ValueHead
+from offrl.models.language_model import LanguageModel
+from offrl.models.network import ForwardRequest, Network
+from offrl.models.output_layer import VocabSample
+from offrl.models.value_model import save_value_head
+from offrl.tokens.packing import Pack, SampleGroup
+from offrl.training.objective import Loss, LossInputs, Totals
+
+if TYPE_CHECKING:
+    from offrl.config import methods as config  # noqa: F401
+
+
+class ValueMethod(Method["config.Value"]):
+    """Monte Carlo returns (Abdulhai et al. 2023). A conversation with no outcome teaches it nothing."""
+
+    def build_head(self, model: LanguageModel) -> nn.Module:
+        return ValueHead(model.hidden_size)
+
+    def groups(self, example: Example) -> list[SampleGroup]:
+        dialogue = example.dialogue
+        assert self.rule.returns
+        contexts = self.builder.renderer.contexts(dialogue.messages, dialogue.grounding)
+        samples = (
+            self.builder.sample(contexts[turn], Candidate(turn, GOLD, dialogue.messages[turn].content), target)
+            for turn, target in self.rule.returns.of(dialogue).items()
+        )
+        return [[sample] for sample in self.builder.group(samples)]
+
+    def totals(self, groups: Sequence[SampleGroup]) -> Totals:
+        return Totals(len(groups))
+
+    def request(self, pack: Pack, vocab_sample: VocabSample | None, ref_model: Network | None) -> ForwardRequest:
+        return ForwardRequest(logprobs=False)
+
+    def loss(self, inputs: LossInputs) -> Loss:
+        """Cross-entropy is least at the mean of a target between 0 and 1, as squared error is, and stays in range."""
+        pack = inputs.pack
+        before, after = (
+            F.binary_cross_entropy_with_logits(inputs.predictions.values[place], pack.rewards, reduction="none")
+            for place in (pack.first, pack.last)
+        )
+        return Loss((before + after) / 2)
+
+    def export_head(self, weights: dict[str, Tensor], path: Path) -> None:
+        save_value_head(path, weights)

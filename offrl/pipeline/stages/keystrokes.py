@@ -1,0 +1,52 @@
+"""The stages that replay held-out replies key by key."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, ClassVar
+
+from offrl.config.job import NGRAM
+from offrl.corpus.shards import Shard, examples_of
+from offrl.generation.interface import EngineConfig
+from offrl.pipeline.graph import Graph
+from offrl.pipeline.stages.ingest import Data
+from offrl.pipeline.stages.map import MapStage, Step, Transform, add_map, model_folder
+from offrl.pipeline.stages.train import TrainStage
+from offrl.storage.stage import StageFolder
+from offrl.versions import versioned
+
+if TYPE_CHECKING:
+    from offrl.models.hardware import Hardware
+
+_GUARD_DIALOGUES = 2000
+
+
+@dataclass(frozen=True)
+class ReplayTyping(Step):
+    """The keys that a model's completions save, or without one those of n-grams."""
+
+    name: ClassVar[str] = "typing"
+    model: StageFolder | None
+    train: tuple[Shard, ...]
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+        from offrl.evaluation.keystrokes import NgramCompleter, replay_typing
+        from offrl.suggestion.facts import drafted_guard
+        from offrl.suggestion.pool import PoolBuilder, Rules
+
+        if self.model is None:
+            return NgramCompleter(examples_of(self.train))
+        path = stack.enter_context(model_folder(self.model).on_disk())
+        pools = PoolBuilder(path, None, hardware, Rules(), hardware.spare_bytes(1 << 29))
+        pools.guard = drafted_guard(each.dialogue for each in islice(examples_of(self.train), _GUARD_DIALOGUES))
+        return partial(replay_typing, pools)
+
+
+def replay_keys(graph: Graph, data: Data, split: str, models: dict[str, TrainStage]) -> dict[str, MapStage]:
+    def add(label: str, needs: list[TrainStage]) -> MapStage:
+        step = ReplayTyping(needs[0].store if needs else None, tuple(data.shards("train")))
+        identity = versioned("typing", [[model.key for model in needs], data.splits["train"].key])
+        return add_map(graph, f"with {label} on {split}", step, identity, data.shards(split), needs)
+
+    return {label: add(label, [model]) for label, model in models.items()} | ({NGRAM: add(NGRAM, [])} if models else {})

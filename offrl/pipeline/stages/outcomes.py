@@ -1,0 +1,97 @@
+"""The stages that learn from outcomes: value models, the values of the agents' replies, and AWR."""
+
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, ClassVar
+
+from offrl.config import methods as config
+from offrl.config.job import VALUE, Job
+from offrl.corpus.dialogue import Example
+from offrl.corpus.shards import Shard
+from offrl.generation.interface import EngineConfig
+from offrl.pipeline.graph import Graph, Stage
+from offrl.pipeline.settings import prompt_format_of, rule_of
+from offrl.pipeline.stages.ingest import Data
+from offrl.pipeline.stages.map import MapStage, Step, Transform, add_map, model_folder
+from offrl.pipeline.stages.train import MethodSpec, TrainSpec, TrainStage
+from offrl.pipeline.stages.train_models import add_training
+from offrl.rewards.returns import FOLDS, Returns, fold_of
+from offrl.storage.stage import StageFolder
+
+if TYPE_CHECKING:
+    from offrl.models.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class EstimateValues(Step):
+    """The value before and after each candidate, or each gold reply if there are none."""
+
+    name: ClassVar[str] = "values"
+    models: tuple[StageFolder, ...]
+    """One, or for each fold the model that did not train on it."""
+
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+        from offrl.models.value_model import ValueModel
+
+        models = [ValueModel(stack.enter_context(model_folder(each).on_disk()), hardware) for each in self.models]
+
+        def valued(examples: list[Example]) -> list[Example]:
+            found = [each if each.candidates else each.dialogue.answered(lambda _: []) for each in examples]
+            folds = [fold_of(each.dialogue) % len(models) for each in found]
+            parts = [
+                iter(model.valued([each for each, own in zip(found, folds, strict=True) if own == fold]))
+                for fold, model in enumerate(models)
+            ]
+            return [next(parts[fold]) for fold in folds]
+
+        return valued
+
+
+class OutcomeStages:
+    """Adds them to a job's graph as they are asked for."""
+
+    def __init__(self, graph: Graph, job: Job, data: Data, base: TrainStage) -> None:
+        assert data.outcome_scale
+        self._graph = graph
+        self._job = job
+        self._data = data
+        self._base = base
+        self._returns = Returns(data.outcome_scale, job.value.gamma)
+        self.value = self._value_model(VALUE, None)
+        self.held_out = self.values(f"of {job.evaluate.split}", data.shards_with_fields(job.evaluate.split))
+
+    def _train(
+        self,
+        label: str,
+        settings: config.Value | config.Awr,
+        seed: int,
+        returns: Returns,
+        values: tuple[MapStage, ...] = (),
+    ) -> TrainStage:
+        """`values` are those of train and dev."""
+        splits = ("train", "dev")
+        train, dev = [each.outputs for each in values] or map(self._data.shards_with_fields, splits)
+        task = MethodSpec(prompt_format_of(self._job), replace(rule_of(self._job), returns=returns))
+        kind = settings.kind if isinstance(settings, config.Awr) else VALUE
+        spec = TrainSpec(kind, settings, seed, self._base.store, task, train, dev)
+        inputs = [self._data.with_fields[split].key for split in splits] + [each.key for each in values]
+        identity = [self._base.key, settings.identity(), seed, asdict(returns), inputs]
+        return add_training(self._graph, label, spec, identity, [self._base, *values])
+
+    def _value_model(self, label: str, without_fold: int | None) -> TrainStage:
+        return self._train(label, self._job.value, self._job.seed, replace(self._returns, without_fold=without_fold))
+
+    def values(self, title: str, over: list[Shard] | MapStage, models: list[TrainStage] | None = None) -> MapStage:
+        """By the value model that learnt from the whole training split, unless others are given."""
+        models = models or [self.value]
+        step = EstimateValues(tuple(model.store for model in models))
+        needs: list[Stage] = [*models]
+        return add_map(self._graph, title, step, [model.key for model in models], over, needs)
+
+    def awr(self, label: str, settings: config.Awr, seed: int) -> TrainStage:
+        if settings.weights == "success":
+            return self._train(label, settings, seed, self._returns)
+        folds = [self._value_model(f"{VALUE} without fold {fold + 1}", fold) for fold in range(FOLDS)]
+        train = self.values("of train", self._data.shards_with_fields("train"), folds)
+        dev = self.values("of dev", self._data.shards_with_fields("dev"))
+        return self._train(label, settings, seed, self._returns, (train, dev))

@@ -1,0 +1,39 @@
+"""From a conversation's outcome to the return of each of its replies."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from offrl.corpus.dialogue import GROUP, Dialogue
+from offrl.storage.stage import stable_seed
+
+if TYPE_CHECKING:
+    from offrl.corpus.outcomes import OutcomeScale
+
+FOLDS = 2
+
+
+def discounted(outcome: float, turns: int, gamma: float) -> list[float]:
+    return [outcome * gamma**later for later in reversed(range(turns))]
+
+
+def fold_of(dialogue: Dialogue) -> int:
+    """By conversation. Two that happen to read alike have outcomes of their own, so they need not share one."""
+    return stable_seed("fold", dialogue.messages[0].extra.get(GROUP) or dialogue.id) % FOLDS
+
+
+@dataclass(frozen=True)
+class Returns:
+    """The discounted outcomes that a model learns from."""
+
+    scale: "OutcomeScale"
+    gamma: float
+    without_fold: int | None = None
+    """Left out, so that the model can value that fold's conversations without having seen how they end."""
+
+    def of(self, dialogue: Dialogue) -> dict[int, float]:
+        """By agent turn. Empty if there is no outcome."""
+        outcome = self.scale.of(dialogue)
+        if outcome is None or fold_of(dialogue) == self.without_fold:
+            return {}
+        turns = dialogue.agent_turns
+        return dict(zip(turns, discounted(outcome, len(turns), self.gamma), strict=True))
