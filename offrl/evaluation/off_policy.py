@@ -59,9 +59,9 @@ class Draw:
 
     def features(self, texts: Sequence[str]) -> list[list[float]]:
         """A reply from outside the pool is taken for one that the live model ranked last."""
+        known = [each or 0.0 for each in self.confidences]
         rows = []
         for index, (text, place) in enumerate(zip(texts, self.places_of(texts), strict=True)):
-            known = [each or 0.0 for each in self.confidences]
             confidence = min(known, default=0.0) if place is None else known[place]
             odds = (confidence + _ROUNDING) / (1 - confidence + _ROUNDING)
             rank = len(self.pool) if place is None else place

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 
 from offrl.corpus.dialogue import GOLD, Candidate, Example
 from offrl.methods.method import Method
-from offrl.models.heads import ValueHead
 from offrl.models.language_model import LanguageModel
 from offrl.models.network import ForwardRequest, Network
 from offrl.models.output_layer import VocabSample
-from offrl.models.value_model import save_value_head
+from offrl.models.value_model import OutcomeHead, save_value_head, values_around
 from offrl.tokens.packing import Pack, SampleGroup
 from offrl.training.objective import Loss, LossInputs, Totals
 
@@ -25,7 +24,7 @@ class ValueMethod(Method["config.Value"]):
     """Monte Carlo returns (Abdulhai et al. 2023). A conversation with no outcome teaches it nothing."""
 
     def build_head(self, model: LanguageModel) -> nn.Module:
-        return ValueHead(model.hidden_size)
+        return OutcomeHead(model.hidden_size)
 
     def groups(self, example: Example) -> list[SampleGroup]:
         dialogue = example.dialogue
@@ -47,8 +46,8 @@ class ValueMethod(Method["config.Value"]):
         """Cross-entropy is least at the mean of a target between 0 and 1, as squared error is, and stays in range."""
         pack = inputs.pack
         before, after = (
-            F.binary_cross_entropy_with_logits(inputs.predictions.values[place], pack.rewards, reduction="none")
-            for place in (pack.first, pack.last)
+            F.binary_cross_entropy_with_logits(logits, pack.rewards, reduction="none")
+            for logits in values_around(pack, inputs.predictions.values)
         )
         return Loss((before + after) / 2)
 

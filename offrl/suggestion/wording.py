@@ -6,6 +6,7 @@ from itertools import pairwise
 from offrl.corpus.words import words
 
 
+@lru_cache(1 << 14)
 def plainly(text: str) -> str:
     """Equal for replies that differ only in letter case, spacing or punctuation."""
     return " ".join(words(text)) or text.strip()

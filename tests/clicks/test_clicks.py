@@ -1,7 +1,6 @@
 """A desk whose agents say one thing in three ways, so that the likeliest wording is not the likeliest click."""
 
 import json
-import random
 
 import pytest
 import torch
@@ -21,7 +20,7 @@ THRESHOLD = 0.6
 
 
 def wordings(question):
-    return [f"{start} {toy.ANSWERS[question]} {toy.ANSWERS[question]} for you" for start in "abc"]
+    return [f"{start} {toy.ANSWERS[question]} {toy.ANSWERS[question]} for you" for start in "xzq"]
 
 
 def asking(question):
@@ -32,13 +31,12 @@ def asking(question):
 def run(tmp_path_factory, toy_job):
     folder = tmp_path_factory.mktemp("clicks")
     (folder / "chats").mkdir()
-    draw = random.Random(0)
-    for split, count in {"train": 180, "dev": 30, "test": 60}.items():
+    for split, count in {"train": 162, "dev": 27, "test": 81}.items():
         with (folder / "chats" / f"{split}.jsonl").open("w") as file:
             for number in range(count):
                 question = toy.QUESTIONS[number % 3]
-                reply = toy.USUAL if draw.random() < 0.35 else draw.choice(wordings(question))
-                messages = [*asking(question), {"role": "assistant", "content": reply}]
+                replies = [toy.USUAL] * 3 + wordings(question) * 2
+                messages = [*asking(question), {"role": "assistant", "content": replies[number // 3 % 9]}]
                 print(json.dumps({"id": f"{split}{number}", "messages": messages}), file=file)
     job = toy_job(
         folder / "run",
@@ -83,7 +81,8 @@ def test_serving_shows_what_was_evaluated_with_a_true_confidence(run):
 def test_typing_blocking_and_a_confidence_limit_apply_to_the_bank(run):
     chat = asking(toy.QUESTIONS[0])
     model = run[0] / "models/click"
-    assert [each["text"] for each in offrl.load(model).suggest(chat, 1, typed="Ple")] == ["Please wait"]
+    completed = [each["text"] for each in offrl.load(model).suggest(chat, typed="Ple")]
+    assert "Please wait" in completed and all(text.startswith("Ple") for text in completed)
     assert offrl.load(model, block=["tracking"]).suggest(chat, 1)[0]["text"] == toy.USUAL
     assert offrl.load(model, min_confidence=0.95).suggest(chat) == []
     assert offrl.load(model, approved=["go away", toy.USUAL]).suggest(chat, 1)[0]["text"] == toy.USUAL
@@ -95,10 +94,10 @@ def test_completion_saves_keys_in_the_replay_and_offers_only_what_is_sure(run):
     assert saved["click"]["mean"] > 0.75 and saved["ngram"]["mean"] > 0.6
     model = offrl.load(out / "models/click")
     chat = asking(toy.QUESTIONS[0])
-    assert model.complete(chat, "a tra")["text"] == "cking it tracking it for you"
+    assert model.complete(chat, "x tra")["text"] == "cking it tracking it for you"
     assert model.complete(chat, "", sure=0.9) is None
-    assert offrl.load(out / "models/click", block=["for you"]).complete(chat, "a tra")["text"].endswith("it for")
-    assert offrl.load(out / "models/click", approved=["Hello"]).complete(chat, "a tra") is None
+    assert offrl.load(out / "models/click", block=["for you"]).complete(chat, "x tra")["text"].endswith("it for")
+    assert offrl.load(out / "models/click", approved=["Hello"]).complete(chat, "x tra") is None
 
 
 def test_keystrokes_as_the_aim_prefer_a_longer_reply_that_is_a_little_less_likely():

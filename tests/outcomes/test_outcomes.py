@@ -29,7 +29,7 @@ def run(tmp_path_factory, toy_job):
         out,
         data={"shard_size": 200},
         base={"epochs": 6, "lr": 5e-3, "batch": 100, "validate_every": 6},
-        value={"epochs": 10, "lr": 5e-3, "batch": 100, "validate_every": 10},
+        value={"epochs": 4, "lr": 1e-3, "batch": 60},
         methods={"awr": training, "successes": {"kind": "awr", "weights": "success", **training}},
         evaluate={"top_k": 1, "ranked": 3, "rankers": ["value"], "resamples": 1000, "perplexity": None},
     )
