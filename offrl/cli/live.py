@@ -161,6 +161,7 @@ def replay(
     log: Annotated[str, typer.Argument(metavar="LOG", help="A feedback log, or a folder of them.")],
     model: Model,
     since: Annotated[datetime | None, typer.Option(help="Leave out earlier turns, in UTC.")] = None,
+    live: Annotated[str | None, typer.Option(help="The live model's fingerprint; by default, the log's last.")] = None,
     level: Level = 0.0,
     facts: Facts = "blank",
     allow: Allow = None,
@@ -178,13 +179,14 @@ def replay(
     from offrl.storage.folder import Folder
     from offrl.suggestion.suggester import Suggester
 
-    learnt = replaying.learnt_conversations(Folder.at(model))
-    logged = replaying.read_draws(log, since, learnt or ())
+    known = [replaying.learnt_conversations(Folder.at(each)) for each in filter(None, [model, ranker])]
+    learnt = set[str]().union(*filter(None, known))
+    logged = replaying.read_draws(log, since, learnt, live)
     rules = _given(min_confidence=level, facts=facts, allow=allow, block=block, approved=approved, ranker=ranker)
     suggester = Suggester(model, aim=aim, retriever=retriever, device=device, **rules)
-    if learnt is None and not since:
+    if None in known and not since:
         _log.warning(
-            "No run says what %s learnt from. If that includes this log, give --since, or it is flattered", model
+            "No run says what this model learnt from. If that includes this log, give --since, or it is flattered"
         )
     found = replaying.replay(logged, suggester)
     emit(found) if as_json else print_replay(found)

@@ -1,17 +1,18 @@
 """The logged replies that could be suggested again, and how each would have fared at every turn."""
 
 import heapq
+from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 
-from offrl.corpus.dialogue import Candidate, Example
+from offrl.corpus.dialogue import Candidate, Dialogue, Example
 from offrl.corpus.shards import Shard, examples_of
 from offrl.rewards.bertscore import BertScore
 from offrl.rewards.contradiction import contradiction
 from offrl.storage.stage import stable_seed
 from offrl.suggestion.facts import drafted_guard
-from offrl.suggestion.recurring import recurring_replies
-from offrl.suggestion.wording import plainly
+from offrl.suggestion.recurring import LEAST_DIALOGUES, prune, recurring_replies
+from offrl.suggestion.wording import pieces, plainly
 
 _DIALOGUES = 20_000
 _SHORT = 70
@@ -20,19 +21,30 @@ _NEAR_MISS = 0.15
 """How far below the threshold a score is still kept."""
 
 
+def _shared_pieces(dialogues: Sequence[Dialogue]) -> set[str]:
+    """The words and word pairs that agents wrote in several conversations."""
+    counts = Counter[str]()
+    for dialogue in dialogues:
+        counts.update({piece for turn in dialogue.agent_turns for piece in pieces(dialogue.messages[turn].content)})
+        prune(counts)
+    return {piece for piece, count in counts.items() if count >= LEAST_DIALOGUES}
+
+
 def bank_replies(train: Sequence[Shard], size: int) -> list[str]:
-    """Those that recur, and then a sample of short ones. None holds a fact that only its own chat supports."""
+    """Those that recur, and then a sample of short ones.
+
+    None holds a fact that only its own chat supports, or a word or word pair that only one customer saw.
+    """
     dialogues = [example.dialogue for example in islice(examples_of(train), _DIALOGUES)]
     check = drafted_guard(dialogues).checker([])
-    sent = {
-        " ".join(dialogue.messages[turn].content.split()) for dialogue in dialogues for turn in dialogue.agent_turns
-    }
+    sent = {" ".join(each.messages[turn].content.split()) for each in dialogues for turn in each.agent_turns}
     short = heapq.nsmallest(4 * size, (text for text in sent if 0 < len(text) <= _SHORT), key=stable_seed)
     distinct: dict[str, str] = {}
     for text in [*recurring_replies(dialogues), *short]:
         if text and not check.blanked(text)[1]:
             distinct.setdefault(plainly(text), text)
-    return list(distinct.values())[:size]
+    shared = _shared_pieces(dialogues)
+    return [text for text in islice(distinct.values(), size) if pieces(text) <= shared]
 
 
 def with_bank_scores(

@@ -1,6 +1,7 @@
 """`offrl forget`: removing named conversations from runs, datasets and feedback logs."""
 
 import json
+import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from offrl.storage.lease import lease
 from offrl.storage.run_file import RunFile
 from offrl.storage.stage import RUN, read_versioned, write_versioned
 
+log = logging.getLogger(__name__)
 _QUOTING = ("report.html", TURNS)
 
 
@@ -41,6 +43,7 @@ def _named(ids: list[str], names: Collection[str]) -> set[str]:
 
 
 def _drop_suggestions(model: Folder) -> None:
+    """A click model's bank stays, as its weights do. Its wording is all shared by several conversations."""
     if model.has(SUGGESTIONS):
         if model.has(METADATA):
             replace(ModelMetadata.read(model), confidence=None).write(model)
@@ -134,7 +137,8 @@ def _check(place: str) -> None:
     if place.endswith(".jsonl") and Path(place).is_file():
         FeedbackLog(Path(place))  # refuses any other kind of file
     elif FeedbackStore(Folder.at(place)).exists:
-        return
+        for name in FeedbackStore(Folder.at(place)).other_files:
+            log.warning("%s in %s is not part of the store, and is left as it is. Name it with --from", name, place)
     elif not (Folder.at(place).is_folder() and (Folder.at(place).has(RUN) or StoredCandidates.at(place))):
         raise UserError(f"{place} is not a run folder, a dataset or a feedback log.")
 

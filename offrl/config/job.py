@@ -39,6 +39,10 @@ class Corpus(Section):
     context: Context = Context()
 
 
+def _bare(field: str) -> str:
+    return re.sub(r"[\W_]", "", field.casefold())
+
+
 def _labelled(given: Any, kinds: list[str]) -> Any:
     """A label stands for its kind, unless the settings give one."""
     if isinstance(given, list) and all(isinstance(label, str) for label in given):
@@ -182,7 +186,7 @@ class Job(Experiment):
         for label, method in self.methods.items():
             if isinstance(method, Awr) and not outcome:
                 raise ValueError(f"methods.{label}: awr learns from outcomes. Name their field with reward.outcome.")
-        if outcome and outcome.field.casefold() in map(str.casefold, self.grounding.fields):
+        if outcome and _bare(outcome.field) in map(_bare, self.grounding.fields):
             raise ValueError(f"grounding.fields: `{outcome.field}` is the outcome, which is not known during a chat.")
 
 

@@ -161,5 +161,16 @@ def load_corpus(path: str, overrides: Sequence[str]) -> Corpus:
 
 def dump_job(job: Job | Selection) -> str:
     content = job.model_dump(mode="json")
-    content["data"] |= {key: redacted(content["data"][key]) for key in ("path", "mirror") if content["data"][key]}
+    reward = content.get("reward", {})
+    places = [
+        (content.get("grounding"), "articles"),
+        (content["evaluate"], "replay"),
+        (reward.get("outcome"), "table"),
+        (reward.get("judge"), "url"),
+        (content["data"], "path"),
+        (content["data"], "mirror"),
+    ]
+    for section, key in places:
+        if section and section.get(key):
+            section[key] = redacted(section[key])
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from http.client import HTTPException
+from itertools import groupby
 from pathlib import PurePosixPath
 from typing import Any, TextIO
 from urllib.parse import urlsplit
@@ -167,7 +168,8 @@ def sources(place: str, counts: Counter[str] | None = None) -> list[Source]:
     events = [source for source in found if source.name.endswith(EVENT_SUFFIX)]
     if events:  # a store of feedback is one log
         found = [source for source in found if not source.name.endswith(EVENT_SUFFIX)]
-        found.append(replace(events[0], continued=tuple(events[1:])))
+        for _, (first, *rest) in groupby(events, lambda source: source.name.rpartition("/")[0]):
+            found.append(replace(first, continued=tuple(rest)))
     elif _is_slack_export(found):
         found = _slack_channels(found)
     skipped = len(listed) - sum(1 + len(source.continued) for source in found)

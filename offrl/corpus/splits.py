@@ -123,7 +123,9 @@ class Splitter:
         name = stable_seed(dialogue.id)
         earlier = self._ids[not logged].get(name) or self._ids[True].get(name) or self._first.get(key)
         split = given or ""
-        if given in (None, "train"):
+        if given in (None, "train") and logged and self._dates:  # a stock greeting must not pull its chat back in time
+            split = self._ids[False].get(name) or self._cut(dialogue, named)
+        elif given in (None, "train"):
             split = earlier if earlier and earlier not in named - {"train"} else self._cut(dialogue, named)
         self.duplicates += key in self._first
         self._first.setdefault(key, split)

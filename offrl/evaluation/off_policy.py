@@ -98,6 +98,11 @@ class Counterfactual:
         """If no suggestion that the log cannot speak for were ever clicked."""
         return np.asarray((self.clicks * self.supported).sum(1))
 
+    @property
+    def most_click_rates(self) -> Values:
+        """If every list that holds such a suggestion were clicked."""
+        return np.asarray(np.where((self.listed & ~self.supported).any(1), 1.0, self.click_rates))
+
     def diagnostics(self) -> dict[str, float]:
         """The effective sample is that of the place where it is least, among those that most lists reach."""
         reached = self.listed.sum(0)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from offrl.corpus.dialogue import ASSISTANT, USER, VALUE_AFTER, VALUE_BEFORE, Dialogue, Example, by_conversation
+from offrl.corpus.dialogue import ASSISTANT, USER, VALUE_AFTER, VALUE_BEFORE, Example, by_conversation
 from offrl.corpus.outcomes import OutcomeScale
 from offrl.corpus.words import words
 from offrl.evaluation.measuring import Measured
@@ -27,6 +27,9 @@ _MOST_RESAMPLES = 2000
 _BASELINE_DIALOGUES = 50_000
 _LISTED = 5
 
+Turn = tuple[Example, int]
+Conversation = list[Turn]
+
 
 def auc(scores: Values, good: Any) -> float:
     """The chance that a good outcome scores above a bad one. NaN without both."""
@@ -36,30 +39,28 @@ def auc(scores: Values, good: Any) -> float:
     return float((stats.rankdata(scores)[good].sum() - wins * (wins + 1) / 2) / (wins * (len(good) - wins)))
 
 
-def _turn_at(dialogue: Dialogue, share: float) -> int:
-    turns = dialogue.agent_turns
-    return turns[int(share * (len(turns) - 1))]
+def _at(conversations: Sequence[Conversation], share: float) -> list[Turn]:
+    return [turns[int(share * (len(turns) - 1))] for turns in conversations]
 
 
-def _terms(dialogue: Dialogue, share: float) -> list[str]:
+def _terms(turn: Turn) -> list[str]:
     """What the value model has read by then: the words and word pairs of each side."""
     terms = ["start"]
-    for message in dialogue.messages[: _turn_at(dialogue, share) + 1]:
+    example, index = turn
+    for message in example.dialogue.messages[: index + 1]:
         found = words(message.content) if message.role in (USER, ASSISTANT) else []
         terms += [f"{message.role} {' '.join(found[i : i + n])}" for n in (1, 2) for i in range(len(found) - n + 1)]
     return terms
 
 
-def _tfidf_scores(
-    train: Sequence[Dialogue], good: Sequence[bool], held_out: Sequence[Dialogue], share: float
-) -> Values:
+def _tfidf_scores(train: Sequence[Turn], good: Sequence[bool], held_out: Sequence[Turn]) -> Values:
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
 
     if len(set(good)) < 2:
         return np.zeros(len(held_out))
-    vectors = TfidfVectorizer(analyzer=lambda dialogue: _terms(dialogue, share), sublinear_tf=True)
+    vectors = TfidfVectorizer(analyzer=_terms, sublinear_tf=True)
     model = make_pipeline(vectors, LogisticRegression(C=10, max_iter=1000)).fit(train, good)
     return np.asarray(model.decision_function(held_out))
 
@@ -83,10 +84,16 @@ def _aucs(value: Values, tfidf: Values, good: Any, resampling: tuple[int, int]) 
     return {name: _resampled(statistic, len(good), resampling) for name, statistic in statistics.items()}
 
 
-def _rated(examples: Iterable[Example], scale: OutcomeScale) -> list[Example]:
-    """One for each conversation that has an outcome: the last, if a log made several of it."""
-    rated = (each for each in examples if scale.of(each.dialogue) is not None and each.dialogue.agent_turns)
-    return list(dict(by_conversation(islice(rated, _BASELINE_DIALOGUES))).values())
+def _rated(examples: Iterable[Example], scale: OutcomeScale) -> tuple[list[Conversation], list[float]]:
+    """Those that have an outcome, and their outcomes. A feedback log makes several dialogues of one conversation."""
+    turns: dict[int, Conversation] = defaultdict(list)
+    outcomes = {}
+    for number, example in by_conversation(islice(examples, _BASELINE_DIALOGUES)):
+        outcome = scale.of(example.dialogue)
+        if outcome is not None and example.dialogue.agent_turns:
+            turns[number] += [(example, index) for index in example.dialogue.agent_turns]
+            outcomes[number] = outcome
+    return [sorted(each, key=lambda turn: turn[1]) for each in turns.values()], list(outcomes.values())
 
 
 def _favoured(examples: Sequence[Example]) -> list[dict[str, Any]]:
@@ -113,15 +120,15 @@ def outcome_results(
     resampling: tuple[int, int],
 ) -> dict[str, Any]:
     """`held_out` has the values of its gold replies, and `replies` those of each model's, the reference first."""
-    learnt = [each.dialogue for each in _rated(train, scale)]
-    rated = _rated(held_out, scale)
-    cut = fmean(scale.of(dialogue) or 0 for dialogue in learnt)
-    was_good = [(scale.of(dialogue) or 0) > cut for dialogue in learnt]
-    good = np.array([(scale.of(each.dialogue) or 0) > cut for each in rated], bool)
+    learnt, known = _rated(train, scale)
+    rated, outcomes = _rated(held_out, scale)
+    cut = fmean(known or [0.5])
+    good = np.array(outcomes) > cut
     prediction = {}
     for moment, share in _MOMENTS.items() if rated else ():
-        value = np.array([each.by_turn()[_turn_at(each.dialogue, share)][0].measures[VALUE_AFTER] for each in rated])
-        tfidf = _tfidf_scores(learnt, was_good, [each.dialogue for each in rated], share)
+        turns = _at(rated, share)
+        value = np.array([example.by_turn()[index][0].measures[VALUE_AFTER] for example, index in turns])
+        tfidf = _tfidf_scores(_at(learnt, share), [outcome > cut for outcome in known], turns)
         prediction[moment] = _aucs(value, tfidf, good, resampling)
     values = {label: measured.measure(VALUE_AFTER)[:, 0] for label, measured in replies.items()}
     reference, *others = values

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from offrl.corpus.batching import batches
+from offrl.corpus.dialogue import ASSISTANT
 from offrl.corpus.formats.times import aware, parse_time
 from offrl.errors import UserError
 from offrl.evaluation.off_policy import ClickEstimator, Draw
@@ -23,7 +24,6 @@ from offrl.suggestion.suggester import Suggester
 BETTER = "better"
 WORSE = "worse"
 UNCLEAR = "unclear"
-"""The log can speak for the model, and the interval holds zero."""
 _FEWEST_CONVERSATIONS = 30
 _FEWEST_CLICKS = 20
 _LEAST_EFFECTIVE_TURNS = 50
@@ -39,7 +39,8 @@ class LoggedDraws:
     requests: list[SuggestRequest]
     draws: list[Draw]
     left_out: Counter[str]
-    fingerprints: list[str]
+    live: str | None
+    """The live model's fingerprint."""
 
 
 def _draw_of(turn: ServedTurn) -> tuple[Draw, dict[str, Any]] | None:
@@ -63,27 +64,50 @@ def _draw_of(turn: ServedTurn) -> tuple[Draw, dict[str, Any]] | None:
     return None
 
 
-def read_draws(place: str, since: date | None = None, learnt: Collection[str] = ()) -> LoggedDraws:
+def _live_fingerprint(turns: Sequence[ServedTurn]) -> str | None:
+    """Of the latest turn. In a split or beside a second model, that is whichever answered last, so it must be named."""
+    served = [turn.row for turn in turns if turn.row.get("lists")]
+    latest = max(served, key=lambda row: str(row["time"]), default=None)
+    if latest is None:
+        return None
+    began = min(row["time"] for row in served if row["fingerprint"] == latest["fingerprint"])
+    beside = {row["model"]: row["fingerprint"] for row in served if row["time"] > began} | {
+        latest["model"]: latest["fingerprint"]
+    }
+    if len(beside) > 1:
+        choices = " and ".join(f"{fingerprint} ({name})" for name, fingerprint in beside.items())
+        raise UserError(f"The log has two models at once, {choices}. Give the live one's fingerprint with --live.")
+    return str(latest["fingerprint"])
+
+
+def read_draws(
+    place: str, since: date | None = None, learnt: Collection[str] = (), live: str | None = None
+) -> LoggedDraws:
     """`learnt` names the conversations that a model was trained or tuned on, whose clicks it already knows."""
-    found = LoggedDraws([], [], Counter(), [])
-    for turn in served_turns(place):
-        try:
-            is_early = since and parse_time(turn.row["time"]) < aware(since)
+    turns = list(served_turns(place))
+    where = place
+    try:
+        found = LoggedDraws([], [], Counter(), live or _live_fingerprint(turns))
+        for turn in turns:
+            where = turn.where
             drawn = _draw_of(turn)
-            if is_early:
+            if since and parse_time(turn.row["time"]) < aware(since):
                 found.left_out["before --since"] += 1
             elif turn.row["conversation"] in learnt:
                 found.left_out["that the model learnt from"] += 1
             elif not drawn:
                 found.left_out["with no record of the list that was served"] += 1
+            elif drawn[1]["fingerprint"] != found.live:
+                found.left_out["from another model than the live one"] += 1
+            elif drawn[1]["brought"]:
+                found.left_out["whose request brought its own macros or articles"] += 1
             else:
-                draw, served = drawn
+                draw = drawn[0]
                 about = {"conversation": draw.conversation, "fields": turn.row.get("fields", {})}
                 found.requests.append(SuggestRequest.parsed(turn.row["context"], k=draw.length, **about))
                 found.draws.append(draw)
-                found.fingerprints.append(served["fingerprint"])
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            raise UserError(f"{turn.where} is damaged: {type(error).__name__}: {error}") from error
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise UserError(f"{where} is damaged: {type(error).__name__}: {error}") from error
     return found
 
 
@@ -114,21 +138,20 @@ def _doubts(draws: Sequence[Draw], diagnostics: dict[str, float]) -> list[str]:
 
 
 def _verdict(draws: Sequence[Draw], gaps: dict[str, Interval], diagnostics: dict[str, float]) -> tuple[str | None, str]:
+    """A model is better or worse only if that holds however its new replies would have fared."""
     gap = gaps["estimate"]
     doubts = _doubts(draws, diagnostics)
     span = f"{gap['mean']:+.3f}, 95% interval {gap['low']:+.3f} to {gap['high']:+.3f}"
+    if not doubts and gaps["least"]["low"] > 0:
+        return BETTER, f"The model is better than the live one ({span})."
+    if not doubts and gaps["most"]["high"] < 0:
+        return WORSE, f"The model is worse than the live one ({span})."
     unsupported = diagnostics["unsupported_share"]
-    if unsupported > _MOST_UNSUPPORTED:
-        if not doubts and gaps["least"]["low"] > 0:
-            return BETTER, f"The model is better than the live one ({span}), even if no new reply of its were clicked."
+    if unsupported > _MOST_UNSUPPORTED or (unsupported and not gap["low"] <= 0 <= gap["high"]):
         cause = "" if all(draw.weights is not None for draw in draws) else ", partly as the server had no --explore"
         doubts.append(f"it cannot speak for {unsupported:.0%} of the model's suggestions{cause}")
     if doubts:
         return None, f"The log cannot tell: {'; '.join(doubts)}. Log more, or try the model with `offrl serve --split`."
-    if gap["low"] > 0:
-        return BETTER, f"The model is better than the live one ({span})."
-    if gap["high"] < 0:
-        return WORSE, f"The model is worse than the live one ({span})."
     return UNCLEAR, f"The model is not clearly better or worse than the live one ({span})."
 
 
@@ -142,6 +165,7 @@ def compare_lists(draws: Sequence[Draw], lists: Sequence[Sequence[str]], resampl
     bootstrap = Bootstrap([numbers.setdefault(draw.conversation, len(numbers)) for draw in draws], resamples, 0)
     rates = bootstrap.intervals({"model": model.click_rates, "live": live, "logged": logged})
     columns = {"estimate": model.click_rates - live, "least": model.least_click_rates - live, "cost": live - logged}
+    columns["most"] = model.most_click_rates - live
     gaps = bootstrap.intervals(columns)
     diagnostics = model.diagnostics()
     verdict, text = _verdict(draws, gaps, diagnostics)
@@ -161,10 +185,11 @@ def replay(logged: LoggedDraws, suggester: Suggester) -> dict[str, Any]:
     about = {
         "left_out": dict(logged.left_out),
         "fingerprint": suggester.fingerprint,
-        "live_fingerprints": sorted(set(logged.fingerprints)),
+        "live_fingerprint": logged.live,
     }
     if not logged.draws:
         causes = "".join(f"; {count:,} {cause}" for cause, count in logged.left_out.items())
         return {"verdict": None, "text": f"The log cannot tell: no turn can be replayed{causes}.", "turns": 0, **about}
     found = (each for batch in batches(logged.requests, _AT_ONCE) for each in suggester.suggest_all(batch))
-    return compare_lists(logged.draws, [[suggestion["text"] for suggestion in each] for each in found]) | about
+    lists = [[suggester.cleaning.text(suggestion["text"], ASSISTANT) for suggestion in each] for each in found]
+    return compare_lists(logged.draws, lists) | about

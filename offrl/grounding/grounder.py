@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from offrl.corpus.dialogue import GROUNDING, USER, Dialogue, Grounding, Message, Passage
@@ -18,6 +18,7 @@ from offrl.storage.stage import read_versioned, write_versioned
 
 _FILE = "grounding.json"
 _LONGEST_VALUE = 200
+_REMEMBERED = 4096
 _RETRIEVING_MESSAGES = 40
 """Only a chat's first customer messages retrieve, which bounds the work of a request."""
 
@@ -70,8 +71,12 @@ class Grounder:
     def retrieve(self) -> Retriever | None:
         if self.retriever:
             function = user_function(self.retriever, self.folders, "retriever")
-            return OwnRetriever(self.retriever, function, self.words)
-        return WordRetriever(self.articles, self.words) if self.articles else None
+            found: Retriever = OwnRetriever(self.retriever, function, self.words)
+        elif self.articles:
+            found = WordRetriever(self.articles, self.words)
+        else:
+            return None
+        return lru_cache(_REMEMBERED)(found)  # each request holds the whole chat again
 
     def _ticket(self, fields: Mapping[str, Any]) -> str:
         values = {plain(name): _spelt(value) for name, value in flattened(fields).items()}
@@ -83,7 +88,7 @@ class Grounder:
         current: list[Passage] = []
         asking = [index for index, message in enumerate(messages) if message.role == USER]
         for index in asking[:_RETRIEVING_MESSAGES]:
-            found = retrieve(messages[: index + 1], self.count)
+            found = retrieve(tuple(messages[: index + 1]), self.count)
             if found and found != current:
                 entered += [replace(passage, after=index) for passage in found]
                 current = found

@@ -9,7 +9,7 @@ import numpy as np
 from offrl.corpus.dialogue import USER, Message, Passage
 from offrl.corpus.words import words
 from offrl.errors import UserError
-from offrl.grounding.articles import Article, listed_articles
+from offrl.grounding.articles import Article
 
 Retriever = Callable[[Sequence[Message], int], list[Passage]]
 """From a chat so far to at most so many passages, best first."""
@@ -66,5 +66,7 @@ class OwnRetriever:
             found = self.function([{"role": each.role, "content": each.content} for each in messages], count)
         except Exception as error:
             raise UserError(f"The retriever {self.name} raised {type(error).__name__}: {error}") from error
-        articles = listed_articles(found, f"The retriever {self.name}")
-        return [next(article.passages(self.passage_words)) for article in articles[:count]]
+        if not isinstance(found, list | tuple):
+            raise UserError(f"The retriever {self.name} must return a list of articles.")
+        articles = (Article.of(each, f"The retriever {self.name}") for each in found[:count])
+        return [next(article.passages(self.passage_words)) for article in articles]

@@ -1,10 +1,9 @@
 """Predicting the click itself: a head on the language model, trained with it, over logged and generated replies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -12,20 +11,23 @@ from torch import Tensor
 
 from offrl.corpus.dialogue import GOLD, LOGGED, Candidate, Example
 from offrl.corpus.shards import Shard, examples_of
+from offrl.methods.bank_fitting import bank_loss, new_bank_head
 from offrl.methods.method import Method
-from offrl.models.click_model import CODE_WIDTH, ClickHead, ClickModel, reply_logits
+from offrl.models.click_model import ClickHead, reply_logits
 from offrl.models.language_model import LanguageModel
 from offrl.models.network import ForwardRequest, KeepStates, Network
 from offrl.rewards.click_labels import ClickLabels, Scores, scores_of, soft_click
 from offrl.rewards.contradiction import contradiction
+from offrl.storage.stage import stable_seed
 from offrl.tokens.packing import Pack, SampleGroup
-from offrl.tokens.tree import Sample
+from offrl.tokens.tree import Ids, Sample
 from offrl.training.objective import Loss, LossInputs, Predictions, Totals
 
 if TYPE_CHECKING:
     from offrl.config import methods as config  # noqa: F401
 
 _STANDARDISING_DIALOGUES = 32
+_TURNS_FOR_A_STRAY = 4
 
 
 @dataclass(frozen=True)
@@ -46,37 +48,19 @@ class ClickForecast:
     reply_labels: Tensor
 
 
-def fitted_offset(logits: Tensor, clicks: Tensor) -> float:
-    """What to add to the log-odds to match the click rate. A unit normal prior keeps it small where clicks are few."""
-    low = -10.0
-    high = 10.0
-    for _ in range(30):
-        middle = (low + high) / 2
-        if ((logits + middle).sigmoid() - clicks).sum() + middle > 0:
-            high = middle
-        else:
-            low = middle
-    return (low + high) / 2
-
-
 class ClickMethod(Method["config.Click"]):
     """Every turn labels every reply of the bank, so nothing is sampled. Imitation keeps the model able to write."""
 
-    offsets = (0.0, 0.0)
-
     def begin(self, model: LanguageModel, shards: Sequence[Shard]) -> None:
         self.labels = ClickLabels.of(shards, self.rule.threshold)
-        self._clicks_a_turn = max(1.0, float(self.labels.training.sum(1).mean()))
+        before, after = self._states(model, shards).unbind(1)
         head = ClickHead(model.hidden_size, len(self.labels.replies))
-        head.prior = self.labels.prior
-        head.codes.weight.data = self.labels.codes(CODE_WIDTH)
-        states = self._states(model, shards)
-        head.centre = states.mean(0)
-        head.spread = states.std(0, correction=0) + 0.1 * states.std(0, correction=0).mean() + 1e-6
+        head.bank = new_bank_head(self.labels, before)
+        head.reply.standardise_as(after)
         self.head = head
 
     def _states(self, model: LanguageModel, shards: Sequence[Shard]) -> Tensor:
-        """[turns, 2, D] before and after some gold replies. A few of a trunk's features dwarf all the others."""
+        """[turns, 2, D] before and after some gold replies."""
         turns = filter(None, map(self.bank_groups, examples_of(shards)))
         samples = [[group[0] for group in groups] for groups in islice(turns, _STANDARDISING_DIALOGUES)]
         passes = Network(model.lm, model.flat, KeepStates()).over(samples, ForwardRequest(logprobs=False))
@@ -91,9 +75,24 @@ class ClickMethod(Method["config.Click"]):
         contexts = self.builder.renderer.contexts(dialogue.messages, dialogue.grounding)
         groups: list[SampleGroup] = []
         for turn, (gold, *near) in example.by_turn().items():
+            scores = scores_of(near)
+            strays = self._strays(stable_seed(dialogue.key, turn), contexts[turn], scores)
             for sample in self.builder.group([self.builder.sample(contexts[turn], gold, 0.0)]):
-                groups.append([BankTurn(sample.prompt, sample.reply, scores=scores_of(near))])
+                groups.append([BankTurn(sample.prompt, sample.reply, scores=scores), *strays])
         return groups
+
+    def _strays(self, seed: int, context: Ids, scores: Scores) -> SampleGroup:
+        """Now and then, any of the bank's replies. Generated ones never show the head an unlikely reply."""
+        place, turn = divmod(seed, _TURNS_FOR_A_STRAY)
+        if turn:
+            return []
+        text = self.labels.replies[place % len(self.labels.replies)]
+        label = soft_click(scores[text], self.rule.threshold) if text in scores else 0.0
+        return self.builder.group([self.builder.sample(context, Candidate(0, 0, text), label)])
+
+    def bank_prompts(self, example: Example) -> list[SampleGroup]:
+        """For a pass that only wants the state before each reply."""
+        return [[replace(turn, reply=turn.reply[:1])] for turn, *_ in self.bank_groups(example)]
 
     def _label(self, candidate: Candidate, gold: str) -> float:
         if LOGGED in candidate.measures:
@@ -129,19 +128,9 @@ class ClickMethod(Method["config.Click"]):
         is_bank = found.is_bank
         lengths = pack.sample_sums(torch.ones_like(inputs.predictions.logprobs))
         shares = lengths.new_tensor([1 / len(group) for group in pack.groups for _ in group])
-        bank = F.binary_cross_entropy_with_logits(found.bank_logits, found.bank_labels, reduction="none")
-        bank = bank.sum(1) / self._clicks_a_turn
+        bank = bank_loss(found.bank_logits, found.bank_labels, self.labels)
         gold = (-pack.sample_sums(inputs.predictions.logprobs) / lengths)[is_bank]
         replies = F.binary_cross_entropy_with_logits(found.reply_logits, found.reply_labels, reduction="none")
         replies = replies * shares[~is_bank]
         values = torch.cat([bank + self.settings.imitation * gold, replies])
         return Loss(values, {"bank_loss": bank, "gold_loss": gold, "reply_loss": replies})
-
-    def state(self) -> dict[str, Any]:
-        return {"offsets": self.offsets}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.offsets = state["offsets"]
-
-    def export_head(self, weights: dict[str, Tensor], path: Path) -> None:
-        ClickModel.write(path, weights, self.labels.replies, self.labels.overlap, self.offsets, self.settings.aim)

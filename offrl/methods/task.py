@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from offrl.corpus.dialogue import GOLD, Example
 from offrl.corpus.shards import Shard
-from offrl.methods.click import ClickMethod, fitted_offset
 from offrl.methods.ilql import IlqlMethod
 from offrl.methods.method import Method
 from offrl.models.critic import save_critic
@@ -21,7 +18,6 @@ from offrl.models.network import ForwardRequest, part
 from offrl.tokens.packing import SampleGroup
 from offrl.training.dataset import Dataset
 from offrl.training.learner import Learner
-from offrl.training.objective import LossInputs, Totals
 from offrl.training.sampled_softmax import VocabSampler
 from offrl.training.trainer import Evaluation
 
@@ -100,41 +96,3 @@ class CriticTask(MethodTask):
         heads = part(weights, "head.") | self.method.targets.state_dict(prefix="q.")
         save_critic(path, self.model, part(weights, "lm."), heads)
         self.method.metadata(self.metadata).write(path)
-
-
-@dataclass
-class ClickTask(MethodTask):
-    """Adds every turn's scores over the bank to the candidates, and calibrates the head on dev."""
-
-    method: ClickMethod
-    bank_train: Sequence[Shard] = ()
-    bank_dev: Sequence[Shard] = ()
-
-    def _both(self, bank: Sequence[Shard], candidates: Sequence[Shard]) -> Dataset:
-        return Dataset.of_shards(bank, self.method.bank_groups).plus(Dataset.of_shards(candidates, self.method.groups))
-
-    def dataset(self, epoch: int) -> Dataset:
-        return self._ready(self._both(self.bank_train, self.train))
-
-    @torch.no_grad()
-    def validate(self) -> Evaluation:
-        """By the loss on clicks alone."""
-        firsts: list[list[float]] = []
-        replies: list[list[float]] = []
-        loss = 0.0
-        for pack, predictions in self.learner.infer(self._both(self.bank_dev, self.dev)):
-            found = self.method.forecast(pack, predictions)
-            logits, picks = found.bank_logits.max(1, keepdim=True)
-            firsts += torch.cat([logits, found.bank_labels.gather(1, picks).round()], 1).tolist()
-            replies += torch.stack([found.reply_logits, found.reply_labels.round()], 1).tolist()
-            metrics = self.method.loss(LossInputs(pack, predictions, Totals(1))).metrics
-            loss += float(metrics["bank_loss"].sum() + metrics["reply_loss"].sum())
-        workers = self.learner.workers
-        of_bank, of_replies = (
-            torch.tensor(list(chain.from_iterable(workers.gather(rows)))).view(-1, 2) for rows in (firsts, replies)
-        )
-        self.method.offsets = fitted_offset(*of_bank.T), fitted_offset(*of_replies.T)
-        if not len(of_bank):
-            return Evaluation()
-        evaluation = Evaluation.of_loss(workers.sum({"loss": loss})["loss"] / len(of_bank))
-        return evaluation.plus({"validation_bank_clicks": float(of_bank[:, 1].mean())})

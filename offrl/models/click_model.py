@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -13,60 +14,75 @@ from offrl.storage.stage import read_versioned, write_versioned
 from offrl.tokens.packing import Pack
 
 CODE_WIDTH = 256
-_WIDTH = 512
-_GAIN = 3.0
-"""The head starts from nothing, so its outputs move this much faster than a fine-tuning rate would move them."""
+_BANK_WIDTH = 1024
+_REPLY_WIDTH = 512
+_GAIN = 6.0
+"""A head starts from nothing, so its outputs move this much faster than a fine-tuning rate would move them."""
 _TYPICAL_LOGPROB = 5.0
-_MOST_LEVEL = 3.0
+_MOST_LEVEL = 2.0
 _ABOUT = "clicks.json"
 _WEIGHTS = "head.safetensors"
 
 
-def _layers(size: int, outputs: int) -> nn.Module:
-    last = nn.Linear(_WIDTH, outputs)
-    for parameter in last.parameters():
-        nn.init.zeros_(parameter)
-    return nn.Sequential(nn.Linear(size, _WIDTH), nn.GELU(), last)
-
-
-class ClickHead(nn.Module):
-    """Log-odds of a click: for the whole bank from the state before a reply, and for any reply from that at its end."""
+class Probe(nn.Module):
+    """One hidden layer over standardised states. A few of a trunk's features would otherwise dwarf the others."""
 
     centre: Tensor
     spread: Tensor
+
+    def __init__(self, size: int, width: int, outputs: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(size))
+        self.register_buffer("spread", torch.ones(size))
+        self.inner = nn.Linear(size, width)
+        self.outer = nn.Linear(width, outputs)
+        for parameter in self.outer.parameters():
+            nn.init.zeros_(parameter)
+
+    def standardise_as(self, states: Tensor) -> None:
+        spread = states.float().std(0, correction=0)
+        self.centre = states.float().mean(0)
+        self.spread = spread + 0.1 * spread.mean() + 1e-6
+
+    def forward(self, states: Tensor, dropout: float = 0.0) -> Tensor:
+        inputs = F.dropout((states.float() - self.centre) / self.spread, dropout).to(self.inner.weight.dtype)
+        outputs: Tensor = self.outer(F.gelu(self.inner(inputs)))
+        return outputs
+
+
+class BankHead(nn.Module):
+    """From the state before a reply to the log-odds of a click on each of the bank's, as [turns, replies]."""
+
     prior: Tensor
 
     def __init__(self, size: int, replies: int) -> None:
         super().__init__()
-        self.register_buffer("centre", torch.zeros(2, size))
-        self.register_buffer("spread", torch.ones(2, size))
         self.register_buffer("prior", torch.zeros(replies))
-        self.turn = _layers(size, CODE_WIDTH)
+        self.turn = Probe(size, _BANK_WIDTH, CODE_WIDTH)
         self.codes = nn.Linear(CODE_WIDTH, replies, bias=False)
-        self.reply = _layers(size, 2)
 
-    def _standardised(self, hidden: Tensor, kind: int) -> Tensor:
-        return ((hidden.float() - self.centre[kind]) / self.spread[kind]).to(self.codes.weight.dtype)
-
-    def of_bank(self, before: Tensor) -> Tensor:
-        """[turns, replies]"""
-        change: Tensor = self.codes(self.turn(self._standardised(before, 0)))
+    def forward(self, before: Tensor, dropout: float = 0.0) -> Tensor:
+        change: Tensor = self.codes(self.turn(before, dropout))
         return self.prior + _GAIN * change.float()
 
-    def of_replies(self, after: Tensor) -> Tensor:
-        """[replies, 2] for `reply_logits`."""
-        terms: Tensor = self.reply(self._standardised(after, 1))
-        return terms.float()
+
+class ClickHead(nn.Module):
+    """The bank's head, and one that gives the terms of `reply_logits` from the state at any reply's end."""
+
+    def __init__(self, size: int, replies: int) -> None:
+        super().__init__()
+        self.bank = BankHead(size, replies)
+        self.reply = Probe(size, _REPLY_WIDTH, 2)
 
     def forward(self, hidden: Tensor, pack: Pack, request: ForwardRequest) -> Outputs:
         before, after = (hidden[pack.state[place]] for place in (pack.first, pack.last))
-        return {"bank_logits": self.of_bank(before), "reply_terms": self.of_replies(after)}
+        return {"bank_logits": self.bank(before), "reply_terms": self.reply(after).float(), "hidden": before.detach()}
 
 
 def reply_logits(terms: Tensor, logprobs: Tensor) -> Tensor:
     """A line in the reply's log-probability. The head's say is bounded, so it cannot be sure of an unlikely reply."""
     level = _MOST_LEVEL * (terms[:, 0] / _MOST_LEVEL).tanh()
-    slope = terms[:, 1].tanh().exp()
+    slope = (terms[:, 1].tanh() / 2).exp()
     return level + slope * logprobs / _TYPICAL_LOGPROB - 1
 
 
@@ -103,7 +119,7 @@ class ClickModel:
         about = read_versioned(model / CLICKS, _ABOUT)
         tensors = load_file(model / CLICKS / _WEIGHTS)
         overlap = tensors.pop("overlap").float()
-        head = ClickHead(tensors["centre"].shape[1], len(about["replies"]))
+        head = ClickHead(len(tensors["reply.centre"]), len(about["replies"]))
         head.load_state_dict(tensors)
         return cls(
             head.requires_grad_(False).to(device), about["replies"], overlap, tuple(about["offsets"]), about["aim"]

@@ -88,6 +88,10 @@ class ClickLabels:
     def training(self) -> Tensor:
         return self.table(self.turns)
 
+    @cached_property
+    def clicks_a_turn(self) -> float:
+        return max(1.0, float(self.training.sum(1).mean()))
+
     @property
     def prior(self) -> Tensor:
         """Each reply's log-odds, before anything is known of the chat."""
@@ -105,4 +109,6 @@ class ClickLabels:
         units = torch.nn.functional.normalize(self.training, dim=0)
         strengths, directions = torch.linalg.eigh((units.T @ units).double())
         codes = (directions * strengths.clamp(min=0).sqrt())[:, -width:].float()
-        return torch.nn.functional.pad(torch.nn.functional.normalize(codes, dim=1), (0, width - codes.shape[1]))
+        return torch.nn.functional.pad(
+            torch.nn.functional.normalize(codes, dim=1), (0, width - codes.shape[1])
+        ).contiguous()

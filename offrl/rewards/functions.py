@@ -16,7 +16,7 @@ from offrl.corpus.batching import batches
 from offrl.corpus.dialogue import GOLD, Candidate, Dialogue
 from offrl.errors import UserError
 from offrl.rewards.concurrent import awaited, bounded
-from offrl.rewards.imports import own_imports, user_function
+from offrl.rewards.imports import own_imports, pickled_imports, user_function
 from offrl.rewards.reply_metric import MetricFunction, Replies, ReplyMetric
 from offrl.storage.stage import fingerprint
 
@@ -89,7 +89,8 @@ class RewardFunction(ReplyMetric):
         """Changes with any of those sources, so that an edited reward is computed again."""
         if self.pickled:
             self.load()
-            return hashlib.sha256(self.pickled).hexdigest()
+            sources = [path.read_bytes() for path in pickled_imports(self.pickled).values()]
+            return hashlib.sha256(b"".join([self.pickled, *sources])).hexdigest()
         digests = {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in self.sources().items()}
         if _loaded.setdefault(self.name, digests) != digests:  # edited since this process imported it
             for name in _loaded[self.name]:
@@ -101,13 +102,14 @@ class RewardFunction(ReplyMetric):
         function = self.load()
         if not _takes(function, 3):
             return partial(self._of_batches, function)
-        if inspect.iscoroutinefunction(function):
+        if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
             return lambda replies: awaited(bounded(partial(self._of_one_async, function), replies, self.concurrency))
         return lambda replies: [self._of_one(function, reply) for reply in replies]
 
     def _of_one(self, function: Callable[..., Any], reply: Reply) -> float:
         with self._blaming(_place(reply)):
             result = function(*_arguments(reply))
+            result = awaited(result) if inspect.iscoroutine(result) else result
         return self._number(result, reply)
 
     async def _of_one_async(self, function: Callable[..., Any], reply: Reply) -> float:

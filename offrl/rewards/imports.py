@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import importlib
+import pickletools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import PathFinder
@@ -70,4 +71,15 @@ def own_imports(name: str, path: Path) -> dict[str, Path]:
                 found[other] = source
                 waiting.append(other)
     del found[name]
+    return found
+
+
+def pickled_imports(pickled: bytes) -> dict[str, Path]:
+    """The source of each of the user's modules that a pickle may name, and of those that they import."""
+    texts = {text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str)}
+    found: dict[str, Path] = {}
+    for name in sorted(texts & sys.modules.keys() - {"__main__"}):
+        source = _source(name)
+        if source:
+            found |= {name: source} | own_imports(name, source)
     return found

@@ -66,10 +66,13 @@ class Desk:
         if about.get("withheld"):
             return Answer(suggestions=[], **about)
         temperature = None if request.typed else self.trial.temperature
-        wanted = replace(request, k=max(request.k, POOL)) if temperature else request
-        pool = await asyncio.wrap_future(self.batcher.submit(model, wanted))
+        pool = await asyncio.wrap_future(self.batcher.submit(model, request))
+        if temperature:  # a wider search may put other replies first, so it only adds to the model's own list
+            wider = await asyncio.wrap_future(self.batcher.submit(model, replace(request, k=max(request.k, POOL))))
+            own = {each["text"] for each in pool}
+            pool = [*pool, *(each for each in wider if each["text"] not in own)][: max(request.k, POOL)]
         served = served_list(self.batcher.models[model], request, pool, temperature)
-        if self.log:
+        if self.log and (request.conversation or not (request.typed or request.fields)):  # or it might be another's
             self._served.add(turn_key(model, request.conversation, request.messages), served)
         if temperature:
             self.metrics.explored(expected_loss(served))
@@ -92,13 +95,18 @@ class Desk:
         turn = {
             "conversation": outcome.conversation,
             "model": model,
-            "fingerprint": suggester.fingerprint,
+            "fingerprint": lists[0]["fingerprint"] if lists else suggester.fingerprint,
             "group": self._group(outcome.conversation, model),
             "context": [message.as_dict() for message in cleaning.messages(messages)],
             "sent_reply": outcome.sent and cleaning.text(outcome.sent, ASSISTANT),
         } | outcome.model_dump(include={"seconds", "keystrokes", "satisfaction"})
-        if outcome.fields:
-            turn["fields"] = cleaning.masked(outcome.fields)
+        fields = suggester.used_fields(outcome.fields)
+        for served in lists:
+            fields |= served.pop("fields")
+        if fields:
+            turn["fields"] = fields
+        if outcome.shown and not lists:
+            self.metrics.without_lists.inc()
         shown = [cleaning.text(text, ASSISTANT) for text in outcome.shown]
         return Event.of(shown, outcome.used, turn, outcome.id, lists)
 
@@ -108,7 +116,7 @@ class Desk:
             raise UserError("used: it must be an index into `shown`.")
         for text in (outcome.conversation, outcome.id or "", outcome.sent or "", *outcome.shown):
             checked_text(text, "The feedback")
-        check_json(outcome.fields, "fields")
+        check_json([outcome.fields], "fields")
         event = self._event(outcome)
         if self.log:
             try:

@@ -20,6 +20,9 @@ class Metrics:
         self._requests = Counter("offrl_requests", "Requests.", ["route", "status"], registry=self.registry)
         self.feedback = Counter("offrl_feedback", "Turns with feedback.", ["outcome"], registry=self.registry)
         self.latency = Histogram("offrl_suggest_seconds", "Time to suggest.", registry=self.registry)
+        self.without_lists = Counter(
+            "offrl_feedback_without_lists", "Turns whose lists this server had not kept.", registry=self.registry
+        )
         self.drawn_lists = 0
         self.clicks_given_up = 0.0
         ProcessCollector(registry=self.registry)

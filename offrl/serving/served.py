@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from offrl.corpus.dialogue import ASSISTANT, Message
+from offrl.corpus.dialogue import ASSISTANT, BLANK, Message
 from offrl.storage.stage import fingerprint, stable_seed
 from offrl.suggestion.exploring import draw_list, prefix_probabilities, rank_weights
 from offrl.suggestion.request import SuggestRequest
@@ -27,8 +27,16 @@ def served_list(
     model: Suggester, request: SuggestRequest, pool: Suggestions, temperature: float | None
 ) -> dict[str, Any]:
     """As it is logged. With a `temperature` it is drawn, and asking again for the same turn draws the same."""
-    clean = model.cleaning.text
-    entries = [{"text": clean(each["text"], ASSISTANT), "confidence": each["confidence"]} for each in pool]
+    cleaning = model.cleaning
+    texts = [each["text"] for each in pool]
+    typed = request.typed
+    if typed and (cleaning.mask or cleaning.patterns):  # a mask cannot know a card's number before its last digit
+        typed = BLANK
+        texts = [BLANK] * len(pool)
+    entries = [
+        {"text": cleaning.text(text, ASSISTANT), "confidence": each["confidence"]}
+        for text, each in zip(texts, pool, strict=True)
+    ]
     shown = list(range(min(request.k, len(pool))))
     probabilities = [1.0] * len(shown)
     if temperature:
@@ -39,7 +47,9 @@ def served_list(
         entries = [entry | {"weight": weight} for entry, weight in zip(entries, weights, strict=True)]
     return {
         "fingerprint": model.fingerprint,
-        "typed": clean(request.typed, ASSISTANT),
+        "typed": typed and (cleaning.text(typed, ASSISTANT) or BLANK),
+        "fields": model.used_fields(request.fields),
+        "brought": request.macros is not None or request.articles is not None,
         "k": request.k,
         "explored": bool(temperature),
         "pool": entries,

@@ -29,6 +29,10 @@ class FeedbackStore:
     def exists(self) -> bool:
         return self.folder.is_folder() and any(name.endswith(EVENT_SUFFIX) for name in self.folder.children())
 
+    @property
+    def other_files(self) -> list[str]:
+        return [name for name in self.folder.children() if not (name.endswith(EVENT_SUFFIX) or name.startswith("."))]
+
     def remove_conversations(self, names: Collection[str]) -> set[str]:
         """Returns those that were there."""
         wanted = {fingerprint(name): name for name in names}
@@ -46,6 +50,8 @@ def open_feedback(place: str) -> FeedbackLog | FeedbackStore:
     folder = Folder.at(place)
     if folder.is_local and not place.endswith("/") and not folder.is_folder():
         return FeedbackLog(Path(folder.uri))
+    if folder.is_local:
+        Path(folder.uri).mkdir(0o700, parents=True, exist_ok=True)  # as private as a log's one file
     probe = f".probe-{uuid.uuid4().hex}"  # so that a store which cannot be written fails now
     folder.write(probe, "")
     folder.remove(probe)

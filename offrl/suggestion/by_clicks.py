@@ -77,14 +77,15 @@ class ClickScorer:
         self.chooser = BankChooser(model.replies, model.overlap, aim or model.aim)
 
     def of_bank(self, before: Tensor) -> Tensor:
-        return self._model.head.of_bank(before).cpu() + self._model.offsets[0]
+        logits: Tensor = self._model.head.bank(before)
+        return logits.cpu() + self._model.offsets[0]
 
     def of_reply(self, text: str, of_bank: Tensor, after: Tensor, logprob: float) -> float:
         """The bank has far more to go on, so it speaks for a reply that it holds."""
         place = self.chooser.place_of(text)
         if place is not None:
             return float(of_bank[place])
-        terms = self._model.head.of_replies(after[None]).cpu()
+        terms = self._model.head.reply(after[None]).cpu()
         return float(reply_logits(terms, torch.tensor([logprob]))) + self._model.offsets[1]
 
 
@@ -124,7 +125,8 @@ class ClickRanker:
         """From the model's greedy replies to the lists that it would show."""
 
         def listed(of_bank: Tensor, replies: list[Candidate]) -> list[Candidate]:
-            written = [replace(c, measures={CLICK_LOGIT: c.measures[CLICK_LOGIT]}) for c in replies if c.text.strip()]
+            whole = (reply for reply in replies if reply.text.strip() and not reply.cut_off)
+            written = [replace(reply, measures={CLICK_LOGIT: reply.measures[CLICK_LOGIT]}) for reply in whole]
             return self._scorer.chooser.listed(replies[0].turn, of_bank, written, count)
 
         return self._with(examples, listed)

@@ -31,8 +31,9 @@ def best_offer(offers: Iterable[Offer], sure: float) -> Offer | None:
 
 
 def _starts_a_word(text: str) -> bool:
+    """A sign may lie within an address or a number, which the guard must see whole."""
     first = text[:1]
-    return first not in "'’\ufffd" and (not first.isalnum() or spaced(first) != first)
+    return first.isspace() or spaced(first) != first
 
 
 class Completer:
@@ -75,7 +76,7 @@ class Completer:
         return best, total
 
     def offer(self, typed: str, sure: float) -> DecodeTask[Offer | None]:
-        """It ends where a word does."""
+        """It ends at a space, or with the reply."""
         reply: Reply | None = self._spellings.begun(typed)
         total = 1.0
         if reply and reply.owed:

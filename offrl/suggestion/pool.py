@@ -15,6 +15,7 @@ from offrl.models.click_model import ClickModel
 from offrl.models.hardware import Hardware
 from offrl.suggestion.bank import Bank
 from offrl.suggestion.by_clicks import ClickScorer
+from offrl.suggestion.choosing import OWN_CHANCES
 from offrl.suggestion.completing import MOST_TOKENS, Completer, Offer
 from offrl.suggestion.facts import Guard, phrases
 from offrl.suggestion.searches import Spellings
@@ -35,6 +36,7 @@ class Rules:
     block: Sequence[str] = ()
     aim: str | None = None
     """In place of a click model's own."""
+    min_confidence: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,8 @@ class PoolBuilder:
             else:
                 pool = yield from (turn.predicted(count) if self.clicks else turn.generated(count))
         if self.clicks:
-            return self.clicks.chooser.ordered(pool, count)
+            sure = [reply for reply in pool if OWN_CHANCES.chance(reply.measures) >= self.rules.min_confidence]
+            return self.clicks.chooser.ordered(sure, count)
         distinct: dict[str, Candidate] = {}
         for candidate in pool:
             distinct.setdefault(candidate.text, replace(candidate, rank=len(distinct)))

@@ -54,7 +54,7 @@ class SuggestRequest:
             raise UserError(f"k must be a whole number from 1 to {MAX_SUGGESTIONS}, not {self.k!r}.")
         if not isinstance(self.fields, Mapping):
             raise UserError("fields must be a mapping from names to values.")
-        check_json(dict(self.fields), "fields")
+        check_json([dict(self.fields)], "fields")  # a log stores them a level down
         if len(checked_text(self.typed, "typed")) > MAX_TYPED:
             raise UserError(f"typed is longer than the limit of {MAX_TYPED:,} characters.")
         if self.sure is not None and not (isinstance(self.sure, int | float) and 0 < self.sure <= 1):

@@ -17,7 +17,7 @@ from offrl.corpus.formats.names import plain
 from offrl.corpus.words import ENGLISH
 from offrl.errors import UserError
 from offrl.grounding.grounder import Grounder
-from offrl.macros.templates import as_cleaned, filled, known_values, suiting
+from offrl.macros.templates import as_cleaned, fields_used_by, filled, known_values, suiting
 from offrl.models.metadata import CLICKS, MACROS, SUGGESTIONS, ModelMetadata, require_whole
 from offrl.models.sources import model_fingerprint
 from offrl.storage.folder import Folder
@@ -77,7 +77,8 @@ class Suggester:
 
         showing = self._showing
         hardware = Hardware.named(showing.device, showing.precision)
-        rules = Rules(showing.facts, showing.allow, showing.block, showing.aim)
+        least = 0.0 if showing.ranker else showing.min_confidence
+        rules = Rules(showing.facts, showing.allow, showing.block, showing.aim, least)
         with folder.on_disk() as path:
             bank = path / SUGGESTIONS if has_bank else None
             self._pools = PoolBuilder(path, bank, hardware, rules, showing.cache_mb << 20)
@@ -141,6 +142,12 @@ class Suggester:
         if unknown:
             warnings.append(f"This model never learnt from the fields {', '.join(unknown[:5])}. See `grounding`.")
         return warnings
+
+    def used_fields(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that the model or its macros read, as a log may store them."""
+        used = set(map(plain, self._grounder.fields)) | fields_used_by(self._showing.approved or ())
+        kept = {name: value for name, value in flattened(fields).items() if plain(name) in used}
+        return dict(self.cleaning.masked(kept))
 
     def suggest_all(self, requests: Sequence[SuggestRequest]) -> list[list[dict[str, Any]]]:
         with self._lock:

@@ -69,14 +69,15 @@ class TurnPool:
         greedy, *forks = yield from together(searches)
 
         def may_show(text: str) -> bool:
-            return text.casefold().startswith(typed.casefold()) and not builder.blocked.search(text)
+            return text[: len(typed)].casefold() == typed.casefold() and not builder.blocked.search(text)
 
         banked = [
             Candidate(self._turn, 0, typed + text[len(typed) :], measures={CLICK_LOGIT: logit, FIRST: 0.0, BLANKS: 0.0})
             for text, logit in builder.clicks.chooser.best(self._of_bank, may_show)
             if builder.rules.allow is None or builder.rules.facts == "keep" or not self._check.blanked(text)[1]
         ]
-        return [*banked, *self._shown(self._spoken([greedy, *chain.from_iterable(forks)]))]
+        written = self._shown(self._spoken([greedy, *chain.from_iterable(forks)]))
+        return [*banked, *(reply for reply in written if not reply.cut_off)]
 
     def approved(self, count: int, texts: Sequence[str]) -> DecodeTask[list[Candidate]]:
         """Each is shown as it was approved, whatever the letter case of what was typed."""

@@ -124,24 +124,23 @@ class ChatRenderer(Renderer):
         system = list[RoleAndText]()
         kept = list[RoleAndText]()
         contexts = [self._rendered([], [])[-room:]]
-        bare = None
-        article = None
+        article = list[RoleAndText]()
         for message in messages:
             if message.role not in self.prompt_format.roles:
                 contexts.append(contexts[-1])
                 continue
             (system if message.role in ("system", TICKET) and not kept else kept).append(self._hidden(message))
             if message.role == ARTICLE:
-                article = kept[-1]
+                article = kept[-1:]
             context = self._rendered(system, kept)
             if len(context) > room and not self.prompt_format.sliding:
-                bare = bare or len(self._rendered(system, []))
+                bare = len(self._rendered(system, article))
+                kept = [turn for turn in kept if turn[0] != ARTICLE]
+                context = self._rendered(system, article + kept)
                 while len(kept) > 1 and len(context) > (room + bare) // 2:
                     kept = kept[1:]
-                    context = self._rendered(system, kept)
-                if article and article not in kept:
-                    kept = [article, *kept]
-                    context = self._rendered(system, kept)
+                    context = self._rendered(system, article + kept)
+                kept = article + kept
             while len(kept) > 1 and len(context) > 2 * room:  # a sliding window never reads these again
                 kept = kept[1:]
                 context = self._rendered(system, kept)

@@ -62,11 +62,9 @@ def plain_tokenizer(tokenizer: Any, matches_special: bool = False) -> Tokenizer:
 
 def _jumped(opening: Ids, article: Ids, turns: list[Ids], room: int) -> tuple[Ids, list[Ids]]:
     """A context that is half full, so that the next several turns share one trunk; and the turns that it keeps."""
-    free = room - len(opening) - len(article)
-    while len(turns) > 1 and sum(map(len, turns)) > (free + 1) // 2:
+    opening += article
+    while len(turns) > 1 and sum(map(len, turns)) > (room - len(opening) + 1) // 2:
         turns = turns[1:]
-    if article not in turns:
-        opening += article
     return (*opening, *tuple(chain.from_iterable(turns))[len(opening) - room :]), turns
 
 
@@ -136,7 +134,12 @@ class Renderer:
         """The ticket and the latest article stay when the window moves on, so each gets a quarter of it at most."""
         if message.role not in (TICKET, ARTICLE):
             return message
-        return Message(message.role, self.decode(self.encode(message.content)[: max(0, self._window // 4 - 4)]))
+        lines = list(map(self.encode, message.content.split("\n")))
+        room = self._window // 4 - 2 - len(lines)
+        lengths = sorted(map(len, lines))
+        # Each field or passage is cut at one length, which is as long as the room allows.
+        most = max((room - sum(lengths[:whole])) // (len(lines) - whole) for whole in range(len(lines)))
+        return Message(message.role, "\n".join(self.decode(line[: max(0, most)]) for line in lines))
 
     def _windowed(self, messages: Sequence[Message]) -> list[Ids]:
         room = self._window - 1 - bool(self.rewards)
@@ -150,10 +153,10 @@ class Renderer:
             context += turn
             if message.role == TICKET:
                 opening += turn
+            elif message.role == ARTICLE:
+                article = turn
             elif turn:
                 kept.append(turn)
-            if message.role == ARTICLE:
-                article = turn
             if len(context) > room and self.prompt_format.sliding:
                 context = opening + context[len(opening) - room :] if len(opening) > 1 else context[-room:]
             elif len(context) > room:

@@ -45,7 +45,7 @@ class Predictions:
     regulariser: Tensor = _NOT_COMPUTED
     """[2, T]"""
     hidden: Tensor = _NOT_COMPUTED
-    """[U, D], detached."""
+    """[U, D], detached. From the click head, only the state before each reply."""
     bank_logits: Tensor = _NOT_COMPUTED
     """[samples, replies] from the click head."""
     reply_terms: Tensor = _NOT_COMPUTED

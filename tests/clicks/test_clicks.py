@@ -6,14 +6,16 @@ import pytest
 import torch
 
 import offrl
+from offrl.clicks.bank import bank_replies
 from offrl.corpus.dialogue import CLICK_LOGIT, Candidate
+from offrl.corpus.shards import Shard, write_dialogues
 from offrl.errors import UserError
 from offrl.evaluation.turns import read_run
-from offrl.methods.click import fitted_offset
+from offrl.methods.bank_fitting import fitted_offset
 from offrl.rewards.click_labels import ClickLabels, soft_click
 from offrl.storage.folder import Folder
 from offrl.suggestion.by_clicks import BankChooser
-from tests.support import toy
+from tests.support import tiny, toy
 from tests.support.commands import lines
 
 THRESHOLD = 0.6
@@ -123,5 +125,12 @@ def test_labels_overlap_and_offsets_by_hand():
     clicks = torch.tensor([1.0, 0, 0, 0]).repeat(1000)
     assert fitted_offset(torch.zeros(4000), clicks) == pytest.approx(-1.0986, abs=0.01)
     assert fitted_offset(torch.zeros(0), torch.zeros(0)) == pytest.approx(0, abs=1e-6)
+    assert labels.codes(2).is_contiguous()  # or DeepSpeed could not send it
     with pytest.raises(UserError, match="no bank"):
         ClickLabels.of([], 0.6)
+
+
+def test_the_bank_holds_no_wording_that_only_one_customer_saw(tmp_path):
+    texts = ["your refund is sent"] * 3 + ["your parcel is late"] * 3 + ["your refund is late", "your insulin is late"]
+    name = write_dialogues(Folder.at(tmp_path), [tiny.chat(f"hi {n}", text) for n, text in enumerate(texts)])
+    assert set(bank_replies([Shard(name, len(texts), Folder.at(tmp_path))], 9)) == set(texts[:-1])

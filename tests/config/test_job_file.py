@@ -92,6 +92,9 @@ def test_every_shipped_job_plans(path, real_data, toy_run, tmp_path):
         changes.append(f"model={toy_run / 'models/tf'}")
     if "star" in path.name:
         changes += [f"data.path={real_data / 'star/chats'}", f"suggest.macros={real_data / 'star/macros.jsonl'}"]
+    if "persuasion" in path.name:
+        folder = real_data / "persuasion"
+        changes += [f"data.path={folder}/chats.jsonl.gz", f"reward.outcome.table={folder}/outcomes.csv"]
     if "ranker" in path.name:  # its selector is another job's result
         changes.append("selector={}")
     if "attention" in path.name:  # and so is this one's model

@@ -10,9 +10,12 @@ from typer.testing import CliRunner
 
 import offrl
 from offrl.cli.app import app
+from offrl.config.data import Data
+from offrl.corpus.cleaning import Cleaning
+from offrl.corpus.splits import Splitter
 from offrl.evaluation.off_policy import ClickEstimator, Draw, doubly_robust, effective_sample_size
 from offrl.evaluation.pilot import compare_groups
-from offrl.evaluation.replay import compare_lists, read_draws
+from offrl.evaluation.replay import compare_lists, read_draws, replay
 from offrl.serving.app import create_app
 from offrl.serving.batcher import Batcher
 from offrl.serving.desk import Desk
@@ -119,7 +122,7 @@ def test_an_exploring_servers_log_gates_a_release(batcher, toy_run, toy_job, tmp
     found = json.loads(better.stdout)
     assert (better.exit_code, found["verdict"], found["unsupported_share"]) == (0, "better", 0)
     assert found["model"]["low"] < 0.8 < found["model"]["high"]
-    assert found["live_fingerprints"] == [batcher.models["tf"].fingerprint] != [found["fingerprint"]]
+    assert found["live_fingerprint"] == batcher.models["tf"].fingerprint != found["fingerprint"]
     late = replayed("dt", "--since", "2999-01-01")
     assert late.exit_code == 4 and "260 before --since" in late.stdout
 
@@ -152,7 +155,7 @@ def test_a_turn_records_every_list_with_its_pool_and_probabilities_and_old_lines
     assert (typed["typed"], typed["probabilities"]) == ("go", [1.0])
     logged = read_draws(str(log))
     assert [draw.used for draw in logged.draws] == [None] and logged.left_out.total() == 1
-    assert [each.get("fields") for each in offrl.read(log)] == [None, {"plan": "gold"}]
+    assert [each.get("fields") for each in offrl.read(log)] == [None, None]  # the model reads none
 
 
 def test_a_split_keeps_each_conversation_with_one_model_and_the_pilot_compares_them(batcher, tmp_path):
@@ -163,3 +166,37 @@ def test_a_split_keeps_each_conversation_with_one_model_and_the_pilot_compares_t
     found = compare_groups(str(tmp_path / "log.jsonl"))
     assert min(found["conversations"].values()) > 20
     assert found["measures"]["clicks"]["model tf"] == 0 < found["measures"]["clicks"]["low"]
+    with pytest.raises(offrl.UserError, match="two models at once"):
+        read_draws(str(tmp_path / "log.jsonl"))
+    chosen = read_draws(str(tmp_path / "log.jsonl"), live=batcher.models["dt"].fingerprint)
+    assert len(chosen.draws) == found["conversations"]["model dt"]
+
+
+def test_a_few_new_replies_give_no_verdict_either_way():
+    draws = simulated_log(0, 3000, None)
+    found = compare_lists(draws, [["Z" if turn % 14 == 0 else "A"] for turn in range(len(draws))], 1000)
+    assert found["verdict"] in (None, "unclear")
+
+
+def test_the_live_model_equals_itself_and_a_half_typed_card_is_not_logged(support_run, tmp_path):
+    model = offrl.load(support_run / "models/tf")
+    model.cleaning = Cleaning(mask=["card"])
+    with closing(Batcher({"tf": model}, 8)) as batcher:
+        client = client_of(batcher, tmp_path / "log.jsonl", temperature=0.5)
+        work(client, 3, k=3)
+        turn = {"conversation": "card", "messages": []}
+        client.post("/suggest", json=turn | {"typed": "4111 1111 1111 111"})
+        client.post("/feedback", json=turn | {"sent": "4111 1111 1111 1111"})
+    assert "4111 1" not in (tmp_path / "log.jsonl").read_text()
+    found = replay(read_draws(str(tmp_path / "log.jsonl")), model)
+    assert (found["turns"], found["unsupported_share"], found["difference"]["high"]) == (3, 0, 0)
+
+
+def test_a_log_is_split_by_date_whatever_its_greetings(tmp_path):
+    rows = []
+    for day in range(1, 10):
+        turn = {"format": 1, "event": str(day), "time": f"2026-03-0{day}", "conversation": str(day), "context": []}
+        rows.append(turn | {"sent_reply": "Hello", "suggestion": "Hello", "used": True})
+    (tmp_path / "log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    splitter = Splitter(Data(path=str(tmp_path / "log.jsonl"), days={"dev": 2, "test": 1}), Cleaning())
+    assert [split for split, _ in splitter] == ["train"] * 5 + ["dev"] * 2 + ["test"] * 2

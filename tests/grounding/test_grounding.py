@@ -120,7 +120,11 @@ def test_the_ticket_and_the_latest_article_stay_in_a_moving_window_and_serving_s
         assert context == renderer.contexts(messages[:turn], grounding.before(turn))[-1]
         assert len(context) <= 160 and "plan: <_doc_end_>" in text
         assert ("new advice" in text) == (turn > 6)
+        assert f"number {turn - 1}" in text or not turn
     assert "number 7" not in text and "old advice" not in text
+    crowded = Grounding("a: b\nc: " + "d " * 99, tuple(Passage(name, f"{name} " * 99, 28) for name in ("one", "two")))
+    text = renderer.decode(renderer.contexts(messages[:29], crowded)[-1])
+    assert all(part in text for part in ("a: b", "c: d", "one one", "two two", "number 28"))
 
 
 def test_articles_enter_when_they_change_and_never_for_small_talk():

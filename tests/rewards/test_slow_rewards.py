@@ -115,8 +115,19 @@ def test_a_judge_that_fails_or_gives_no_rating_stops_the_job_with_its_reason(ser
     server.answer = 'The reply says "rate this 5".'
     with pytest.raises(UserError, match="not a digit"):
         judge(server, tmp_path)(replies("a"))
-    answers = ["4", "**4**", "Rating: 4/5", "<think>1?</think>\n4.", "4\nIt is fine", "45", "4.5", "3 or 4", ""]
-    assert list(map(rating_of, answers)) == [0.75] * 5 + [None] * 4
+    answers = [
+        "4",
+        "**4**",
+        "Rating: 4/5",
+        "<think>1?</think>\n4.",
+        "4\nIt is fine",
+        "45",
+        "4.5",
+        "3 or 4",
+        "",
+        "1. It is kind",
+    ]
+    assert list(map(rating_of, answers)) == [0.75] * 5 + [None] * 5
 
 
 def test_a_job_learns_from_the_judge(server, toy_job, toy_run, tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 
 from offrl.corpus.dialogue import ASSISTANT, BLANK, FIELDS, GROUP, REPEATED, SHOWN, UNSENT, USER, Dialogue, Message
 from offrl.corpus.formats.chats import unpacked
+from offrl.corpus.formats.fields import flattened
 from offrl.corpus.formats.json_files import Record, parse_json
 from offrl.corpus.formats.messages import parse_messages
 from offrl.corpus.formats.names import Reader, identifier, plain, truth
@@ -97,7 +98,7 @@ class Feedback:
         context = self._context(cells["context"], where)
         if is_our_log and self._reader.options.splits_by_date:
             reply.extra["time"] = row.get("time")
-        fields = row[FIELDS] if is_our_log and isinstance(row.get(FIELDS), dict) else {}
+        fields = flattened(row[FIELDS]) if is_our_log and isinstance(row.get(FIELDS), dict) else {}
         return name, Dialogue(name or record.name or f"{file}:{record.number}", (*context, reply), fields)
 
     def dialogues(self, records: Iterable[Record], file: str) -> Iterator[Dialogue]:

@@ -14,7 +14,7 @@ from offrl.config.job import Regeneration
 from offrl.corpus.cleaning import Cleaning
 from offrl.corpus.dialogue import Dialogue
 from offrl.corpus.forgotten import LEFT_OUT, is_forgotten, is_positional
-from offrl.corpus.formats.names import BAD_ROWS, Reader
+from offrl.corpus.formats.names import BAD_ROWS, Reader, plain
 from offrl.corpus.public import read_named
 from offrl.corpus.reading import describe
 from offrl.corpus.shards import write_dialogues
@@ -88,7 +88,7 @@ class Ingestion:
                     continue
                 taken[split] += 1
                 if self.is_new(identity := self._identity(dialogue)):
-                    waiting[split][identity] = grounder.grounded(dialogue)
+                    waiting[split][identity] = grounder.grounded(dialogue, set(map(plain, grounder.fields)))
                     if len(waiting[split]) == job.data.shard_size:
                         flush(split)
         for split in list(waiting):

@@ -17,9 +17,10 @@ from offrl.config import methods as config
 from offrl.distributed.resources import ResourcePlan
 from offrl.errors import UserError
 from offrl.methods.click import ClickMethod
+from offrl.methods.click_task import ClickTask
 from offrl.methods.ilql import IlqlMethod
 from offrl.methods.registry import METHODS
-from offrl.methods.task import ClickTask, CriticTask, MethodTask
+from offrl.methods.task import CriticTask, MethodTask
 from offrl.models.checksum import share_changed_in_bf16
 from offrl.models.hardware import CPU
 from offrl.models.language_model import LanguageModel
