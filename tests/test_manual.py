@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import typer
 import yaml
+from openai import OpenAI
+from typer.testing import CliRunner
 
 import offrl
 from offrl.cli.app import app
@@ -47,22 +49,36 @@ def test_commands_parse_jobs_load_and_links_lead_somewhere(page):
     assert all((ROOT / name).exists() for name in re.findall(r"jobs/[\w-]+\.yaml", page.read_text()))
 
 
-def test_the_manual_leads_from_a_csv_to_a_served_model_and_its_ratings(toy_job, tmp_path, monkeypatch):
+def _work(client):
+    """An agent who gets suggestions through OpenAI's client, and takes the helpful one."""
+    openai = OpenAI(base_url=f"{client.base_url}/v1", api_key="none")
+    for number in range(60):
+        turn = {"conversation": str(number), "messages": [{"role": "user", "content": f"item broken {number}"}]}
+        answer = openai.chat.completions.create(model="click", messages=turn["messages"], n=3, user=str(number))
+        shown = [choice.message.content for choice in answer.choices]
+        client.post("/feedback", json=turn | {"shown": shown, "used": shown.index(toy.GOOD), "sent": toy.GOOD})
+
+
+def test_the_manual_leads_from_a_csv_to_a_served_model_a_second_one_and_their_comparison(
+    toy_job, tmp_path, monkeypatch
+):
     """The commands run as they are written. Only the job's models are swapped for tiny ones."""
     monkeypatch.chdir(tmp_path)
     with Path("chats.csv").open("w", newline="") as stream:
         turns = [(n, *turn) for n in range(150) for turn in [("customer", f"item broken {n}"), ("agent", toy.GOOD)]]
         csv.writer(stream).writerows([("Ticket ID", "Speaker", "Message"), *turns])
     small = {key: toy_job("")[key] for key in ("model", "context", "reward", "evaluate", "compute")}
-    small |= {"base": {"epochs": 3, "lr": 5e-3}, "suggest": {"models": ["tf_top"]}}
+    small |= {"base": {"epochs": 3, "lr": 5e-3, "batch": 8}, "suggest": {"models": ["click"]}}
     shown = commands(PAGES[0]) + commands(ROOT / "docs/evaluation.md")
     ran = [words for words in shown if words[0] not in ("demo", "submit", "rehearse", "ratings", "compare")]
-    assert {"init", "run", "serve", "sheets"} <= {words[0] for words in ran}
+    assert {"init", "run", "serve", "replay", "sheets"} <= {words[0] for words in ran}
     for name, *words in (words for words in ran if not words[1].startswith("jobs/")):
         if name == "serve":
             with served(*words) as client:
-                answer = client.post("/suggest", json={"messages": [{"role": "user", "content": "item broken 7"}]})
-            assert answer.json()["suggestions"][0]["text"] == toy.GOOD
+                _work(client)
+        elif name == "replay":
+            replayed = CliRunner().invoke(app, [name, *words], catch_exceptions=False)
+            assert replayed.exit_code == 4 and "What exploring cost" in replayed.stdout
         else:
             said(name, *words)
         if name == "init":
