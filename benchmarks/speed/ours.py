@@ -29,7 +29,7 @@ from offrl.rewards.functions import RewardFunction
 from offrl.rewards.scoring import Scorer
 from offrl.rl.loop import RlLoop
 from offrl.rl.rollout_pool import RolloutPool
-from offrl.rl.weight_sync import FolderTransport
+from offrl.rl.weight_sync import WeightTransport
 from offrl.rl.workers import GeneratorWorker, ScorerWorker
 from offrl.storage.folder import Folder
 from offrl.storage.stage import StageFolder
@@ -166,7 +166,7 @@ def grpo(model: Path, precision: str) -> Run:
             schedule = Schedule("grpo", 2, len(batch), 0, Optimisation(_RATE), validate_every=2)
             checkpoints = Checkpoints(StageFolder("grpo", folder / "stage"), task.learner, {})
             trainer = Trainer(task.learner, schedule, checkpoints)
-            transport = FolderTransport(task.model, task.metadata)
+            transport = WeightTransport(task.model, task.metadata)
             loop = RlLoop(task, trainer, pool, transport, SamplingParams("sample", 8), folder)
             loop.start()  # the sync before a job's first round is start-up
             with clock.timing(len(turns_of(batch))):

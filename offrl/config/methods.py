@@ -212,6 +212,13 @@ class OnPolicy(Training):
     validate_every: Count = 10
     ratio_clip: Positive = 0.2
     continuous: bool = False
+    overlap: bool | None = None
+
+    @model_validator(mode="after")
+    def _sampler_is_known(self) -> "OnPolicy":
+        if self.overlap and self.temperature != 1:
+            raise ValueError("`overlap` needs a `temperature` of 1, at which engines give their log-probabilities.")
+        return self
 
     @property
     def epoch_count(self) -> int:

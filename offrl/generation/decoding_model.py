@@ -1,6 +1,6 @@
 """A model folder made ready to decode with: its policy, and the critic that guides it if it has one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from offrl.models.critic import Critic
-from offrl.models.hardware import Hardware, pack_weights
+from offrl.models.hardware import Hardware, pack_weights, set_weight
 from offrl.models.language_model import LanguageModel
 from offrl.models.metadata import ModelMetadata
 from offrl.models.network import Network
@@ -20,9 +20,13 @@ def _centred(weight: Tensor) -> Tensor:
     return (weight.float() - weight.float().mean(0)).to(weight.dtype)
 
 
+def _needs_centring(model: LanguageModel, weight: Tensor) -> bool:
+    return weight.dtype != torch.float32 and not model.flat and not LogitRule.of(model.lm).cap
+
+
 def _tune(model: LanguageModel) -> None:
     layer = model.lm.get_output_embeddings()
-    if layer.weight.dtype != torch.float32 and not LogitRule.of(model.lm).cap:
+    if _needs_centring(model, layer.weight):
         layer.weight = nn.Parameter(_centred(layer.weight))
     pack_weights(model.lm)
 
@@ -54,6 +58,25 @@ class DecodingModel:
     def trunks(self) -> list[LanguageModel]:
         """The policy, then any critic."""
         return [self.policy, *([self.critic.model] if self.critic else [])]
+
+    def update(self, tensors: Mapping[str, Tensor]) -> None:
+        """Replaces some of the policy's weights, by their stock names."""
+        lm = self.policy.lm
+        output_layer = lm.get_output_embeddings()
+        output = self.network.output.weight  # the stock parameter, which may be the input embedding too
+        has_new_output = False
+        for name, value in tensors.items():
+            owner, _, attribute = name.rpartition(".")
+            layer = lm.get_submodule(owner)
+            if (layer is output_layer and attribute == "weight") or getattr(layer, attribute, None) is output:
+                output.data.copy_(value)
+                has_new_output = True
+            else:
+                set_weight(layer, attribute, value.to(output.dtype))
+        if has_new_output:
+            set_weight(
+                output_layer, "weight", _centred(output.data) if _needs_centring(self.policy, output) else output.data
+            )
 
     def best_among(self, tokens: Tensor) -> Callable[[list[Tensor]], list[int]] | None:
         """From hidden states [trunks, D] to the likeliest of `tokens`. None unless those rows of the layer suffice."""

@@ -1,12 +1,15 @@
 """What to ask of an engine, and what it answers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from offrl.tokens.prompt_format import Renderer
 from offrl.tokens.tree import Ids, Sample
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,9 @@ class InferenceEngine(Protocol):
 
     def load_weights(self, path: Path) -> None:
         """From a model folder of the same shape, without a restart."""
+
+    def load_tensors(self, changed: Mapping[str, "Tensor"], start: Mapping[str, "Tensor"]) -> None:
+        """`start` holds the weights of the folder that it last loaded, and `changed` those that now differ."""
 
     def checksum(self) -> int:
         """Of the weights that it holds now. It changes whenever any of them does."""

@@ -1,6 +1,6 @@
 """Our own engine: all the prompts of a batch decode together over one cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -58,6 +58,9 @@ class TreeDecoder:
         self._limits = SearchLimits(
             self.renderer.end, self.renderer.prompt_format.max_new_tokens, self._hardware.device
         )
+
+    def load_tensors(self, changed: Mapping[str, Tensor], start: Mapping[str, Tensor]) -> None:
+        self._model.update(changed)
 
     def checksum(self) -> int:
         return checksum(held_weights(self._model.policy.lm))

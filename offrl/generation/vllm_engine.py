@@ -1,7 +1,7 @@
 """vLLM behind the policy protocol. It samples natively; beams come from our search over its log-probabilities."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -153,7 +153,14 @@ class VllmEngine:
         ]
 
     def load_weights(self, path: Path) -> None:
-        self._llm.collective_rpc("offrl_load_weights", args=(str(path),))
+        self._reload(weights_path=str(path))
+
+    def load_tensors(self, changed: Mapping[str, Tensor], start: Mapping[str, Tensor]) -> None:
+        """vLLM fuses some layers as it loads, so it is given them all."""
+        self._reload(weights_iterator=list({**start, **changed}.items()))
+
+    def _reload(self, **source: Any) -> None:
+        self._llm.collective_rpc("offrl_load_weights", kwargs=source)
         self._llm.reset_prefix_cache()  # it holds keys and values from the old weights
 
     def checksum(self) -> int:

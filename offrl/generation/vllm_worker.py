@@ -12,8 +12,8 @@ from offrl.models.checksum import checksum
 class WorkerExtension:
     """Mixed into vLLM's worker class."""
 
-    def offrl_load_weights(self: Any, path: str) -> None:
-        self.reload_weights(weights_path=path)
+    def offrl_load_weights(self: Any, **source: Any) -> None:
+        self.reload_weights(**source)
         # A reload leaves the prepared copy of a tied output layer stale.
         if head := getattr(self.get_model(), "lm_head", None):
             head.quant_method.process_weights_after_loading(head)

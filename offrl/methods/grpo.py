@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from offrl.methods.on_policy import Advantages, OnPolicyMethod, clipped_policy_loss
+from offrl.methods.on_policy import Advantages, OnPolicyMethod
 from offrl.training.objective import Loss, LossInputs
 from offrl.training.rollouts import RolloutGroup
 
@@ -42,10 +42,9 @@ class GrpoMethod(OnPolicyMethod["config.Grpo"]):
 
     def loss(self, inputs: LossInputs) -> Loss:
         logprobs = inputs.predictions.logprobs
-        old_logprobs = inputs.pack.per_token(lambda rollout: rollout.old_logprobs)
         ref_logprobs = inputs.pack.per_token(lambda rollout: rollout.ref_logprobs)
         advantages = inputs.pack.per_token(lambda rollout: rollout.advantages)
-        policy = clipped_policy_loss(logprobs, old_logprobs, advantages, self.settings.ratio_clip)
+        policy = self.policy_loss(inputs, advantages)
         return Loss(policy.values + self.settings.kl * kl_estimate(logprobs, ref_logprobs), policy.metrics)
 
     def health_warnings(self, metrics: dict[str, float]) -> list[str]:

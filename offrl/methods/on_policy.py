@@ -14,7 +14,7 @@ from offrl.models.network import ForwardRequest, Network
 from offrl.models.output_layer import VocabSample
 from offrl.tokens.packing import Pack, SampleGroup
 from offrl.tokens.tree import Ids
-from offrl.training.objective import Loss
+from offrl.training.objective import Loss, LossInputs
 from offrl.training.rollouts import RolloutGroup
 
 if TYPE_CHECKING:
@@ -23,6 +23,12 @@ if TYPE_CHECKING:
 Settings = TypeVar("Settings", bound="config.OnPolicy")
 _RUNAWAY_KL = 20.0
 _MOSTLY = 0.5
+_MOST_WEIGHT = 2.0
+
+
+def truncated_weights(old_logprobs: Tensor, sampler_logprobs: Tensor) -> Tensor:
+    """Importance weights for tokens that another policy sampled, cut so that no one token dominates."""
+    return (old_logprobs - sampler_logprobs).exp().clamp(max=_MOST_WEIGHT)
 
 
 def clipped_policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float) -> Loss:
@@ -54,6 +60,14 @@ class OnPolicyMethod(Method[Settings]):
 
     def request(self, pack: Pack, vocab_sample: VocabSample | None, ref_model: Network | None) -> ForwardRequest:
         return ForwardRequest(temperature=self.settings.temperature)
+
+    def policy_loss(self, inputs: LossInputs, advantages: Tensor) -> Loss:
+        old_logprobs = inputs.pack.per_token(lambda rollout: rollout.old_logprobs)
+        loss = clipped_policy_loss(inputs.predictions.logprobs, old_logprobs, advantages, self.settings.ratio_clip)
+        if not self.settings.overlap:
+            return loss
+        weights = truncated_weights(old_logprobs, inputs.pack.per_token(lambda rollout: rollout.sampler_logprobs))
+        return Loss(weights * loss.values, loss.metrics | {"importance_weight": weights})
 
     @abstractmethod
     def compute_advantages(self, groups: Sequence[RolloutGroup], kl: float) -> Advantages:

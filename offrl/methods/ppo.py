@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offrl.methods.on_policy import Advantages, OnPolicyMethod, clipped_policy_loss
+from offrl.methods.on_policy import Advantages, OnPolicyMethod
 from offrl.models.heads import ValueHead
 from offrl.models.language_model import LanguageModel
 from offrl.rewards.rule import RewardRule
@@ -90,11 +90,9 @@ class PpoMethod(OnPolicyMethod["config.Ppo"]):
 
     def loss(self, inputs: LossInputs) -> Loss:
         settings = self.settings
-        old_logprobs = inputs.pack.per_token(lambda rollout: rollout.old_logprobs)
         old_values = inputs.pack.per_token(lambda rollout: rollout.old_values)
         advantages = inputs.pack.per_token(lambda rollout: rollout.advantages)
-        white = whitened(advantages, inputs.totals)
-        policy = clipped_policy_loss(inputs.predictions.logprobs, old_logprobs, white, settings.ratio_clip)
+        policy = self.policy_loss(inputs, whitened(advantages, inputs.totals))
         critic = value_loss(inputs.predictions.values, old_values, advantages + old_values, settings.value_clip)
         return Loss(policy.values + settings.value_weight * critic, policy.metrics | {"value_loss": critic})
 

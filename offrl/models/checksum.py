@@ -2,37 +2,42 @@
 
 import statistics
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-_CHUNK = 1 << 22
+_CHUNK = 1 << 20
 _SAMPLED_ROWS = 16
+
+
+@cache
+def _odd_numbers(device: torch.device) -> Tensor:
+    """A product with one loses no bit, even as it overflows."""
+    return torch.arange(1, 2 * _CHUNK, 2, device=device)
 
 
 def checksum(tensors: Iterable[Tensor]) -> int:
     """Of the exact bits, in order. It is computed on each tensor's own device."""
     sums = []
     for tensor in tensors:
-        for chunk in tensor.detach().flatten().split(_CHUNK):
-            bits = chunk.float().view(torch.int32).long()
+        raw = tensor.detach().contiguous().flatten().view(torch.uint8)
+        is_aligned = len(raw) % 8 == 0 and raw.storage_offset() % 8 == 0
+        for bits in (raw.view(torch.int64) if is_aligned else raw).split(_CHUNK):
             # Weighted by place, or one weight's step up could cancel another's step down.
-            places = torch.arange(1, len(bits) + 1, device=bits.device)
-            sums.append(int((bits * places).sum()))
+            sums.append(int((bits * _odd_numbers(bits.device)[: len(bits)]).sum()))
     return hash(tuple(sums))
 
 
-def stored_tensors(folder: Path, rows: int | None = None) -> Iterator[tuple[str, Tensor]]:
-    """A model folder's weights, one at a time. With `rows`, only that many rows of each matrix."""
+def _first_rows(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    """Of each matrix in a model folder."""
     for path in sorted(folder.glob("model*.safetensors")):
         with safe_open(path, "pt") as file:
             for name in sorted(file.keys()):
-                if rows is None:
-                    yield name, file.get_tensor(name)
-                elif len(file.get_slice(name).get_shape()) == 2:
-                    yield name, file.get_slice(name)[:rows]
+                if len(file.get_slice(name).get_shape()) == 2:
+                    yield name, file.get_slice(name)[:_SAMPLED_ROWS]
 
 
 def share_changed_in_bf16(start: Path, trained: Path) -> float | None:
@@ -40,10 +45,10 @@ def share_changed_in_bf16(start: Path, trained: Path) -> float | None:
 
     None if the folders have no matrix in common.
     """
-    before = dict(stored_tensors(start, _SAMPLED_ROWS))
+    before = dict(_first_rows(start))
     shares = []
     compared = False
-    for name, after in stored_tensors(trained, _SAMPLED_ROWS):
+    for name, after in _first_rows(trained):
         if name not in before or before[name].shape != after.shape:
             continue
         compared = True

@@ -92,16 +92,22 @@ def fuse_activations(model: nn.Module) -> None:
 
 
 class _PackedLinear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, layer: Any) -> None:
         super().__init__()
+        self._is_transposed = type(layer) is Conv1D
+        self.pack(layer.weight)
+        self.bias = None if layer.bias is None else layer.bias.detach()
+
+    def pack(self, weight: Tensor) -> None:
+        """`weight` is laid out as the stock layer's is."""
+        weight = weight.T if self._is_transposed else weight
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 256)
-        self._bias = None if bias is None else bias.detach()
 
     def unpacked(self) -> list[Tensor]:
-        return [self._weight.to_dense()] if self._bias is None else [self._weight.to_dense(), self._bias]
+        return [self._weight.to_dense()] if self.bias is None else [self._weight.to_dense(), self.bias]
 
     def forward(self, inputs: Tensor) -> Any:
-        return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self.bias, "none", [], "")
 
 
 def pack_weights(model: nn.Module) -> None:
@@ -112,8 +118,15 @@ def pack_weights(model: nn.Module) -> None:
     if weight.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return
     for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
-        layer: Any = model.get_submodule(name)
-        model.set_submodule(name, _PackedLinear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias))
+        model.set_submodule(name, _PackedLinear(model.get_submodule(name)))
+
+
+def set_weight(layer: nn.Module, name: str, value: Tensor) -> None:
+    """Whether or not the layer has been packed."""
+    if isinstance(layer, _PackedLinear) and name == "weight":
+        layer.pack(value)
+    else:
+        getattr(layer, name).data.copy_(value)
 
 
 def held_weights(model: nn.Module) -> Iterator[Tensor]:

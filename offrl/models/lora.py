@@ -1,8 +1,9 @@
 """LoRA through peft. It changes the model in place, so the rest of the code sees a stock one."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -34,6 +35,25 @@ def _targets(lm: Any) -> str | list[str]:
         return "all-linear"
     linear = {module for module in lm.get_decoder().modules() if isinstance(module, nn.Linear)}
     return [name for name, module in lm.named_modules() if module in linear]
+
+
+@dataclass(frozen=True)
+class Merge:
+    """How an adapter's tensors change one of a stock model's weights."""
+
+    weight: str
+    factors: tuple[str, ...]
+    """Their names: LoRA's two matrices, or one that holds the markers' rows."""
+    scale: float = 1.0
+    transposed: bool = False
+    rows: tuple[int, ...] = ()
+
+    def applied(self, own: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        if self.rows:
+            return own.index_copy(0, torch.tensor(self.rows), tensors[self.factors[0]].to(own))
+        up, down = (tensors[name].float() for name in self.factors)
+        change = up @ down * self.scale
+        return (own + (change.T if self.transposed else change)).to(own.dtype)
 
 
 class Adapter:
@@ -70,6 +90,19 @@ class Adapter:
             finally:
                 self._lm.train(training)
 
+    def merges(self) -> list[Merge]:
+        found = []
+        for name, module in self._lm.named_modules():
+            if hasattr(module, "lora_A") and _NAME in module.lora_A:
+                factors = tuple(f"{name}.lora_{part}.{_NAME}.weight" for part in "BA")
+                found.append(Merge(f"{name}.weight", factors, module.scaling[_NAME], module.fan_in_fan_out))
+            elif hasattr(module, "token_adapter") and not (self._tied and name == self._output_name):
+                rows = tuple(module.token_adapter.token_indices[_NAME])
+                found.append(
+                    Merge(f"{name}.weight", (f"{name}.token_adapter.trainable_tokens_delta.{_NAME}",), rows=rows)
+                )
+        return found
+
     def merged(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """A stock model's weights, from those of the adapted one."""
         merged = {
@@ -77,19 +110,9 @@ class Adapter:
             for name, value in weights.items()
             if ".lora_" not in name and ".trainable_tokens_" not in name
         }
-        for name, module in self._lm.named_modules():
-            if hasattr(module, "lora_A") and f"{name}.lora_A.{_NAME}.weight" in weights:
-                up, down = (weights[f"{name}.lora_{part}.{_NAME}.weight"].float() for part in "BA")
-                change = up @ down * module.scaling[_NAME]
-                own = merged[f"{name}.weight"]
-                merged[f"{name}.weight"] = (own + (change.T if module.fan_in_fan_out else change)).to(own.dtype)
-            elif (rows := weights.get(f"{name}.token_adapter.trainable_tokens_delta.{_NAME}")) is not None:
-                own = merged[f"{name}.weight"]
-                ids = module.token_adapter.token_indices[_NAME]
-                merged[f"{name}.weight"] = own.index_copy(0, torch.tensor(ids), rows.to(own))
-        return {
-            name: value for name, value in merged.items() if not (self._tied and name == f"{self._output_name}.weight")
-        }
+        if self._tied:
+            merged.pop(f"{self._output_name}.weight", None)
+        return merged | {merge.weight: merge.applied(merged[merge.weight], weights) for merge in self.merges()}
 
     def save(self, path: Path, weights: dict[str, Tensor]) -> None:
         self._peft.peft_config[_NAME].base_model_name_or_path = None  # a stage's path, which means nothing elsewhere

@@ -1,6 +1,6 @@
 """From a round's scored replies to the rollouts that an update trains on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from statistics import fmean
@@ -8,6 +8,7 @@ from typing import Any
 
 from offrl.corpus.dialogue import Example
 from offrl.methods.on_policy import OnPolicyMethod
+from offrl.tokens.tree import Sample
 from offrl.training.dataset import Dataset
 from offrl.training.learner import Learner
 from offrl.training.rollouts import Rollout, RolloutGroup
@@ -16,11 +17,16 @@ Experience = list[list[RolloutGroup]]
 """For each dialogue, a group of rollouts for each of its agent turns."""
 
 
-def rollouts_of(method: OnPolicyMethod[Any], example: Example, policy_version: int) -> list[RolloutGroup]:
-    return [
-        [Rollout(sample.prompt, sample.reply, sample.reward, policy_version) for sample in group]
-        for group in method.groups(example)
-    ]
+def rollouts_of(
+    method: OnPolicyMethod[Any], example: Example, policy_version: int, sampled: Mapping[Sample, Sequence[float]]
+) -> list[RolloutGroup]:
+    """`sampled` has the sampler's log-probabilities, if the round needs them."""
+
+    def rollout(sample: Sample) -> Rollout:
+        logprobs = sampled[Sample(sample.prompt, sample.reply)] if sampled else ()
+        return Rollout(sample.prompt, sample.reply, sample.reward, policy_version, logprobs)
+
+    return [list(map(rollout, group)) for group in method.groups(example)]
 
 
 def _regrouped(like: Sequence[list[RolloutGroup]], rollouts: Sequence[Rollout]) -> Experience:

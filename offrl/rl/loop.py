@@ -19,11 +19,12 @@ from offrl.methods.on_policy import OnPolicyMethod
 from offrl.methods.quark import QuarkMethod
 from offrl.methods.task import MethodTask
 from offrl.models.network import ForwardRequest
-from offrl.rl.clock import RoundClock
+from offrl.rl.clock import GENERATOR, SCORER, RoundClock
 from offrl.rl.experience import Experience, rollouts_of, with_advantages, with_old_logprobs
 from offrl.rl.prompts import PromptSource, sync_probe
 from offrl.rl.rollout_pool import RolloutPool
 from offrl.rl.weight_sync import WeightTransport
+from offrl.rl.workers import RolloutBatch
 from offrl.storage.folder import Folder
 from offrl.storage.stage import stable_seed
 from offrl.training.dataset import Dataset
@@ -54,7 +55,8 @@ class RlLoop:
         self._workers = trainer.learner.workers
         self._prompts = PromptSource(task.train, trainer.schedule.seed)
         self._probe = sync_probe(task.train, task.model.renderer)
-        self._clock = RoundClock()
+        self._clock = self._new_clock()
+        self._ahead: Iterator[RolloutBatch] | None = None
         self._warned: set[str] = set()
 
     def run(self) -> None:
@@ -71,7 +73,7 @@ class RlLoop:
     def round(self, index: int) -> None:
         method = self._task.method
         self._trainer.begin_epoch()
-        self._clock = RoundClock()
+        self._clock = self._new_clock()
 
         metrics: dict[str, float] = {}
         if isinstance(method, OnPolicyMethod):
@@ -97,29 +99,47 @@ class RlLoop:
         evaluation = Evaluation(score, metrics | self._task.dropped() | self._clock.metrics())
         self._trainer.end_epoch(trained, evaluation, self._task.export, resumable)
 
+    def _new_clock(self) -> RoundClock:
+        return RoundClock({GENERATOR: len(self._pool.generators), SCORER: len(self._pool.scorers)})
+
+    def _batches(self, examples: Iterable[Example], total: int) -> Iterator[list[Example]]:
+        """Of `total` prompts, and small enough that every actor has work."""
+        size = min(self._task.train[0].size, -(-total // (2 * len(self._pool.generators))))
+        needs_gold = self._task.method.rule.needs_gold
+        return batches((Example(e.dialogue if needs_gold else e.dialogue.awaiting_reply()) for e in examples), size)
+
+    def _received(self, answers: Iterator[RolloutBatch], purpose: str) -> Iterator[tuple[Example, RolloutBatch]]:
+        """Each dialogue with its scored replies, and the batch that it came in."""
+        with self._clock.collecting(purpose) as work:
+            for batch in answers:
+                work += batch.work
+                for example in batch.examples:
+                    self._clock.counts["reply_tokens"] += sum(len(c.tokens or ()) for c in example.candidates)
+                    without_blank_gold = tuple(c for c in example.candidates if c.rank != GOLD or c.text)
+                    yield Example(example.dialogue, without_blank_gold), batch
+
     def _rollout(
         self, examples: Iterable[Example], total: int, sampling: SamplingParams, purpose: str
-    ) -> Iterator[tuple[Example, int]]:
-        """Each dialogue with scored replies, and the version of the policy that wrote them. There are `total`."""
-        size = min(self._task.train[0].size, -(-total // (2 * len(self._pool.generators))))  # so every actor has work
-        needs_gold = self._task.method.rule.needs_gold
-        prompts = (Example(each.dialogue if needs_gold else each.dialogue.awaiting_reply()) for each in examples)
-        with self._clock.collecting(purpose) as busy:
-            for batch in self._pool.rollout(batches(prompts, size), sampling):
-                busy += batch.busy
-                for example in batch.examples:
-                    without_blank_gold = tuple(c for c in example.candidates if c.rank != GOLD or c.text)
-                    yield Example(example.dialogue, without_blank_gold), batch.policy_version
+    ) -> Iterator[tuple[Example, RolloutBatch]]:
+        return self._received(self._pool.rollout(self._batches(examples, total), sampling), purpose)
 
     def _sampling_for(self, index: int) -> SamplingParams:
         return replace(self._sampling, seed=stable_seed(self._trainer.schedule.seed, index))
 
-    def _collect_experience(self, method: OnPolicyMethod[Any], index: int) -> Experience:
+    def _ask(self, method: OnPolicyMethod[Any], index: int) -> Iterator[RolloutBatch]:
         prompts = self._prompts.for_round(index, method.settings.dialogues)
+        ask = self._pool.start_rollout if method.settings.overlap else self._pool.rollout
+        return ask(self._batches(prompts, len(prompts)), self._sampling_for(index))
+
+    def _collect_experience(self, method: OnPolicyMethod[Any], index: int) -> Experience:
+        """With `overlap`, the next round's rollouts start now, with the weights that this round is about to change."""
+        overlap = bool(method.settings.overlap)
+        answers = self._ahead or self._ask(method, index)
+        self._ahead = self._ask(method, index + 1) if overlap and index + 1 < self._trainer.schedule.epochs else None
         experience = []
-        for example, policy_version in self._rollout(prompts, len(prompts), self._sampling_for(index), "collection"):
-            assert policy_version == index, "the loop is synchronous, so no rollout is stale"
-            experience.append(rollouts_of(method, example, policy_version))
+        for example, batch in self._received(answers, "collection"):
+            assert index - overlap <= batch.policy_version <= index
+            experience.append(rollouts_of(method, example, batch.policy_version, batch.sampler_logprobs))
         return experience
 
     def _stored_candidates(self, index: int) -> Dataset:
@@ -148,10 +168,15 @@ class RlLoop:
         with self._clock.timing("sync"):
             probed = self._learner.infer(Dataset.in_memory([[self._probe]]), ForwardRequest())
             expected = [own for pack, predictions in probed for own in pack.by_sample(predictions.logprobs)]
-            weights = self._learner.weights(exact=False)
-            return self._workers.lead(
-                lambda: self._pool.sync(self._transport.prepare(weights), policy_version, self._probe, expected)
-            )
+            needs_frozen = self._workers.lead(lambda: self._transport.needs_every_weight)
+            weights = self._learner.weights(exact=False, frozen=needs_frozen)
+
+            def send() -> float:
+                updates = self._transport.prepare(weights)
+                self._clock.counts["sync_bytes"] += sum(update.nbytes for update in updates)
+                return self._pool.sync(updates, policy_version, self._probe, expected)
+
+            return self._workers.lead(send)
 
     def _validation_reward(self) -> float:
         dev = self._task.dev

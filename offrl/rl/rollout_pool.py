@@ -48,10 +48,14 @@ class RolloutPool:
             scorer.wait(promise)
 
     def sync(
-        self, update: WeightUpdate, policy_version: int, probe: Sequence[Sample], expected: Sequence[Sequence[float]]
+        self,
+        updates: Sequence[WeightUpdate],
+        policy_version: int,
+        probe: Sequence[Sample],
+        expected: Sequence[Sequence[float]],
     ) -> float:
         """Returns the largest gap between a generator's log-probabilities of `probe` and the learner's."""
-        shared = self.generators[0].share(update)
+        shared = self.generators[0].share(updates)
         promises = [generator.call("sync", shared, policy_version, probe) for generator in self.generators]
         results = (generator.wait(promise) for generator, promise in zip(self.generators, promises, strict=True))
         return max(self._checked_gap(result, expected) for result in results)
@@ -67,12 +71,20 @@ class RolloutPool:
             )
         return gap
 
+    def _submit(self, index: int, examples: list[Example], sampling: SamplingParams, with_logprobs: bool) -> Any:
+        generated = self.generators[index % len(self.generators)].call("generate", examples, sampling, with_logprobs)
+        return self.scorers[index % len(self.scorers)].call("score", generated)
+
     def rollout(self, batches: Iterable[list[Example]], sampling: SamplingParams) -> Iterator[RolloutBatch]:
         """Scored replies, in order. A generator starts its next batch while a scorer takes its last."""
         in_flight: deque[Any] = deque()
         for index, examples in enumerate(batches):
-            generated = self.generators[index % len(self.generators)].call("generate", examples, sampling)
-            in_flight.append(self.scorers[index % len(self.scorers)].call("score", generated))
+            in_flight.append(self._submit(index, examples, sampling, False))
             if len(in_flight) > _AHEAD * len(self.generators):
                 yield self.scorers[0].wait(in_flight.popleft())
         yield from map(self.scorers[0].wait, in_flight)
+
+    def start_rollout(self, batches: Iterable[list[Example]], sampling: SamplingParams) -> Iterator[RolloutBatch]:
+        """The same, with the sampler's log-probabilities. All of it starts now, and any later sync waits behind it."""
+        promises = [self._submit(index, examples, sampling, True) for index, examples in enumerate(batches)]
+        return map(self.scorers[0].wait, promises)

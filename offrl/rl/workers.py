@@ -1,26 +1,28 @@
 """The long-lived generator and scorer. They know nothing of where they run."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from offrl.corpus.dialogue import Example
 from offrl.errors import UserError
 from offrl.generation.candidates import propose
 from offrl.generation.engines import open_engine
 from offrl.generation.interface import EngineConfig, InferenceEngine, SamplingParams
-from offrl.models.checksum import checksum, stored_tensors
+from offrl.models.checksum import checksum
 from offrl.models.devices import DeviceSpec
 from offrl.models.metadata import ModelMetadata
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.reply_metric import MetricSet, ReplyMetric
 from offrl.rewards.rule import RewardRule
 from offrl.rewards.scoring import Scorer
-from offrl.rl.weight_sync import WeightUpdate
+from offrl.rl.clock import GENERATOR, SCORER, Work
+from offrl.rl.weight_sync import FolderUpdate, TensorUpdate, WeightUpdate, stored_weights
 from offrl.tokens.tree import Sample
 
 
@@ -30,8 +32,10 @@ class RolloutBatch:
 
     examples: list[Example]
     policy_version: int
-    busy: tuple[tuple[float, float], ...]
-    """When each actor worked on it, by the wall clock."""
+    work: tuple[Work, ...]
+    """What each actor did on it."""
+    sampler_logprobs: Mapping[Sample, Sequence[float]] = field(default_factory=dict)
+    """If they were asked for: the engine's own, for each token of each reply."""
 
 
 @dataclass(frozen=True)
@@ -50,32 +54,63 @@ class GeneratorWorker:
         self._config = config
         self._engine: InferenceEngine | None = None
         self._policy_version = 0
-        self._sent_checksum: int | None = None
+        self._start: dict[str, Tensor] = {}
+        self._sent_checksums: dict[str, int] = {}
         self._held_checksum: int | None = None
 
-    def sync(self, update: WeightUpdate, policy_version: int, probe: Sequence[Sample]) -> ProbeResult:
-        hardware = self._hardware
+    def _load_folder(self, update: FolderUpdate) -> dict[str, Tensor]:
         with update.as_folder() as path:
-            sent = checksum(tensor.to(hardware.device, hardware.dtype) for _, tensor in stored_tensors(path))
+            self._start = stored_weights(path)
             if self._engine and self._engine.renderer.prompt_format == ModelMetadata.read(path).prompt_format:
                 self._engine.load_weights(path)
             else:  # the first sync, or a method with other markers and so another vocabulary
                 self._engine = None
-                self._engine = open_engine(path, self._config, hardware)
+                self._engine = open_engine(path, self._config, self._hardware)
+        return self._start
+
+    def _load_tensors(self, update: TensorUpdate) -> dict[str, Tensor]:
+        assert self._engine, "a folder comes first"
+        changed = update.changed(self._start)
+        self._engine.load_tensors(changed, self._start)
+        return changed
+
+    def sync(self, updates: Sequence[WeightUpdate], policy_version: int, probe: Sequence[Sample]) -> ProbeResult:
+        hardware = self._hardware
+        sent = self._sent_checksums
+        for update in updates:
+            if isinstance(update, FolderUpdate):
+                sent = {}
+            loaded = self._load_folder(update) if isinstance(update, FolderUpdate) else self._load_tensors(update)
+            sent = sent | {
+                name: checksum([value.to(hardware.device, hardware.dtype)]) for name, value in loaded.items()
+            }
+        assert self._engine
         # An engine lays weights out in its own way, so only a change in its checksum can be compared with ours.
         held = self._engine.checksum()
-        if sent != self._sent_checksum and held == self._held_checksum:
+        if sent != self._sent_checksums and held == self._held_checksum:
             raise UserError("A weight sync sent new weights, but the engine still holds the old ones.")
-        self._sent_checksum = sent
+        self._sent_checksums = sent
         self._held_checksum = held
         self._policy_version = policy_version
         return ProbeResult(self._engine.logprobs(probe), hardware.dtype == torch.float32)
 
-    def generate(self, examples: list[Example], sampling: SamplingParams) -> RolloutBatch:
+    def generate(self, examples: list[Example], sampling: SamplingParams, with_logprobs: bool = False) -> RolloutBatch:
         assert self._engine, "a sync comes first"
         began = time.time()
         answered = propose(self._engine, examples, [sampling])
-        return RolloutBatch(answered, self._policy_version, ((began, time.time()),))
+        logprobs = self._logprobs(self._engine, answered) if with_logprobs else {}
+        return RolloutBatch(answered, self._policy_version, (Work.since(began, GENERATOR, self._hardware),), logprobs)
+
+    def _logprobs(self, engine: InferenceEngine, examples: Sequence[Example]) -> dict[Sample, list[float]]:
+        renderer = engine.renderer
+        samples = []
+        for example in examples:
+            contexts = renderer.contexts(example.dialogue.messages, example.dialogue.grounding)
+            samples += [
+                renderer.sample(renderer.prompt(contexts[c.turn]), c.tokens) for c in example.candidates if c.tokens
+            ]
+        distinct = list(dict.fromkeys(filter(None, samples)))
+        return dict(zip(distinct, engine.logprobs(distinct), strict=True))
 
 
 class ScorerWorker:
@@ -103,4 +138,4 @@ class ScorerWorker:
         if self._scorer:
             examples = self._scorer.score_clicks(examples, self._threshold)
         examples = self._reward_functions(examples)
-        return replace(batch, examples=examples, busy=(*batch.busy, (began, time.time())))
+        return replace(batch, examples=examples, work=(*batch.work, Work.since(began, SCORER, self._hardware)))

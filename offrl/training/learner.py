@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -15,6 +16,7 @@ from offrl.corpus.batching import batches
 from offrl.errors import PackTooBig, UserError
 from offrl.models.memory import too_little_memory
 from offrl.models.network import ForwardRequest, Network
+from offrl.models.utilisation import memory_gb
 from offrl.tokens.packing import Pack, SampleGroup
 from offrl.training.backend import Backend
 from offrl.training.dataset import Dataset, DialogueIndex
@@ -44,7 +46,10 @@ class Learner:
     ref_model: Network | None = None
     vocab_sampler: VocabSampler | None = None
     workers: WorkerGroup = field(default_factory=WorkerGroup)
+    peak_tokens_per_second: float = math.inf
+    """What one worker would train on if its device only ever multiplied matrices."""
     _running: Pack | None = None
+    _tokens: int = 0
 
     def share(self, dataset: Dataset, indices: Sequence[DialogueIndex]) -> Dialogues:
         """This worker's dialogues among `indices`."""
@@ -52,6 +57,7 @@ class Learner:
 
     def step(self, dialogues: Dialogues, rate: float, seed: int) -> dict[str, float]:
         """One update. Returns its metrics, which are empty if no worker had a sample."""
+        began = time.perf_counter()
         metrics = self._within_memory(partial(self.accumulate, dialogues, seed))
         if not metrics:
             return {}
@@ -61,7 +67,16 @@ class Learner:
         if not math.isfinite(norm):
             raise UserError(DIVERGED)
         self.objective.after_step(self.backend.gathered)
-        return {**metrics, "gradient_norm": norm, "lr": rate}
+        return {**metrics, "gradient_norm": norm, "lr": rate, **self._usage(time.perf_counter() - began)}
+
+    def _usage(self, seconds: float) -> dict[str, float]:
+        """This worker's."""
+        rate = self._tokens / seconds
+        return {
+            "tokens_per_second": rate,
+            "share_of_peak": rate / self.peak_tokens_per_second,
+            "memory_gb": memory_gb(self.device),
+        }
 
     def accumulate(self, dialogues: Dialogues, seed: int) -> dict[str, float]:
         """Leaves the gradient of the whole step's mean loss. Returns the means of what the loss logs."""
@@ -76,11 +91,13 @@ class Learner:
         self.network.train(self.dropout)
         torch.manual_seed(seed + self.workers.rank)
         sums: dict[str, Tensor] = {}
+        self._tokens = 0
         for pack, is_real in self._packs(dialogues):
             request = self.objective.request(pack, vocab_sample, self.ref_model)
             predictions = self._predict(pack, request, self.objective.needs_ref_logprobs)
             loss = self.objective.loss(LossInputs(pack, predictions, totals))
             weight = 1.0 if is_real else 0.0
+            self._tokens += pack.size if is_real else 0
             self.backend.backward(loss.values.sum() * (weight / totals.units))
             for name, values in {"loss": loss.values, **loss.metrics}.items():
                 sums[name] = sums.get(name, 0) + values.detach().sum() * weight
@@ -150,13 +167,14 @@ class Learner:
         sums = self.workers.sum({"loss": loss, "units": units})
         return sums["loss"] / sums["units"] if sums["units"] else None
 
-    def weights(self, exact: bool = True) -> dict[str, Tensor]:
+    def weights(self, exact: bool = True, frozen: bool = True) -> dict[str, Tensor]:
         """The first worker gets whole copies, and the others nothing. Tied weights stay tied.
 
-        Without `exact`, they are those that the forward pass uses, which may be rounded to bf16.
+        Without `exact`, they are those that the forward pass uses, which may be rounded to bf16. Without `frozen`,
+        only those that are trained.
         """
         copies: dict[int, Tensor] = {}
-        for parameter in self.network.parameters():
+        for parameter in (each for each in self.network.parameters() if frozen or each.requires_grad):
             master = self.backend.master(parameter) if exact else None
             with self.backend.gathered([parameter] if master is None else []):
                 if self.workers.is_first:
@@ -164,4 +182,5 @@ class Learner:
                     copies[id(parameter)] = whole.detach().to("cpu", copy=True)
         if not self.workers.is_first:
             return {}
-        return {name: copies.get(id(value), value) for name, value in self.network.state_dict(keep_vars=True).items()}
+        named = self.network.state_dict(keep_vars=True).items()
+        return {name: copies.get(id(value), value) for name, value in named if frozen or id(value) in copies}

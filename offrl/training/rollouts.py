@@ -12,6 +12,8 @@ class Rollout(Sample):
 
     policy_version: int = 0
     """How many rounds had trained the weights that sampled it."""
+    sampler_logprobs: Sequence[float] = ()
+    """The engine's own, if it may have been a version behind."""
     old_logprobs: Sequence[float] = ()
     """The learner's, before the round's updates."""
     ref_logprobs: Sequence[float] = ()

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from offrl.training.dataset import Dataset
 from offrl.training.learner import DIVERGED, Learner
 
 log = logging.getLogger(__name__)
+_USAGE = re.compile("second|idle|memory|bytes|tokens")
+"""Figures for the charts, which would crowd a line of the log."""
 Export = Callable[[dict[str, Tensor], Path], None]
 """Writes a model folder from a network's weights."""
 
@@ -162,7 +165,7 @@ class Trainer:
 
     def _log(self, metrics: dict[str, float]) -> None:
         Progress(self.schedule.title, 0, 0, "", self._position.updates, metrics).report()
-        shown = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items() if "seconds" not in name)
+        shown = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items() if not _USAGE.search(name))
         log.info("%s, %d of %d: %s", self.schedule.title, self._position.epoch, self.schedule.epochs, shown)
 
     def _checkpoint(self, now: bool = False) -> None:

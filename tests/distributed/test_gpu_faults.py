@@ -101,8 +101,7 @@ def test_cudnn_attention_is_off_on_a_gpu(monkeypatch):
 
 
 def test_a_sync_that_loads_nothing_stops_the_job(toy_job, toy_run, tmp_path, monkeypatch):
-    real = TreeDecoder.load_weights
-    monkeypatch.setattr(TreeDecoder, "load_weights", lambda self, path: vars(self).get("_model") or real(self, path))
+    monkeypatch.setattr(TreeDecoder, "load_tensors", lambda *_: None)
     job = toy_job(tmp_path, methods={"grpo": {"rounds": 1, "lr": 1e-6}}, reuse=[str(toy_run)])
     with pytest.raises(UserError, match="still holds the old ones"):
         offrl.run(job)

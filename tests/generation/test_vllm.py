@@ -13,6 +13,7 @@ from offrl.generation.vllm_engine import VllmEngine
 from offrl.models.hardware import Hardware
 from offrl.models.language_model import LanguageModel
 from offrl.models.network import ForwardRequest, Network
+from offrl.rl.weight_sync import stored_weights
 from offrl.tokens.packing import pack
 from offrl.tokens.prompt_format import PromptFormat
 from offrl.tokens.tree import Sample
@@ -82,6 +83,9 @@ def test_a_synced_engine_equals_a_fresh_one(engines, tmp_path):
     assert vllm.checksum() != before
     assert vllm.generate([prompt], [SamplingParams()]) == [[row.reply]]
     assert_same_logprobs(vllm, TreeDecoder(tmp_path, FP32), [row, Sample(prompt.tokens, (5, 6, 7))])
+    vllm.load_tensors(stored_weights(path), stored_weights(tmp_path))
+    assert vllm.checksum() == before
+    assert_same_logprobs(vllm, tree, [row])
 
 
 def test_in_bf16_the_output_layer_is_computed_in_fp32(tiny_model, tmp_path):
@@ -94,10 +98,10 @@ def test_in_bf16_the_output_layer_is_computed_in_fp32(tiny_model, tmp_path):
 
 def test_in_process_training_follows_vllm_and_a_sync_that_loads_nothing_is_caught(toy_job, tmp_path, monkeypatch):
     """vLLM makes a process group, which must not be taken for DeepSpeed's."""
-    methods = {"grpo": {"rounds": 1, "lr": 1e-6, "lora": {}}}
+    methods = {"grpo": {"rounds": 2, "lr": 1e-6, "lora": {}, "overlap": True}}
     job = toy_job(tmp_path, methods=methods, compute={"engine": "vllm"})
     with monkeypatch.context() as patch, pytest.raises(UserError, match="still holds the old ones"):
-        patch.setattr(VllmEngine, "load_weights", lambda self, path: None)
+        patch.setattr(VllmEngine, "load_tensors", lambda *_: None)
         offrl.run(job)
     if not torch.distributed.is_initialized():  # vLLM's own may have ended with its engine
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)

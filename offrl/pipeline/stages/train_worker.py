@@ -29,11 +29,12 @@ from offrl.models.memory import pack_budget, recompute_layers
 from offrl.models.metadata import CRITIC, ModelMetadata
 from offrl.models.network import Network
 from offrl.models.sources import local_source
+from offrl.models.utilisation import peak_flops, training_flops
 from offrl.pipeline.stages.map import model_folder
 from offrl.pipeline.stages.train import MethodSpec, TrainSpec
 from offrl.rl.loop import RlLoop
 from offrl.rl.rollout_pool import RolloutPool
-from offrl.rl.weight_sync import FolderTransport
+from offrl.rl.weight_sync import WeightTransport
 from offrl.storage.stage import StageFolder
 from offrl.training.backend import Backend, Optimisation, TorchBackend
 from offrl.training.checkpoints import Checkpoints
@@ -99,7 +100,7 @@ class TrainWorker:
         )
         trainer = Trainer(task.learner, schedule, Checkpoints(store, task.learner, self._checkpoint_setup()))
         if spec.rollouts and pool and isinstance(task, MethodTask):
-            transport = FolderTransport(task.model, task.metadata)
+            transport = WeightTransport(task.model, task.metadata)
             RlLoop(task, trainer, pool, transport, spec.rollouts.sampling, store.folder / "rounds").run()
         else:
             trainer.fit(task)
@@ -163,10 +164,11 @@ class TrainWorker:
         network.to(device)
         if compute.recompute:
             recompute_layers(body)
+        peak = peak_flops(device, self._hardware.dtype) / training_flops(body.base_model)  # ZeRO-3 will hide the sizes
         backend = self._backend(network, self.optimisation(settings))
         budget = self._pack_tokens or pack_budget(body, True, compute.recompute, device)
         dropout = settings.uses_dropout
-        return Learner(network, objective, backend, device, budget, dropout, ref_model, workers=self._workers)
+        return Learner(network, objective, backend, device, budget, dropout, ref_model, None, self._workers, peak)
 
     def _backend(self, network: nn.Module, optimisation: Optimisation) -> Backend:
         if not self._workers.is_distributed:
