@@ -36,8 +36,9 @@ LEARNT = 300
 WORKED = 300
 """Dialogues that the live model learns from, and those that the agent then works through."""
 GAP = 0.03
-TURNS = (500, 1000, 2000, 4000)
-COVERAGE_TURNS = 2000
+LOGS = {2000: 200, 4000: 40, 16_000: 20, 32_000: 10}
+"""How many are redrawn, by their number of turns."""
+WORSE_TURNS = 4000
 SHOWN = 3
 
 
@@ -174,7 +175,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--logs", type=int, default=200)
     given = parser.parse_args()
     out = given.out
     chats = list(islice(offrl.read(next(given.data.glob("train.*"))), LEARNT + WORKED))
@@ -195,10 +195,9 @@ def main():
     better = shifted(draws, golds, GAP)
     report = {"the served log": compare_lists(draws, better)}
     report["retrained"] = retraining(out / "retrained", live, log, dev[30:110])
-    for turns in TURNS:
-        logs = given.logs if turns == COVERAGE_TURNS else given.logs // 5
+    for turns, logs in LOGS.items():
         report[f"better, {turns} turns"] = trial(draws, golds, better, turns, logs)
-    report["worse"] = trial(draws, golds, shifted(draws, golds, -GAP), TURNS[-1], given.logs // 5)
+    report["worse"] = trial(draws, golds, shifted(draws, golds, -GAP), WORSE_TURNS, LOGS[WORSE_TURNS])
     print(json.dumps(report, indent=1))
 
 

@@ -7,17 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from offrl.config.section import Count, Location, Section, Text
+from offrl.config.section import Count, Location, OneOrMore, Section, Text
 
 _Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)]
 """YAML reads a speaker called 7 or true as a number."""
 
 
 _Days = Annotated[Count, Field(le=36_500)]
-
-
-def _listed(given: Any) -> Any:
-    return [given] if isinstance(given, str | int) else given
 
 
 class Columns(Section):
@@ -48,7 +44,7 @@ class Reading(Section):
     encoding: Text = "utf-8"
     key: Text | None = None
     columns: Columns = Columns()
-    agent: Annotated[tuple[_Name, ...], BeforeValidator(_listed)] = ()
+    agent: Annotated[tuple[_Name, ...], OneOrMore] = ()
     roles: dict[_Name, Literal["user", "assistant", "system", "tool"]] = Field(default={})
     dates: Literal["day-first", "month-first"] | None = None
     sheet: _Name | None = None
@@ -136,7 +132,7 @@ class Clean(Section):
 
     handles: bool = False
     signatures: bool = False
-    mask: Annotated[tuple[Literal["email", "phone", "card"], ...], BeforeValidator(_listed)] = ()
+    mask: Annotated[tuple[Literal["email", "phone", "card"], ...], OneOrMore] = ()
     region: str = "US"
     patterns: dict[Annotated[str, Field(pattern=r"^\w+$")], Text] = Field(default={})
 

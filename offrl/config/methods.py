@@ -68,6 +68,16 @@ class Training(Optimising):
         return False
 
 
+class InEpochs(Training):
+    """Training that passes over a fixed dataset."""
+
+    epochs: Count = 2
+
+    @property
+    def epoch_count(self) -> int:
+        return self.epochs
+
+
 class Supervised(Training):
     """Training by cross-entropy on given replies."""
 
@@ -79,27 +89,18 @@ class Supervised(Training):
         return self.dropout
 
 
-class Base(Supervised):
+class Base(Supervised, InEpochs):
     """The base model: teacher forcing on the agents' replies."""
 
     epochs: Count = 3
     lr: NotNegative = 5e-4
 
-    @property
-    def epoch_count(self) -> int:
-        return self.epochs
 
-
-class Offline(Training):
+class Offline(InEpochs):
     """Training on stored candidates."""
 
-    epochs: Count = 2
     candidates: SamplingSettings = SamplingSettings()
     select: Literal["loss", "reward"] = "loss"
-
-    @property
-    def epoch_count(self) -> int:
-        return self.epochs
 
 
 class TfAll(Supervised, Offline):
@@ -132,11 +133,10 @@ class Dt(Binned, Offline):
     kind: Literal["dt"] = "dt"
 
 
-class Ilql(Supervised):
+class Ilql(Supervised, InEpochs):
     """Implicit language Q-learning."""
 
     kind: Literal["ilql"] = "ilql"
-    epochs: Count = 2
     candidates: SamplingSettings = SamplingSettings()
     betas: tuple[_Beta, _Beta] = (0.9, 0.95)
     tau: Annotated[float, Field(gt=0, lt=1)] = 0.7
@@ -147,10 +147,6 @@ class Ilql(Supervised):
     regulariser: Literal["kl", "soft_cql", "cql"] = "kl"
     rank_by: Literal["v", "q"] = "v"
     standardise: bool = False
-
-    @property
-    def epoch_count(self) -> int:
-        return self.epochs
 
     @property
     def needs_ref_model(self) -> bool:
@@ -270,7 +266,7 @@ class Plugin(Offline):
         return True
 
 
-class Click(Supervised):
+class Click(Supervised, InEpochs):
     """A head that predicts each reply's chance of a click."""
 
     kind: Literal["click"] = "click"
@@ -282,36 +278,22 @@ class Click(Supervised):
     imitation: NotNegative = 1.0
     aim: Aim = "clicks"
 
-    @property
-    def epoch_count(self) -> int:
-        return self.epochs
 
-
-class Value(Training):
+class Value(InEpochs):
     """A head that predicts a conversation's outcome, before and after each reply."""
 
-    epochs: Count = 2
     schedule: Literal["cosine", "linear", "constant"] = "linear"
     warmup: Fraction = 0.05
     gamma: Share = 1.0
 
-    @property
-    def epoch_count(self) -> int:
-        return self.epochs
 
-
-class Awr(Supervised):
+class Awr(Supervised, InEpochs):
     """Advantage-weighted regression on the agents' replies."""
 
     kind: Literal["awr"] = "awr"
-    epochs: Count = 2
     weights: Literal["value", "return", "success"] = "value"
     beta: Positive = 0.1
     cap: Annotated[float, Field(ge=1)] = 20.0
-
-    @property
-    def epoch_count(self) -> int:
-        return self.epochs
 
 
 ByReply = TfAll | TfTop | Dt | Ilql | Dpo | Mrt | Quark | Ppo | Grpo | Click | Plugin

@@ -3,11 +3,11 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from offrl.config import plugins
 from offrl.config.methods import Drawn, Optimising, SamplingSettings, SearchKind
-from offrl.config.section import Count, FunctionName, Location, NotNegative, Positive, Section, Share, Text
+from offrl.config.section import Count, FunctionName, Location, NotNegative, OneOrMore, Positive, Section, Share, Text
 
 _REWARDS = ("bertclick", "strict_click", "bertscore", "bleurt", "learned", "judge")
 _OUR_VLLM_OPTIONS = {
@@ -18,10 +18,6 @@ _OUR_VLLM_OPTIONS = {
     "worker_extension_cls": "The weight sync needs offrl's own.",
     "quantization": "The engine must hold the learner's weights.",
 }
-
-
-def _listed(given: Any) -> Any:
-    return [given] if isinstance(given, str) else given
 
 
 class Context(Section):
@@ -37,7 +33,7 @@ class Context(Section):
 class Grounding(Section):
     """What the model is shown beside the chat."""
 
-    fields: Annotated[tuple[Text, ...], BeforeValidator(_listed)] = ()
+    fields: Annotated[tuple[Text, ...], OneOrMore] = ()
     articles: Location | None = None
     retriever: FunctionName | None = None
     count: Annotated[Count, Field(le=8)] = 1
@@ -150,7 +146,7 @@ class Evaluate(HeldOut):
     ranked: Annotated[Count, Field(ge=2, le=64)] = 5
     perplexity: Location | None = "openai-community/gpt2"
     words: bool | None = None
-    typing: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    typing: Annotated[tuple[str, ...], OneOrMore] = ()
     replay: Location | None = None
 
 

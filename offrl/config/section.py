@@ -4,7 +4,7 @@ import re
 from difflib import get_close_matches
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 Count = Annotated[int, Field(ge=1, strict=True)]
 Text = Annotated[str, Field(min_length=1)]
@@ -27,6 +27,8 @@ Location = Annotated[Text, AfterValidator(_without_credentials)]
 """A path or URI."""
 
 
+OneOrMore = BeforeValidator(lambda given: [given] if isinstance(given, str | int) else given)
+"""A lone value stands for a list of one."""
 FunctionName = Annotated[str, Field(pattern=r"^\w[\w.]*:\w+$")]
 """module:function."""
 

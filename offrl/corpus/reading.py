@@ -25,7 +25,7 @@ from offrl.corpus.formats.labelled import grouped, is_tabbed, is_ubuntu_table, t
 from offrl.corpus.formats.messages import is_message, parse_messages
 from offrl.corpus.formats.names import Reader, desk_of, plain
 from offrl.corpus.formats.rows import PURPOSES, MessageTable, is_message_table
-from offrl.corpus.formats.table_files import delimited_records, no_header, parquet_records, xlsx_records
+from offrl.corpus.formats.table_files import no_header, table_records
 from offrl.corpus.formats.tickets import page_items, ticket_desk, ticket_of, unpaged
 from offrl.errors import UserError
 
@@ -58,12 +58,9 @@ def _records(source: Source, reader: Reader) -> Iterator[Record]:
 
     if source.suffix == ".json":
         return chain.from_iterable(json_records(file, reader, is_record, is_compound, is_chat) for file in source.files)
-    if source.suffix in (".csv", ".tsv", ".txt"):
-        return delimited_records(source, is_header, reader)
-    if source.suffix == ".xlsx":
-        return xlsx_records(source, is_header, reader)
-    if source.suffix == ".parquet":
-        return parquet_records(source)
+    table = table_records(source, is_header, reader)
+    if table is not None:
+        return table
     if source.suffix in (".jsonl", ".ndjson", ""):
         return chain.from_iterable(json_lines(file, reader) for file in source.files)
     raise UserError(

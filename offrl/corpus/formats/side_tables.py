@@ -7,7 +7,7 @@ from typing import Any
 from offrl.corpus.files import Source, sources
 from offrl.corpus.formats.json_files import Record, json_lines, json_records
 from offrl.corpus.formats.names import Reader, plain
-from offrl.corpus.formats.table_files import NoHeader, delimited_records, parquet_records, xlsx_records
+from offrl.corpus.formats.table_files import NoHeader, table_records
 from offrl.errors import UserError
 
 Wanted = Mapping[str, Sequence[str]]
@@ -31,12 +31,9 @@ def _records(source: Source, needed: Wanted, reader: Reader) -> Iterator[Record]
     def is_row(value: Any) -> bool:
         return isinstance(value, dict) and is_header(list(value))
 
-    if source.suffix in (".csv", ".tsv", ".txt"):
-        return delimited_records(source, is_header, reader)
-    if source.suffix == ".xlsx":
-        return xlsx_records(source, is_header, reader)
-    if source.suffix == ".parquet":
-        return parquet_records(source)
+    table = table_records(source, is_header, reader)
+    if table is not None:
+        return table
     if source.suffix == ".json":
         return json_records(source, reader, is_row, lambda _: False, lambda *_: False)
     return chain.from_iterable(json_lines(file, reader) for file in source.files)

@@ -192,6 +192,15 @@ def xlsx_records(source: Source, is_header: IsHeader, reader: Reader) -> Iterato
             raise UserError(f"{source.uri} is not a readable xlsx workbook ({error}).") from error
 
 
+def table_records(source: Source, is_header: IsHeader, reader: Reader) -> Iterator[Record] | None:
+    """None if its name is not a table's."""
+    if source.suffix in (".csv", ".tsv", ".txt"):
+        return delimited_records(source, is_header, reader)
+    if source.suffix == ".xlsx":
+        return xlsx_records(source, is_header, reader)
+    return parquet_records(source) if source.suffix == ".parquet" else None
+
+
 def parquet_records(source: Source) -> Iterator[Record]:
     with source.binary(seekable=True) as stream:
         try:
