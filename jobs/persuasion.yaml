@@ -6,7 +6,6 @@ reward: {outcome: {field: donated, table: persuasion/outcomes.csv}, encoder: Fac
 base: none
 context: {max_new_tokens: 12}
 value: {epochs: 1, lr: 1.0e-4, top_layers: 1}
-methods:
-  awr: {epochs: 1, lr: 3.0e-4, top_layers: 1, softmax_sample: 4096}
+methods: {}  # add `awr` to train on the values
 evaluate: {top_k: 1, perplexity: null}
 suggest: {models: []}

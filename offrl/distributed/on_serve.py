@@ -10,7 +10,9 @@ from ray.serve.config import RequestRouterConfig
 from offrl.errors import UserError
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
-"""It sends requests with one X-Session-Id to one replica, while that replica lives and has room."""
+"""It sends requests with one X-Session-Id to one replica, for as long as that replica lives."""
+_NO_FALLBACK = {"num_fallback_replicas": 0}
+"""Otherwise a replica that is slow to answer a probe would lose a turn's feedback to one that lacks its lists."""
 _APPLICATION = "offrl"
 
 Opener = Callable[[ExitStack], tuple[Any, Callable[[], bool]]]
@@ -39,7 +41,7 @@ def application(opener: Opener, replicas: int, cpus: float, gpus: float, capacit
         max_ongoing_requests=capacity,
         max_queued_requests=replicas * capacity,
         health_check_period_s=2,
-        request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+        request_router_config=RequestRouterConfig(request_router_class=_ROUTER, request_router_kwargs=_NO_FALLBACK),
         logging_config={"enable_access_log": False},
     )
     return deployment.bind(opener)
