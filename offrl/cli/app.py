@@ -4,8 +4,9 @@ import logging
 import signal
 import sys
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -32,6 +33,14 @@ app = typer.Typer(
 log = logging.getLogger(__name__)
 
 
+def _run_here(job: str | Path | dict[str, Any], overrides: Sequence[str], redo: Sequence[str] = ()) -> dict[str, Any]:
+    from offrl.distributed.runner import InProcess
+    from offrl.pipeline import run as pipeline
+
+    InProcess.owns_process = True
+    return pipeline.run(job, overrides, redo)
+
+
 @app.command()
 def run(
     job: JobFile,
@@ -41,12 +50,11 @@ def run(
 ) -> None:
     """Run or resume a job."""
     from offrl.commands.dry_run import describe_job
-    from offrl.pipeline import run as pipeline
 
     if dry_run:
         print(describe_job(job, overrides or (), redo or ()))
     else:
-        print_results(pipeline.run(job, overrides or (), redo or ()))
+        print_results(_run_here(job, overrides or (), redo or ()))
 
 
 @app.command()
@@ -57,10 +65,8 @@ def generate(
     overrides: Overrides = None,
 ) -> None:
     """Generate and score candidates for every agent turn, to Parquet. A second run does only what is missing."""
-    from offrl.pipeline import run as pipeline
-
     job = {"task": "generate", "model": model, "data": {"path": data}, "out": out}
-    print_results(pipeline.run(job, overrides or ()))
+    print_results(_run_here(job, overrides or ()))
 
 
 @app.command()
@@ -68,12 +74,12 @@ def demo(overrides: Overrides = None) -> None:
     """Run the whole job on synthetic chats, under ./runs."""
     from offrl.config.loading import load_job
     from offrl.evaluation.turns import read_run
-    from offrl.pipeline import run as pipeline
     from offrl.storage.folder import Folder
 
     log.info("The demo's chats are synthetic, so its figures say nothing about real logs")
-    job = load_job(Path(__file__).with_name("demo.yaml"), overrides or ())
-    results = pipeline.run_job(job, (str(Path.cwd()),))
+    file = Path(__file__).with_name("demo.yaml")
+    job = load_job(file, overrides or ())
+    results = _run_here(file, overrides or ())
     print_examples(read_run(Folder.at(job.out))[1], ["tf", *list(results["tests"])[-1:]])
     print_results(results)
 

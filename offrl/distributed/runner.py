@@ -78,6 +78,9 @@ class _Here:
 class InProcess:
     """Runs everything in this process, one thing at a time."""
 
+    owns_process = False
+    """Set by the `offrl` command. A notebook's allocator and rounding are not ours to change."""
+
     def pipe(self, pools: Sequence[Pool], items: Sequence[Any]) -> Iterator[Any]:
         results = iter(items)
         for _, build in pools:

@@ -75,7 +75,7 @@ def tune_process(threads: int, kernels: int = 32) -> None:
         # Keep freed blocks: mapping and zeroing them again for every tensor costs as much as the arithmetic.
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never: a training step frees gigabytes at once
 
 
 def release_memory() -> None:

@@ -59,6 +59,10 @@ class Session:
                 from offrl.distributed.relay import relay
 
                 runner = OnRay(stack.enter_context(relay()), out / "ray", device, compute)
+            elif InProcess.owns_process:
+                from offrl.models.hardware import tune_process
+
+                tune_process(self.resources.learner.threads)
             try:
                 yield runner
             except KeyboardInterrupt:

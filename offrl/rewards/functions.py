@@ -72,8 +72,8 @@ class RewardFunction(ReplyMetric):
         function: Callable[..., Any] = (
             pickle.loads(self.pickled) if self.pickled else user_function(self.name, self.folders, "reward")
         )
-        if not (_takes(function, 3) or _takes(function, 1)):
-            raise UserError(f"The reward {self.name} must be a function of (context, candidate, gold), or of a batch.")
+        if not (_takes(function, [], "", "") or _takes(function, batch=[])):
+            raise UserError(f"The reward {self.name} must be a function of (context, candidate, gold), or of (batch).")
         return function
 
     def sources(self) -> dict[str, Path]:
@@ -100,7 +100,7 @@ class RewardFunction(ReplyMetric):
 
     def open(self, hardware: Any, stack: ExitStack) -> MetricFunction:
         function = self.load()
-        if not _takes(function, 3):
+        if not _takes(function, [], "", ""):
             return partial(self._of_batches, function)
         if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
             return lambda replies: awaited(bounded(partial(self._of_one_async, function), replies, self.concurrency))
@@ -122,7 +122,7 @@ class RewardFunction(ReplyMetric):
         for batch in batches(replies, _BATCH):
             place = f"the batch that starts at {_place(batch[0])}"
             with self._blaming(place):
-                results = function(list(map(_arguments, batch)))
+                results = function(batch=list(map(_arguments, batch)))
                 results = list(awaited(results) if inspect.iscoroutine(results) else results)
             if len(results) != len(batch):
                 raise self._fault(place, f"returned {len(results)} values for {len(batch)} replies")
@@ -146,9 +146,9 @@ class RewardFunction(ReplyMetric):
         raise self._fault(_place(reply), f"returned {result!r:.40}, not a finite number")
 
 
-def _takes(function: Callable[..., Any], arguments: int) -> bool:
+def _takes(function: Callable[..., Any], *arguments: Any, **named: Any) -> bool:
     try:
-        inspect.signature(function).bind(*[None] * arguments)
+        inspect.signature(function).bind(*arguments, **named)
     except TypeError:
         return False
     return True

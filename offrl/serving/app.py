@@ -58,14 +58,16 @@ def create_app(desk: Desk, token: str | None) -> FastAPI:
     @app.get("/health", responses={503: {"description": "The model has stopped."}} | refusals(403))
     async def health(response: Response) -> dict[str, Any]:
         response.status_code = 200 if batcher.alive else 503
-        return {
+        found = {
             "status": "ok" if batcher.alive else "failed",
             "models": list(batcher.models),
             "stores": bool(desk.log),
-            "fingerprints": [model.fingerprint for model in batcher.models.values()],
-            "split": desk.trial.split,
-            "explore": desk.trial.temperature,
         }
+        trial = desk.trial
+        if not (trial.split or trial.temperature):
+            return found
+        fingerprints = [model.fingerprint for model in batcher.models.values()]
+        return found | {"fingerprints": fingerprints, "split": trial.split, "explore": trial.temperature}
 
     @app.get("/metrics", response_class=PlainTextResponse, responses=refusals(401, 403), dependencies=secured)
     async def prometheus() -> Response:
