@@ -54,10 +54,10 @@ lock: install
 		--no-header --no-annotate --output-file cluster/requirements.txt
 
 test-vllm: $(VLLM)/.installed
-	OMP_NUM_THREADS=1 $(VLLM)/bin/pytest -q -m vllm tests/generation/test_vllm.py tests/rehearsal/test_rehearsal.py
+	OMP_NUM_THREADS=1 $(VLLM)/bin/pytest -q -m 'vllm and not rehearsal' tests/generation/test_vllm.py tests/rehearsal/test_rehearsal.py
 
 test-rehearsals: models $(VLLM)/.installed
-	$(VLLM)/bin/pytest -q -m rehearsal tests/rehearsal/test_rehearsal.py
+	$(VLLM)/bin/pytest -q -m rehearsal tests/generation/test_vllm.py tests/rehearsal/test_rehearsal.py
 
 test-real-job: models $(VLLM)/.installed $(S3)/bin/weed
 	bash tests/support/isolated.sh $(VLLM)/bin/pytest -q -m real_job tests/distributed/test_gpu_cluster.py

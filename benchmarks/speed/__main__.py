@@ -11,12 +11,13 @@ from pathlib import Path
 import torch
 
 import offrl
-from benchmarks.speed import quality, scaling, table
+from benchmarks.speed import overheads, quality, scaling, sharding, table
 from benchmarks.speed.contests import CONTESTS, hold
 from benchmarks.speed.workload import Inputs
 from offrl.models.hardware import Hardware, tune_process
 
 PARTS = [*CONTESTS, "loss", "clicks", "ray", "spare", "workers", "size"]
+PARTS += ["sync", "overlap", "tiny", "reading", "shards"]
 
 
 def main() -> None:
@@ -42,6 +43,11 @@ def main() -> None:
         "spare": partial(scaling.under_ray, inputs, given.repeats, spare_core=True),
         "workers": partial(scaling.two_workers, inputs),
         "size": scaling.ten_times,
+        "sync": partial(overheads.syncs, inputs),
+        "overlap": partial(overheads.overlap, inputs),
+        "tiny": overheads.tiny_job,
+        "reading": overheads.reading,
+        "shards": sharding.sharded_memory,
     }
     found = {}
     for name in given.parts or PARTS:

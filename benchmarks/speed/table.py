@@ -1,6 +1,6 @@
 """Measurements as ratios beside their targets."""
 
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 from typing import Any
 
 _RATIOS = [
@@ -14,10 +14,10 @@ _RATIOS = [
     ("5 beams", "beam", "offrl", "vLLM", 2),
     ("5 beams", "beam", "offrl", "paper", 15),
     ("5 samples", "sample", "offrl", "transformers", 5),
-    ("5 samples", "sample", "offrl", "vLLM", 2),
+    ("5 samples", "sample", "offrl", "vLLM", 1.8),
     ("BERTScore", "score", "offrl", "bert_score", 8),
     ("BERTScore", "score", "offrl", "bert_score in bf16", None),
-    ("GRPO round", "grpo", "offrl", "TRL", 5),
+    ("GRPO round", "grpo", "offrl", "TRL", 15),
     ("DPO epoch", "dpo", "offrl", "TRL", 10),
 ]
 _JOB = {"base": ("paper", 10), "beam": ("paper", 9.4), "score": ("bert_score", 5 * 9.4), "fine-tune": ("paper", 282)}
@@ -75,8 +75,39 @@ def _scaling(found: dict[str, Any]) -> list[dict]:
     return rows
 
 
+def _overheads(found: dict[str, Any]) -> list[dict]:
+    rows = []
+
+    def add(work: str, against: str, pair: Any, unit: str, target: float | None, most: bool = False) -> None:
+        rows.append(_row(work, against, [pair[0] / pair[1]], target, f"{pair[0]:.4g} and {pair[1]:.4g} {unit}", most))
+
+    if sync := found.get("sync"):
+        add("Bytes in a LoRA sync", "the whole model", [size / 1e6 for size in sync["bytes"]], "MB", 0.02, True)
+        add("Speed of a full sync", "the first release", list(map(fmean, sync["seconds"]))[::-1], "s", 3)
+    if overlap := found.get("overlap"):
+        add("Rounds an hour with overlap", "none", [fmean(run["round_seconds"]) for run in overlap.values()], "s", 1.4)
+    if "tiny" in found:
+        add("A tiny job's time on Ray", "the first release", found["tiny"], "s", 0.5, True)
+    if reading := found.get("reading"):
+        add("Reading on two workers", "one", reading["seconds"], "s", 1.5)
+        rows.append(_row("Input read before the first candidates", "all", [reading["share"]], 0.1, most=True))
+    if shards := found.get("shards"):
+        for name, target in {"lora": 0.5, "whole": None}.items():
+            sizes = {key: size / 1e6 for key, size in (shards[name] | {"model": shards["model"]}).items()}
+            add(
+                f"A ZeRO-3 worker's peak at load, {name}",
+                "the model",
+                (sizes["loading"], sizes["model"]),
+                "MB",
+                target,
+                True,
+            )
+            add(f"Its memory after a step, {name}", "the plan", (sizes["after a step"], sizes["planned"]), "MB", None)
+    return rows
+
+
 def ratios(found: dict[str, Any]) -> list[dict]:
-    return _contests(found) + _scaling(found)
+    return _contests(found) + _scaling(found) + _overheads(found)
 
 
 def markdown(rows: list[dict]) -> str:

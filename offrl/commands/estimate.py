@@ -19,7 +19,7 @@ from offrl.errors import UserError
 from offrl.pipeline.graph import Stage
 from offrl.pipeline.recipes.generate import run_regeneration
 from offrl.pipeline.run import JobSource, Plan, execute, module_folders, planned
-from offrl.pipeline.session import Session
+from offrl.pipeline.session import Session, trusting
 from offrl.pipeline.stages.index import WRITTEN_TURNS, IndexStage
 from offrl.pipeline.stages.macros import MacroStage
 from offrl.pipeline.stages.map import MapStage
@@ -45,6 +45,7 @@ def _as_a_worker() -> None:
 def _one_device(job: Job | Regeneration) -> dict[str, Any]:
     """vLLM gives its memory back only when its process ends, so it cannot share one with the later stages."""
     unset = dict.fromkeys(["workers", "actors", "scorers", "zero"]) | {"offload": False, "tensor_parallel": 1}
+    unset |= {"sync": "store", "metrics": ()}
     return {"runner": "in-process", "engine": "tree", "gpus": 0 if job.compute.gpus == 0 else None, **unset}
 
 
@@ -180,7 +181,7 @@ def estimate(source: JobSource, overrides: Sequence[str], dialogues: int) -> Est
         raise UserError("Only a generating job, or a training job without a sweep, can be estimated. Try sweep={}.")
     devices = job.compute.gpus or 1
     _as_a_worker()
-    with tempfile.TemporaryDirectory(prefix="offrl-") as out:
+    with trusting(job), tempfile.TemporaryDirectory(prefix="offrl-") as out:
         if isinstance(job, Regeneration):
             return Estimate(_of_regeneration(job, out, dialogues), devices)
         alone = varied(job, {f"compute.{key}": value for key, value in _one_device(job).items()}, "")

@@ -15,7 +15,7 @@ from offrl.corpus.shards import write_candidates
 from offrl.errors import UserError
 from offrl.evaluation.turns import TURNS
 from offrl.models.metadata import CHECKSUMS, MACROS, METADATA, SUGGESTIONS, ModelMetadata
-from offrl.pipeline.stages.dataset import UNSCORED, DatasetManifest
+from offrl.pipeline.stages.dataset_manifest import UNSCORED, DatasetManifest
 from offrl.pipeline.stages.ingest_dataset import QUARANTINE
 from offrl.storage.feedback_log import FeedbackLog, remove_conversations
 from offrl.storage.feedback_store import FeedbackStore

@@ -193,6 +193,7 @@ class Compute(Section):
     workers: Count | None = None
     actors: Count | None = None
     scorers: Count | None = None
+    readers: Count | None = None
     layout: Literal["shared", "separate"] = "shared"
     zero: Literal[0, 1, 2, 3] | None = None
     engine: Literal["auto", "tree", "vllm"] = "auto"
@@ -208,6 +209,15 @@ class Compute(Section):
     wait_minutes: Positive = 30.0
     vllm: dict[str, Any] = Field(default={})
     vllm_memory: Annotated[float, Field(gt=0, lt=1)] | None = None
+    sync: Literal["store", "broadcast"] = "store"
+    remote_code: bool = False
+    metrics: Annotated[tuple[Literal["wandb", "mlflow"], ...], OneOrMore] = ()
+
+    @model_validator(mode="after")
+    def _broadcast_has_room(self) -> "Compute":
+        if self.sync == "broadcast" and (self.layout != "separate" or self.runner != "ray"):
+            raise ValueError("`sync: broadcast` needs Ray and `layout: separate`: NCCL refuses two ranks on one GPU.")
+        return self
 
     @field_validator("vllm")
     @classmethod

@@ -61,6 +61,8 @@ class Source:
     """For a shard that offrl wrote, which needs no recognising."""
     continued: tuple["Source", ...] = ()
     """Files whose records follow its own. A Slack thread can span the files of several days."""
+    part: tuple[int, int] = (0, 1)
+    """Of a JSONL file that several readers share: which of how many. They take its lines a block each in turn."""
 
     @property
     def files(self) -> tuple["Source", ...]:
@@ -78,6 +80,12 @@ class Source:
             if match and match[1] in SPLIT_NAMES:
                 return SPLIT_NAMES[match[1]]
         return None
+
+    def size(self) -> int:
+        """In bytes, as stored. 0 if that cannot be known before it is read."""
+        if self.dialogues or self.uri.startswith(_WEB):
+            return 0
+        return sum(system.get_file_info(path).size for system, path in (locate(file.uri) for file in self.files))
 
     @contextmanager
     def raw(self) -> Iterator[Any]:

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, groupby, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from offrl.corpus import limits
 from offrl.corpus.dialogue import Dialogue
@@ -28,6 +29,9 @@ from offrl.corpus.formats.rows import PURPOSES, MessageTable, is_message_table
 from offrl.corpus.formats.table_files import no_header, table_records
 from offrl.corpus.formats.tickets import page_items, ticket_desk, ticket_of, unpaged
 from offrl.errors import UserError
+
+if TYPE_CHECKING:
+    from offrl.config.data import Reading
 
 _HEADER_RECORDS = 1000
 _FEEDBACK_PURPOSES = ("context", "suggestion", "reward", "sent")
@@ -132,8 +136,23 @@ def _is_exchange(value: Any, header: list[str], reader: Reader) -> bool:
     return set(message_keys(value, reader)) <= set(own)
 
 
+def in_parts(source: Source, parts: int, options: "Reading") -> list[Source]:
+    """For several readers. Only JSONL whose every line is a whole chat can be shared, since a table's rows are not."""
+    if parts == 1 or source.suffix not in (".jsonl", ".ndjson") or source.continued or options.key:
+        return [source]
+    reader = Reader(options, reject=lambda error, row: None)
+    top = list(islice(_records(source, reader), _HEADER_RECORDS))
+    header = _header(top)
+    is_more = has_label(header) or is_feedback(header, reader) or is_question_table(header, reader)
+    if not top or is_more or page_items(top[0].value) or not is_chat(top[0].value, reader):
+        return [source]
+    return [replace(source, part=(index, parts)) for index in range(parts)]
+
+
 def _from_records(source: Source, reader: Reader) -> Found:
     records = _records(source, reader)
+    if source.part[1] > 1:
+        return (yield from _whole_dialogues(records, source.name, reader))
     top = list(islice(records, 1))
     if not top:
         return
@@ -223,11 +242,19 @@ def counted(found: Found, counts: Counter[str], keep_empty: bool = False) -> Fou
         yield split, dialogue
 
 
+def read_source(source: Source, reader: Reader, keep_empty: bool = False) -> Found:
+    named = source.split
+    return ((split or named, each) for split, each in counted(_dialogues(source, reader), reader.counts, keep_empty))
+
+
 def read_corpus(place: str, reader: Reader, keep_empty: bool = False) -> Found:
     """Each dialogue, with the split that its file's name or its key gives. `reader` counts what is read and dropped."""
     for source in sources(place, reader.counts):
-        named = source.split
-        yield from ((split or named, d) for split, d in counted(_dialogues(source, reader), reader.counts, keep_empty))
+        yield from read_source(source, reader, keep_empty)
+    require_named_agents(place, reader)
+
+
+def require_named_agents(place: str, reader: Reader) -> None:
     if reader.options.agent and not reader.agent_seen:
         raise UserError(f"No speaker in {place} is called {' or '.join(reader.options.agent)}, as data.agent says.")
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pyarrow as pa
 
@@ -30,9 +31,8 @@ CANDIDATES = pa.schema(
 )
 
 
-def write_dialogues(folder: Folder, dialogues: Sequence[Dialogue], identities: Sequence[str] | None = None) -> str:
-    """Returns the shard's name, which depends only on its content."""
-    rows = [
+def _rows(dialogues: Sequence[Dialogue]) -> list[dict[str, Any]]:
+    return [
         {
             "id": dialogue.id,
             "messages": [
@@ -42,13 +42,24 @@ def write_dialogues(folder: Folder, dialogues: Sequence[Dialogue], identities: S
         }
         for dialogue in dialogues
     ]
-    fields = [json.dumps(dialogue.fields, default=str) for dialogue in dialogues]
-    has_fields = any(dialogue.fields for dialogue in dialogues)
-    name = f"{fingerprint(rows, *identities or (), *(fields if has_fields else ()))}.parquet"
+
+
+def _fields(dialogues: Sequence[Dialogue]) -> list[str]:
+    return [json.dumps(dialogue.fields, default=str) for dialogue in dialogues]
+
+
+def dialogue_table(dialogues: Sequence[Dialogue]) -> pa.Table:
+    """With a column of fields, even if there are none."""
+    return pa.Table.from_pylist(_rows(dialogues), DIALOGUES).append_column(FIELDS, [_fields(dialogues)])
+
+
+def write_dialogues(folder: Folder, dialogues: Sequence[Dialogue]) -> str:
+    """Returns the shard's name, which depends only on its content."""
+    rows = _rows(dialogues)
+    fields = _fields(dialogues) if any(dialogue.fields for dialogue in dialogues) else []
+    name = f"{fingerprint(rows, *fields)}.parquet"
     table = pa.Table.from_pylist(rows, DIALOGUES)
-    if has_fields:
-        table = table.append_column(FIELDS, [fields])
-    folder.write_table(name, table.append_column("identity", [identities]) if identities else table)
+    folder.write_table(name, table.append_column(FIELDS, [fields]) if fields else table)
     return name
 
 

@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -20,7 +22,7 @@ from ray.train.torch import TorchTrainer
 from offrl.config.parts import Compute
 from offrl.distributed.failures import DEATHS, first_cause, lost
 from offrl.distributed.ray_internals import stopper_of
-from offrl.distributed.rendezvous import BoundTorchConfig
+from offrl.distributed.rendezvous import BoundTorchConfig, RayMeeting
 from offrl.distributed.resources import Role
 from offrl.distributed.runner import Lost, Pool
 from offrl.distributed.startup import keeping_handler
@@ -113,6 +115,7 @@ class OnRay:
         self._setup = WorkerSetup(mailbox, device, compute.verbose)
         self._scratch = scratch
         self._wait_minutes = compute.wait_minutes
+        self._collective_seconds = max(_SHORTEST_COLLECTIVE_SECONDS, round(60 * compute.wait_minutes))
         self._shared_nodes: list[str] = []
         """While roles share GPUs: the node of each of the first role's actors."""
         context = ray.data.DataContext.get_current()
@@ -124,10 +127,14 @@ class OnRay:
     def pipe(self, pools: Sequence[Pool], items: Sequence[Any]) -> Iterator[Any]:
         # One block for each item, or a small job would reach only one actor.
         dataset = ray.data.from_items([pickle.dumps(item) for item in items], override_num_blocks=len(items))
+        multiplies = any(role.reads for role, _ in pools)
+        if multiplies:  # so that each new item moves on at once, in a block of its own
+            dataset.context.target_max_block_size = 1
         # The retry limits are deprecated, but without them a shard that kills its actor is tried for ever.
         with warnings.catch_warnings(action="ignore"):
             for index, (role, build) in enumerate(pools):
-                size = min(role.workers, len(items))
+                size = role.workers if multiplies else min(role.workers, len(items))
+                retries = 0 if role.reads else _RETRIES
                 dataset = dataset.map_batches(
                     PoolHost,
                     fn_constructor_args=(role, self._setup, build, index),
@@ -135,8 +142,8 @@ class OnRay:
                     compute=ray.data.ActorPoolStrategy(size=size, max_tasks_in_flight_per_actor=1),
                     num_cpus=role.cpus,
                     num_gpus=role.gpus,
-                    max_restarts=_RETRIES,
-                    max_task_retries=_RETRIES,
+                    max_restarts=retries,
+                    max_task_retries=retries,
                 )
         wanted = " and ".join(str(role) for role, _ in pools)
         wait = Wait(f"room for the actors of a data stage, {wanted}", self._wait_minutes)
@@ -156,12 +163,11 @@ class OnRay:
     def _fit(self, role: Role, work: Callable[["WorkerGroup"], None]) -> bool:
         """False if the workers found no room."""
         resources = {"CPU": role.cpus, "GPU": role.gpus} if role.gpus else {"CPU": role.cpus}
-        timeout = max(_SHORTEST_COLLECTIVE_SECONDS, round(60 * self._wait_minutes))
         trainer = TorchTrainer(
             train_worker,
             # By reference, or Train's controller would import transformers to read it.
             train_loop_config={"role": role, "setup": self._setup, "work": ray.put(work)},
-            torch_config=BoundTorchConfig(backend=self._setup.device.collective, timeout_s=timeout),
+            torch_config=BoundTorchConfig(backend=self._setup.device.collective, timeout_s=self._collective_seconds),
             scaling_config=ScalingConfig(
                 num_workers=role.workers,
                 use_gpu=bool(role.gpus),
@@ -188,6 +194,9 @@ class OnRay:
             with suppress(OSError):
                 self._scratch.remove("")
         return True
+
+    def broadcast(self) -> Callable[[int], RayMeeting]:
+        return partial(RayMeeting.called, timeout=timedelta(seconds=self._collective_seconds))
 
     def _selectors(self, count: int) -> list[Any]:
         if not self._shared_nodes:

@@ -1,4 +1,4 @@
-"""A torch process group for Ray Train whose store listens on the node's own address. Torch's listens on all of them."""
+"""Torch process groups on Ray whose stores listen on the node's own address. Torch's listens on all of them."""
 
 import os
 import socket
@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import ray
@@ -19,6 +19,9 @@ from ray.train.torch import TorchConfig
 from offrl.errors import UserError
 from offrl.models.devices import DeviceSpec
 from offrl.training.worker_group import WorkerGroup
+
+if TYPE_CHECKING:
+    from offrl.rl.broadcast import Channel
 
 _CONTROL_TIMEOUT = timedelta(hours=24)
 """The other workers wait for a message while the first collects a whole round."""
@@ -46,30 +49,53 @@ def _own_gpu() -> int | None:
     return visible.index(held[0]) if held else None
 
 
-def _join(host: str, port: int, file: str | None, backend: str, timeout: timedelta) -> None:
+@dataclass(frozen=True)
+class RayMeeting:
+    """Where a process group's members find each other. The process that called it is rank 0."""
+
+    size: int
+    timeout: timedelta
+    host: str = "127.0.0.1"
+    port: int = 0
+    file: str | None = None
+
+    @classmethod
+    def called(cls, size: int, timeout: timedelta) -> "RayMeeting":
+        # A TCP store looks its own address up in the DNS, which a job on one machine must not do.
+        if len(ray.nodes()) == 1:
+            return cls(size, timeout, file=f"{tempfile.gettempdir()}/offrl-{uuid.uuid4().hex}")
+        return cls(size, timeout, *_listen())
+
+    def store(self, rank: int) -> dist.Store:
+        # Gloo would use the address of the host's name, which in a container is often a loopback one.
+        if interface := _interface_of(ray.util.get_node_ip_address()):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if self.file:
+            return dist.FileStore(self.file, self.size)
+        descriptor = _listening.pop().detach() if rank == 0 else None
+        return dist.TCPStore(self.host, self.port, self.size, rank == 0, self.timeout, master_listen_fd=descriptor)
+
+    def join(self, rank: int, device: torch.device) -> "Channel":
+        from offrl.rl.broadcast import Channel
+
+        return Channel(self.store(rank), rank, self.size, device, self.timeout)
+
+
+def _join(meeting: RayMeeting, backend: str) -> None:
     context = ray.train.get_context()
     rank = context.get_world_rank()
-    size = context.get_world_size()
     gpu = _own_gpu()
     for_deepspeed = {
         "RANK": rank,
-        "WORLD_SIZE": size,
+        "WORLD_SIZE": meeting.size,
         "LOCAL_RANK": context.get_local_rank() if gpu is None else gpu,  # it takes this for the GPU's index
         "LOCAL_WORLD_SIZE": context.get_local_world_size(),
-        "MASTER_ADDR": host,
-        "MASTER_PORT": port,
+        "MASTER_ADDR": meeting.host,
+        "MASTER_PORT": meeting.port,
     }
     os.environ.update({name: str(value) for name, value in for_deepspeed.items()})
-    # Gloo would use the address of the host's name, which in a container is often a loopback one.
-    if interface := _interface_of(ray.util.get_node_ip_address()):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    store: dist.Store
-    if file:
-        store = dist.FileStore(file, size)
-    else:
-        descriptor = _listening.pop().detach() if rank == 0 else None
-        store = dist.TCPStore(host, port, size, rank == 0, timeout, master_listen_fd=descriptor)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    store = meeting.store(rank)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=meeting.size, timeout=meeting.timeout)
 
 
 def checked_group(device: DeviceSpec) -> WorkerGroup:
@@ -94,11 +120,8 @@ def checked_group(device: DeviceSpec) -> WorkerGroup:
 
 class _Backend(TorchConfig().backend_cls):  # type: ignore[misc]
     def on_start(self, workers: Any, config: TorchConfig) -> None:
-        # A TCP store looks its own address up in the DNS, which a job on one machine must not do.
-        file = f"{tempfile.gettempdir()}/offrl-{uuid.uuid4().hex}" if len(ray.nodes()) == 1 else None
-        host, port = ("127.0.0.1", 0) if file else workers.execute_single(0, _listen)
-        timeout = timedelta(seconds=config.timeout_s)
-        workers.execute(_join, host=host, port=port, file=file, backend=config.backend, timeout=timeout)
+        meeting = workers.execute_single(0, RayMeeting.called, len(workers), timedelta(seconds=config.timeout_s))
+        workers.execute(_join, meeting=meeting, backend=config.backend)
 
 
 @dataclass

@@ -23,6 +23,8 @@ class Role:
     """For each worker."""
     takes_turns: bool = False
     """It idles while other roles work, so it reserves no cores."""
+    reads: bool = False
+    """It runs no model, and makes many items of one. It is never restarted, since it would repeat or lose some."""
 
     @property
     def cpus(self) -> float:
@@ -52,7 +54,19 @@ class ResourcePlan:
 
     @property
     def device(self) -> DeviceSpec:
-        return DeviceSpec(self.compute.precision, bool(self.pool.gpus), self.compute.rehearsal)
+        compute = self.compute
+        return DeviceSpec(compute.precision, bool(self.pool.gpus), compute.rehearsal, compute.remote_code)
+
+    @property
+    def readers(self) -> Role:
+        """Those of `offrl generate`. One reads as fast as twenty generators of a tiny model write."""
+        workers = self.compute.readers or -(-self.overlapped[0].workers // 8)
+        return Role(workers if self.compute.runner == "ray" else 1, 1, takes_turns=True, reads=True)
+
+    @property
+    def engine_sleeps(self) -> bool:
+        """Whether the RL loop's generators share their GPUs with learners, and so sleep while those train."""
+        return 0 < self.generator.gpus < 1
 
     def engine_of(self, role: Role, samplings: Sequence[SamplingParams] = ()) -> EngineConfig:
         """For a role that will be asked for these decodings."""

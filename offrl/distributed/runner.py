@@ -4,12 +4,14 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Protocol
 
 from offrl.distributed.resources import Role
 from offrl.errors import UserError
 
 if TYPE_CHECKING:
+    from offrl.rl.broadcast import Meeting
     from offrl.rl.rollout_pool import Remote
     from offrl.training.worker_group import WorkerGroup
 
@@ -49,16 +51,26 @@ def with_retries(attempt: Callable[[], None], progress: Callable[[], Any]) -> No
             log.warning("%s died (%s); the stage resumes from what it has stored", loss.who, loss.cause)
 
 
+def items_of(result: Any) -> Iterator[Any]:
+    return result if isinstance(result, Iterator) else iter([result])
+
+
 class Runner(Protocol):
     """Runs work in parallel: on Ray, or in this process."""
 
     def pipe(self, pools: Sequence[Pool], items: Sequence[Any]) -> Iterator[Any]:
-        """Each item's result after passing through every pool, in any order. The pools work at the same time."""
+        """Each item's result after passing through every pool, in any order. The pools work at the same time.
+
+        A worker that returns an iterator makes an item of each of its elements.
+        """
 
     def train(self, role: Role, work: Callable[["WorkerGroup"], None]) -> None:
         """Run `work` on every worker of one process group. It must be safe to run again after a crash."""
 
     def actors(self, role: Role, build: Callable[[], Any]) -> AbstractContextManager[list["Remote"]]: ...
+
+    def broadcast(self) -> Callable[[int], "Meeting"] | None:
+        """How a learner sets up a collective with the actors, if they are in other processes."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +96,7 @@ class InProcess:
     def pipe(self, pools: Sequence[Pool], items: Sequence[Any]) -> Iterator[Any]:
         results = iter(items)
         for _, build in pools:
-            results = map(build(), results)
+            results = chain.from_iterable(map(items_of, map(build(), results)))
         return results
 
     def train(self, role: Role, work: Callable[["WorkerGroup"], None]) -> None:
@@ -94,3 +106,6 @@ class InProcess:
 
     def actors(self, role: Role, build: Callable[[], Any]) -> AbstractContextManager[list["Remote"]]:
         return nullcontext([_Here(build())])
+
+    def broadcast(self) -> None:
+        return None

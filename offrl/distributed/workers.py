@@ -5,7 +5,7 @@ import os
 import pickle
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ import ray
 from offrl.distributed.failures import reported
 from offrl.distributed.relay import forward_logs
 from offrl.distributed.resources import Role
+from offrl.distributed.runner import items_of
 from offrl.models.devices import DeviceSpec
 
 HEARTBEATS = logging.getLogger("offrl.heartbeat")
@@ -37,6 +38,8 @@ class WorkerSetup:
         for name, value in (_VERBOSE if self.verbose else _QUIET).items():
             os.environ.setdefault(name, value)
         forward_logs(self.mailbox)
+        if role.reads:
+            return
         from offrl.models.hardware import tune_process
 
         tune_process(role.threads)
@@ -83,12 +86,17 @@ class PoolHost(Host):
             HEARTBEATS.info("alive", extra={"pool": pool})
             time.sleep(HEARTBEAT_SECONDS)
 
-    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        from offrl.models.hardware import release_memory
+    def __call__(self, batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        for item in batch["item"]:
+            try:
+                for result in items_of(self.call("__call__", pickle.loads(item))):
+                    yield {"item": [pickle.dumps(result)]}
+            except Exception as error:  # from within an iterator
+                yield {"item": [pickle.dumps(reported(error, "An actor"))]}
+        if not self._role.reads:
+            from offrl.models.hardware import release_memory
 
-        results = [pickle.dumps(self.call("__call__", pickle.loads(item))) for item in batch["item"]]
-        release_memory()
-        return {"item": results}
+            release_memory()
 
 
 def train_worker(config: dict[str, Any]) -> None:

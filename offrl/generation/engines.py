@@ -10,13 +10,21 @@ from offrl.models.hardware import Hardware
 from offrl.models.metadata import ModelMetadata
 
 log = logging.getLogger(__name__)
+_running: list[VllmEngine] = []
+"""This process's vLLM, if it has one. It takes minutes to start on a GPU, and seconds to load other weights."""
 
 
 def open_engine(path: Path, config: EngineConfig, hardware: Hardware) -> InferenceEngine:
+    """Any engine that this process opened before must no longer be used."""
     if config.kind == TREE:
         return TreeDecoder(path, hardware)
-    guide = ModelMetadata.read(path).guide
-    if guide and guide.eta and not config.kind.runs_critics:
+    if ModelMetadata.read(path).is_guided and not config.kind.runs_critics:
         log.info("%s cannot run a critic, so this ILQL model uses the tree decoder", config.kind.label)
         return TreeDecoder(path, hardware)
-    return VllmEngine(path, hardware, config)
+    if _running and _running[0].can_run(path, hardware, config):
+        _running[0].load_weights(path)
+    else:
+        _running.clear()
+        log.info("Starting vLLM")
+        _running.append(VllmEngine(path, hardware, config))
+    return _running[0]

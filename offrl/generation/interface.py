@@ -31,7 +31,7 @@ class EngineKind:
     """As in `compute.engine`."""
     label: str
     reserves_memory: bool
-    """It takes its share of a GPU at the start and holds it until its process ends, so each model needs a new one."""
+    """It takes its share of a GPU at the start and holds it until its process ends, so a process has only one."""
     splits_models: bool
     runs_critics: bool
     is_fast_at_beams: bool
@@ -57,6 +57,8 @@ class EngineConfig:
     """The share of a GPU for vLLM. None sizes it from the weights."""
     options: dict[str, Any] = field(default_factory=dict)
     """Further arguments for `vllm.LLM`."""
+    sleeps: bool = False
+    """It gives its memory up between rollouts, to a learner on the same GPU."""
 
 
 def top_k(count: int) -> tuple[SamplingParams, ...]:
@@ -89,6 +91,9 @@ class InferenceEngine(Protocol):
 
     def load_tensors(self, changed: Mapping[str, "Tensor"], start: Mapping[str, "Tensor"]) -> None:
         """`start` holds the weights of the folder that it last loaded, and `changed` those that now differ."""
+
+    def sleep(self) -> None:
+        """Frees what it can of its device, until it next loads weights."""
 
     def checksum(self) -> int:
         """Of the weights that it holds now. It changes whenever any of them does."""

@@ -62,6 +62,9 @@ class TreeDecoder:
     def load_tensors(self, changed: Mapping[str, Tensor], start: Mapping[str, Tensor]) -> None:
         self._model.update(changed)
 
+    def sleep(self) -> None:
+        torch.cuda.empty_cache()
+
     def checksum(self) -> int:
         return checksum(held_weights(self._model.policy.lm))
 

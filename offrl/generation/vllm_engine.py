@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from offrl.generation.interface import EngineConfig, Prompt, SamplingParams
 from offrl.generation.search import SearchLimits, beam_search
 from offrl.generation.vllm_worker import WorkerExtension
 from offrl.models.hardware import Hardware
+from offrl.models.hub import trusts_remote_code
 from offrl.models.language_model import positions_of, pretrained
 from offrl.models.memory import parameter_count, vllm_share
 from offrl.models.metadata import ModelMetadata
@@ -62,12 +64,14 @@ def launch_options(
         "max_model_len": length,
         "generation_config": "vllm",  # never the folder's sampling defaults
         "enable_prefix_caching": True,
+        "trust_remote_code": trusts_remote_code(),
         "max_logprobs": 2 * engine.beams + 1,  # its warm-up reserves memory for this many
         "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
     }
     if hardware.is_gpu:
         weights = parameter_count(config) * hardware.dtype.itemsize // engine.devices
         options["gpu_memory_utilization"] = engine.memory or vllm_share(weights, gpu_bytes, engine.shares_device)
+        options["enable_sleep_mode"] = engine.sleeps
     else:
         options |= _ON_A_CPU
     if engine.devices > 1:  # its own processes on this actor's GPUs, rather than more of Ray's
@@ -78,8 +82,17 @@ def launch_options(
     return options
 
 
+def _architecture(config: Any) -> dict[str, Any]:
+    """All of a config but what differs among the models of one job."""
+    described: dict[str, Any] = config.to_dict()
+    for part in (described, *(value for value in described.values() if isinstance(value, dict))):
+        for key in ("vocab_size", "vocab_size_per_layer_input", "dtype", "_name_or_path", "initializer_range"):
+            part.pop(key, None)
+    return described
+
+
 class VllmEngine:
-    """A model folder served by vLLM inside this process."""
+    """A model folder served by vLLM inside this process. It can go on to any like it with no larger a vocabulary."""
 
     def __init__(self, path: Path, hardware: Hardware, engine: EngineConfig) -> None:
         os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
@@ -92,11 +105,13 @@ class VllmEngine:
 
         config = pretrained(AutoConfig, path)
         prompt_format = ModelMetadata.read(path).prompt_format
-        self.renderer = renderer_for(pretrained(AutoTokenizer, path), prompt_format, positions_of(config))
-        self.vocabulary = config.get_text_config().vocab_size
-        self.banned = set(self.renderer.banned(self.vocabulary))
+        self._config = config
+        self._setup = hardware, engine
+        self._lengths = prompt_format.window, prompt_format.max_new_tokens
+        self._rows: int = config.get_text_config().vocab_size
+        self._is_asleep = False
         self._sampling = vllm.SamplingParams
-        length = min(self.renderer.positions, 2 * (prompt_format.window + prompt_format.max_new_tokens))
+        length = min(positions_of(config), 2 * sum(self._lengths))
         gpu_bytes = torch.cuda.mem_get_info(hardware.device)[1] if hardware.is_gpu else 0
         try:
             self._llm = vllm.LLM(str(path), **launch_options(config, length, hardware, engine, gpu_bytes))
@@ -104,10 +119,28 @@ class VllmEngine:
             raise UserError(
                 f"vLLM cannot start: {error} Check compute.vllm and compute.vllm_memory, or set compute.engine=tree."
             ) from error
-        self._bias: dict[int, float] = {}
-        if self.banned:
-            self._llm.collective_rpc("offrl_pool_tokens", args=(sorted(self.banned),))
-            self._bias = {min(self.banned): -100.0}
+        self._read_vocabulary(path)
+
+    def _read_vocabulary(self, path: Path) -> None:
+        config = pretrained(AutoConfig, path)
+        prompt_format = ModelMetadata.read(path).prompt_format
+        self.renderer = renderer_for(pretrained(AutoTokenizer, path), prompt_format, positions_of(config))
+        self.vocabulary: int = config.get_text_config().vocab_size
+        self.banned = set(self.renderer.banned(self.vocabulary))
+        self._llm.collective_rpc("offrl_set_vocabulary", args=(self.vocabulary, sorted(self.banned)))
+        self._bias = {min(self.banned): -100.0} if self.banned else {}
+
+    def can_run(self, path: Path, hardware: Hardware, engine: EngineConfig) -> bool:
+        own_hardware, own = self._setup
+        config = pretrained(AutoConfig, path)
+        prompt_format = ModelMetadata.read(path).prompt_format
+        return (
+            (hardware, replace(engine, beams=own.beams)) == (own_hardware, own)
+            and engine.beams <= own.beams
+            and (prompt_format.window, prompt_format.max_new_tokens) == self._lengths
+            and config.get_text_config().vocab_size <= self._rows
+            and _architecture(config) == _architecture(self._config)
+        )
 
     def ask(self, rows: Sequence[Ids], seeds: Sequence[int | None] | None = None, **sampling: Any) -> list[Any]:
         settings = [self._sampling(detokenize=False, seed=seed, **sampling) for seed in seeds or [None] * len(rows)]
@@ -153,15 +186,28 @@ class VllmEngine:
         ]
 
     def load_weights(self, path: Path) -> None:
-        self._reload(weights_path=str(path))
+        self._read_vocabulary(path)
+        self._reload(str(path))
 
     def load_tensors(self, changed: Mapping[str, Tensor], start: Mapping[str, Tensor]) -> None:
         """vLLM fuses some layers as it loads, so it is given them all."""
-        self._reload(weights_iterator=list({**start, **changed}.items()))
+        self._reload({**start, **changed})
 
-    def _reload(self, **source: Any) -> None:
-        self._llm.collective_rpc("offrl_load_weights", kwargs=source)
+    def _reload(self, weights: str | dict[str, Tensor]) -> None:
+        """The cache wakes last, since loading needs room."""
+        if self._is_asleep:
+            self._llm.wake_up(["weights"])
+        self._llm.collective_rpc("offrl_load_weights", args=(weights, self.vocabulary, self._rows))
+        if self._is_asleep:
+            self._llm.wake_up()
+        self._is_asleep = False
         self._llm.reset_prefix_cache()  # it holds keys and values from the old weights
+
+    def sleep(self) -> None:
+        """At level 1 the weights wait in host memory, so a sync that loads nothing still shows in the checksum."""
+        if not self._is_asleep:
+            self._llm.sleep(level=1)
+        self._is_asleep = True
 
     def checksum(self) -> int:
         return hash(tuple(self._llm.collective_rpc("offrl_checksum")))

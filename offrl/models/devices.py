@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from offrl.errors import UserError
+from offrl.models.hub import REMOTE_CODE
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
@@ -21,6 +22,7 @@ class DeviceSpec:
     precision: str = "auto"
     holds_gpu: bool = False
     rehearsal: bool = False
+    remote_code: bool = False
 
     @property
     def uses_cuda(self) -> bool:
@@ -34,6 +36,8 @@ class DeviceSpec:
         """For a process of our own, before it imports DeepSpeed or vLLM."""
         if not self.uses_cuda:
             os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+        if self.remote_code:
+            os.environ[REMOTE_CODE] = "1"
 
     def check(self, node: str) -> None:
         """Refuses a GPU that CUDA cannot open, since falling back to the CPU would waste it silently."""

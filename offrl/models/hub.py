@@ -1,7 +1,15 @@
-"""The names of a hub's models, and its errors."""
+"""The names of a hub's models, their own code, and the hub's errors."""
 
+import os
 import re
 from pathlib import Path
+
+REMOTE_CODE = "OFFRL_REMOTE_CODE"
+
+
+def trusts_remote_code() -> bool:
+    """Whether a model may run the code in its own repository. `compute.remote_code` sets the variable for a job."""
+    return os.environ.get(REMOTE_CODE) == "1"
 
 
 def name_and_revision(source: str | Path) -> tuple[str, str | None]:

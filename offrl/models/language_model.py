@@ -1,6 +1,8 @@
 """A causal language model with its tokenizer: loading, adding markers, and export."""
 
 import logging
+import tempfile
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,13 +10,14 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from offrl.errors import UserError
 from offrl.models.attention import IMPLEMENTATION, AttentionRule, TreeAttention, run_trunk
-from offrl.models.hardware import Hardware, fuse_activations
-from offrl.models.hub import name_and_revision, reason_of
+from offrl.models.hardware import CPU, Hardware, fuse_activations
+from offrl.models.hub import REMOTE_CODE, name_and_revision, reason_of, trusts_remote_code
 from offrl.models.lora import Adapter, per_layer_embeddings
+from offrl.models.mapped import Streamed, as_stored
 from offrl.models.network import flat_forward, stock_logits
 from offrl.tokens.chat import renderer_for
 from offrl.tokens.prompt_format import PromptFormat, Renderer
@@ -24,16 +27,17 @@ log = logging.getLogger(__name__)
 
 
 def pretrained(loader: Any, source: str | Path, **options: Any) -> Any:
-    """A repository's own code is never run. Left unsaid, transformers would stop to ask."""
+    """Whether to run a repository's own code is always said, or transformers would stop to ask."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     name, revision = name_and_revision(source)
     try:
-        return loader.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
+        return loader.from_pretrained(name, revision=revision, trust_remote_code=trusts_remote_code(), **options)
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise UserError(
-                f"The model {source} needs code from its own repository, which offrl does not run."
+                f"The model {source} needs code from its own repository. If you trust it, set compute.remote_code=true "
+                f"in a job, or {REMOTE_CODE}=1 in the environment of any other command."
             ) from error
         raise UserError(f"Cannot load the model {source}: {reason_of(error)}") from error
 
@@ -79,9 +83,10 @@ def _runs_on_trees(lm: Any, longest: int) -> bool:
     return False
 
 
-def _load_text_model(source: str | Path) -> Any:
+def _load_text_model(source: str | Path, mapped: bool = False) -> Any:
     """A model that also sees images keeps those weights, frozen, so that its folder stays one that others can load."""
-    lm = pretrained(AutoModelForCausalLM, source, dtype=torch.float32)
+    options = as_stored(pretrained(AutoConfig, source)) if mapped else {"dtype": torch.float32}
+    lm = pretrained(AutoModelForCausalLM, source, **options)
     if lm.config.get_text_config() is not lm.config:
         lm.requires_grad_(False)
         lm.get_decoder().requires_grad_(True)
@@ -101,14 +106,14 @@ def _add_markers(lm: Any, tokenizer: Any, prompt_format: PromptFormat) -> None:
     layer: Any
     for layer in dict.fromkeys([lm.get_input_embeddings(), lm.get_output_embeddings(), *per_layer_embeddings(lm)]):
         # Near the mean, so no logit jumps; and distinct, so the model can tell the markers apart from the start.
-        old = layer.weight.data[:known]
+        old = layer.weight.data[:known].float()
         noise = torch.randn(len(tokenizer) - known, old.shape[1], generator=generator)
         layer.weight.data[known : len(tokenizer)] = old.mean(0) + 0.5 * old.std(0) * noise
 
 
-def _placed(lm: Any, hardware: Hardware) -> None:
+def place(lm: Any, hardware: Hardware) -> None:
     for parameter in lm.parameters():  # buffers, such as rotary frequencies, stay in fp32
-        parameter.data = parameter.data.to(hardware.dtype)
+        parameter.data = parameter.data.to(hardware.device, hardware.dtype)
     lm.to(hardware.device)
 
 
@@ -124,7 +129,7 @@ def load_causal(source: str | Path, hardware: Hardware) -> tuple[Any, bool]:
     """A stock model, and whether it needs flat rows."""
     lm = _load_text_model(source)
     flat = not _runs_on_trees(lm, positions_of(lm.config))
-    _placed(lm, hardware)
+    place(lm, hardware)
     return lm, flat
 
 
@@ -141,26 +146,31 @@ class LanguageModel:
     adapter: Adapter | None = None
 
     @classmethod
-    def load(cls, source: str | Path, prompt_format: PromptFormat, hardware: Hardware) -> "LanguageModel":
-        """The model comes in eval mode, with any of the prompt format's markers that it lacked."""
+    def load(cls, source: str | Path, prompt_format: PromptFormat, hardware: Hardware | None) -> "LanguageModel":
+        """The model comes in eval mode, with any of the prompt format's markers that it lacked.
+
+        Without `hardware`, its weights stay mapped from their files.
+        """
         tokenizer = pretrained(AutoTokenizer, source)
         if prompt_format.template and not tokenizer.chat_template:
             raise UserError(f"context.template: {source} has no chat template.")
         prompt_format = replace(
             prompt_format, template=bool(tokenizer.chat_template) and prompt_format.template is not False
         )
-        lm = _load_text_model(source)
+        lm = _load_text_model(source, mapped=hardware is None)
         _add_markers(lm, tokenizer, prompt_format)
         positions = positions_of(lm.config)
         longest = min(positions, prompt_format.window + prompt_format.max_new_tokens)
-        flat = not _runs_on_trees(lm, longest)
+        with nullcontext() if hardware else Streamed(lm, CPU):
+            flat = not _runs_on_trees(lm, longest)
         window = _sliding_window(lm.config)
         if flat:
             log.warning("%s gives other results on a token tree, so it runs on flat rows, which is slower", source)
         elif window and window >= longest:  # which the tree may not know of, so a long reply must not outgrow it
             positions = min(positions, window)
         hidden_size = lm.get_output_embeddings().weight.shape[1]
-        _placed(lm, hardware)
+        if hardware:
+            place(lm, hardware)
         return cls(lm, tokenizer, renderer_for(tokenizer, prompt_format, positions), flat, hidden_size)
 
     def adapted(self, rank: int, alpha: int) -> "LanguageModel":
@@ -171,8 +181,7 @@ class LanguageModel:
     def vocabulary(self) -> int:
         return int(self.lm.config.get_text_config().vocab_size)
 
-    def save(self, path: Path, weights: dict[str, Tensor] | None = None) -> None:
-        """A folder for stock transformers and vLLM, whose defaults stop at the end marker."""
+    def _set_generation_defaults(self) -> None:
         end = self.renderer.end
         self.lm.generation_config = GenerationConfig(
             eos_token_id=end,
@@ -180,6 +189,22 @@ class LanguageModel:
             max_new_tokens=self.renderer.prompt_format.max_new_tokens,
             suppress_tokens=self.renderer.banned(self.vocabulary),
         )
+
+    def check_export(self) -> None:
+        """Tries all of `save` but the writing of weights, whose shapes stand in for them."""
+        try:
+            self._set_generation_defaults()
+            with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
+                for part in (self.lm.config, self.lm.generation_config, self.tokenizer):
+                    part.save_pretrained(scratch)
+                if self.adapter:
+                    self.adapter.merged({name: value.to("meta") for name, value in self.lm.state_dict().items()})
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise UserError(f"This model could be trained, but not then saved ({error!r:.300}).") from error
+
+    def save(self, path: Path, weights: dict[str, Tensor] | None = None) -> None:
+        """A folder for stock transformers and vLLM, whose defaults stop at the end marker."""
+        self._set_generation_defaults()
         if self.adapter and weights:
             self.adapter.save(path, weights)
             weights = self.adapter.merged(weights)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from offrl.errors import UserError
+from offrl.models.hardware import Hardware
 from offrl.models.network import ForwardRequest, Network, Outputs
 from offrl.models.output_layer import VocabSample
 from offrl.tokens.packing import Pack
@@ -50,7 +51,7 @@ class Merge:
 
     def applied(self, own: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
         if self.rows:
-            return own.index_copy(0, torch.tensor(self.rows), tensors[self.factors[0]].to(own))
+            return own.index_copy(0, torch.tensor(self.rows, device=own.device), tensors[self.factors[0]].to(own))
         up, down = (tensors[name].float() for name in self.factors)
         change = up @ down * self.scale
         return (own + (change.T if self.transposed else change)).to(own.dtype)
@@ -69,9 +70,7 @@ class Adapter:
         outputs = lm.get_output_embeddings()
         self._lm = lm
         self._tied = inputs.weight is outputs.weight
-        # Names of their own for the same memory, which ZeRO-3 leaves whole.
-        weight, bias = (None if p is None else nn.Parameter(p.detach(), False) for p in (outputs.weight, outputs.bias))
-        self.frozen_output = SimpleNamespace(weight=weight, bias=bias)
+        self._output = [None if each is None else each.detach() for each in (outputs.weight, outputs.bias)]
         names = {module: name for name, module in lm.named_modules()}
         self._output_name = names[outputs]
         tables = [inputs, *([] if self._tied else [outputs]), *per_layer_embeddings(lm)]
@@ -79,6 +78,14 @@ class Adapter:
         config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=_targets(lm), trainable_token_indices=rows or None)
         with warnings.catch_warnings(action="ignore"):  # it remarks on GPT-2's transposed weights
             self._peft: Any = get_peft_model(lm, config)
+
+    def frozen_output(self, hardware: Hardware) -> SimpleNamespace:
+        """The output layer under names of its own, which ZeRO-3 leaves whole."""
+        weight, bias = (
+            None if each is None else nn.Parameter(each.to(hardware.device, hardware.dtype), False)
+            for each in self._output
+        )
+        return SimpleNamespace(weight=weight, bias=bias)
 
     @contextmanager
     def off(self) -> Iterator[None]:
@@ -124,8 +131,8 @@ class Adapter:
 class Unadapted(Network):
     """The frozen reference: the model that is being trained, with its adapter off."""
 
-    def __init__(self, lm: Any, flat: bool, adapter: Adapter) -> None:
-        super().__init__(lm, flat, output=adapter.frozen_output)
+    def __init__(self, lm: Any, flat: bool, adapter: Adapter, hardware: Hardware) -> None:
+        super().__init__(lm, flat, output=adapter.frozen_output(hardware))
         self._adapter = adapter
 
     def forward(self, pack: Pack, request: ForwardRequest) -> Outputs:

@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from offrl.corpus.batching import by_length
 from offrl.errors import UserError
+from offrl.models.hub import trusts_remote_code
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -37,7 +38,7 @@ def free_bytes(device: torch.device) -> int:
 def skeleton(config: Any, loader: Any = AutoModelForCausalLM) -> Any:
     """A model of its real shape that holds no memory."""
     with torch.device("meta"):
-        return loader.from_config(copy.deepcopy(config))
+        return loader.from_config(copy.deepcopy(config), trust_remote_code=trusts_remote_code())
 
 
 def parameter_count(config: Any, loader: Any = AutoModelForCausalLM) -> int:

@@ -76,6 +76,11 @@ class ModelMetadata:
     confidence: dict[str, Any] | None = None
     """The calibration of suggestions. A model that has one has a `suggestions` folder too."""
 
+    @property
+    def is_guided(self) -> bool:
+        """Whether a critic steers its decoding."""
+        return bool(self.guide and self.guide.eta)
+
     def write(self, folder: "Folder | Path") -> None:
         content = asdict(self)
         content["markup"] = content.pop("prompt_format")  # its name in format 1

@@ -21,7 +21,7 @@ from offrl.pipeline.recipes.select import SelectPlan, select_recipe
 from offrl.pipeline.recipes.sweep import Point, points_of, summarise_sweep
 from offrl.pipeline.recipes.train import TrainPlan, train_recipe
 from offrl.pipeline.scheduler import run_stages
-from offrl.pipeline.session import Session
+from offrl.pipeline.session import Session, trusting
 from offrl.pipeline.stages.ingest import Data, ingest
 from offrl.storage.folder import Folder
 from offrl.storage.lease import lease
@@ -38,7 +38,7 @@ def run(source: JobSource, overrides: Sequence[str] = (), redo: Sequence[str] = 
 
 def run_job(job: AnyJob, folders: tuple[str, ...], redo: Sequence[str] = ()) -> dict[str, Any]:
     """`folders` may hold the modules of reward functions. `redo` names models to train again."""
-    with ExitStack() as stack:
+    with trusting(job), ExitStack() as stack:
         if is_submitted():
             from offrl.distributed.cluster import joined
 

@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 from offrl.config.job import AnyJob
+from offrl.distributed.environment import environment
 from offrl.distributed.resources import ClusterResources, ResourcePlan, local_resources, plan_resources
 from offrl.distributed.runner import InProcess, Runner
 from offrl.distributed.startup import embedded, is_connected
+from offrl.models.hub import REMOTE_CODE
 from offrl.pipeline.display import showing_progress
+from offrl.pipeline.metric_stores import metric_stores
 from offrl.storage.folder import Folder
 
 log = logging.getLogger(__name__)
@@ -51,7 +54,8 @@ class Session:
         if not (self.on_ray and is_connected()):  # a cluster's GPUs are on its other nodes
             device.check("This machine")
         with ExitStack() as stack:
-            stack.enter_context(showing_progress(out / "tensorboard" if boards else None))
+            stores = stack.enter_context(metric_stores(out, compute.metrics)) if boards else []
+            stack.enter_context(showing_progress(stores))
             runner: Runner = InProcess()
             if self.on_ray:
                 stack.enter_context(embedded(sum(self.cluster.cores), self.cluster.gpus, compute.verbose))
@@ -68,3 +72,8 @@ class Session:
             except KeyboardInterrupt:
                 log.info("Stopping. Finished work is kept, and the same command resumes it")
                 raise
+
+
+def trusting(job: AnyJob) -> AbstractContextManager[None]:
+    """Lets this process run a model's own code, if the job allows that."""
+    return environment({REMOTE_CODE: "1"} if job.compute.remote_code else {})

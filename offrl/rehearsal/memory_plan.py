@@ -108,19 +108,29 @@ class MemoryPlanner:
         optimiser = trained * (8 if itemsize == 4 else 12) // (workers if zero >= 1 else 1)
         return weights + gradients + (0 if offload else optimiser)
 
+    def _frozen_copies(self, settings: config.Training) -> int:
+        reference = self.model.weights * self._itemsize if settings.needs_ref_model and not settings.lora else 0
+        return reference + (4 * self.model.heads(settings) if isinstance(settings, config.Ilql) else 0)
+
     def _learner(self, settings: config.Training, workers: int) -> int:
         compute = self.job.compute
         itemsize = self._itemsize
         model = self.model
-        reference = model.weights * itemsize if settings.needs_ref_model and not settings.lora else 0
-        targets = 4 * model.heads(settings) if isinstance(settings, config.Ilql) else 0
         # Unless it is set, a pack is as large as free memory allows, so only the smallest must fit.
         tokens = compute.pack_tokens or max(_SMALLEST_PACK, self.longest_row)
         activations = tokens * memory.activation_bytes(model.config, itemsize, True, compute.recompute)
         logits = memory.OUTPUT_LAYER_BYTES + 3 * model.output_layer * itemsize
-        training = self.learner_state(settings, workers) + reference + targets + activations + logits
-        loading = model.weights * (itemsize if settings.lora else 4)  # whole, before ZeRO-3 splits it
+        training = self.learner_state(settings, workers) + self._frozen_copies(settings) + activations + logits
+        loading = 0 if self.resources.zero == 3 else model.weights * (itemsize if settings.lora else 4)
         return _CUDA_CONTEXT + max(loading, training)
+
+    def _in_turns(self, settings: config.Training, workers: int, name: str, generator: int) -> list[dict[str, int]]:
+        """The roles on a shared GPU. vLLM sleeps while the learner trains, unless their work overlaps."""
+        training = {"learner": self._learner(settings, workers), name: generator, "scorer": self._scorer()}
+        if name != "vLLM" or (isinstance(settings, config.OnPolicy) and settings.overlap):
+            return [training]
+        resting = _CUDA_CONTEXT + self.learner_state(settings, workers) + self._frozen_copies(settings)
+        return [training | {name: _CUDA_CONTEXT}, training | {"learner": resting}]
 
     def _tree_decoder(self) -> int:
         weights = (self.model.weights + self.model.output_layer) * self._itemsize
@@ -149,36 +159,47 @@ class MemoryPlanner:
         name, size = self._generator(generators, sampling_of(self.job.candidates, 0))
         return self._together("generate", {name: size, "scorer": self._scorer()}, generators.gpus < 1)
 
+    def _runs_whole_models(self, job: Job) -> bool:
+        """Whether a stage needs a model on one GPU, because vLLM cannot do its work or was not asked to."""
+        has_heads = any(isinstance(each, config.Ilql | config.Click) for each in job.methods.values())
+        ranks = job.evaluate.rankers or job.evaluate.typing or job.reward.outcome
+        return bool(job.compute.tensor_parallel == 1 or has_heads or ranks or job.suggest.models != ())
+
     def _of_training(self, job: Job) -> list[GpuUse]:
         resources = self.resources
         uses = []
         for label, settings in _trained(job).items():
             if sampling := rollout_sampling(job, settings, 0):
                 name, size = self._generator(resources.generator, sampling)
-                learner = self._learner(settings, resources.loop_learner.workers)
-                roles = {"learner": learner, name: size, "scorer": self._scorer()}
-                uses += self._together(f"train {label}", roles, job.compute.layout == "shared")
+                workers = resources.loop_learner.workers
+                if job.compute.layout == "shared":
+                    turns = self._in_turns(settings, workers, name, size)
+                    uses.append(max((GpuUse(f"train {label}", roles) for roles in turns), key=lambda use: use.total))
+                else:
+                    roles = {"learner": self._learner(settings, workers), name: size, "scorer": self._scorer()}
+                    uses += self._together(f"train {label}", roles, shared=False)
             else:
                 uses.append(GpuUse(f"train {label}", {"learner": self._learner(settings, resources.learner.workers)}))
         uses.append(GpuUse("generate", dict([self._generator(resources.generating, SamplingParams())])))
-        uses.append(GpuUse("beams, ranking and indexing", {"tree decoder": self._tree_decoder()}))
+        if self._runs_whole_models(job):
+            uses.append(GpuUse("beams, ranking and indexing", {"tree decoder": self._tree_decoder()}))
         uses.append(GpuUse("score", {"scorer": self._scorer()}))
         return uses
 
     def plan(self) -> MemoryPlan:
         in_fp32 = 4 * self.model.weights
         processes = min(self.gpus_per_node, self.job.compute.gpus or 1)
-        downloads = in_fp32 * processes  # from a store, each process fetches a copy of its own
         loading = processes * (in_fp32 + _PROCESS)
         if isinstance(self.job, Regeneration):
-            return MemoryPlan(self._of_regeneration(), loading, downloads)
+            return MemoryPlan(self._of_regeneration(), loading, in_fp32)
+        if self.resources.zero == 3 and not self._runs_whole_models(self.job):
+            loading = in_fp32 + processes * _PROCESS  # its workers share one copy, mapped from its files
         all_settings = _trained(self.job).values()
         trained = max((self.model.trained(each) + self.model.heads(each) for each in all_settings), default=0)
         offloaded = 16 * trained * processes // self.resources.learner.workers if self.job.compute.offload else 0
         # The first worker gathers a whole model to export it or to sync it.
         host = loading + offloaded + 2 * in_fp32
-        checkpoints = 16 * trained * processes  # on resuming, each worker fetches a whole checkpoint
-        return MemoryPlan(self._of_training(self.job), host, downloads + checkpoints + in_fp32)
+        return MemoryPlan(self._of_training(self.job), host, 2 * in_fp32 + 12 * trained)
 
 
 def _trained(job: Job) -> dict[str, config.Training]:

@@ -19,6 +19,7 @@ from offrl.models.metadata import ModelMetadata
 from offrl.pipeline.preflight import check_folders
 from offrl.pipeline.recipes.sweep import points_of
 from offrl.pipeline.run import JobSource, module_folders, run_job
+from offrl.pipeline.session import trusting
 from offrl.rehearsal.fit import Fit, supposed_resources
 from offrl.rehearsal.memory_plan import GB, ModelShape, encoder_weights
 from offrl.rehearsal.scaling import ScaledJob
@@ -110,7 +111,7 @@ def rehearse(
         check_folders(job)
     _check_writable(Folder.at(job.out))
     # Saving a model imports DeepSpeed, which would warn that it found no GPU.
-    with tempfile.TemporaryDirectory(prefix="offrl-") as folder, environment({"DS_ACCELERATOR": "cpu"}):
+    with trusting(job), tempfile.TemporaryDirectory(prefix="offrl-") as folder, environment({"DS_ACCELERATOR": "cpu"}):
         scratch = Path(folder)
         if not isinstance(job, Selection):
             fit = fit_of(job, gpu_memory, gpus_per_node, scratch / "configs")

@@ -153,7 +153,7 @@ class ScaledJob:
     def _fit_compute(self, resources: ResourcePlan) -> None:
         compute = self._settings["compute"]
         real = self._real.compute
-        _cap(compute, workers=2, actors=2, scorers=2)
+        _cap(compute, workers=2, actors=2, scorers=2, readers=1)
         if isinstance(self._real, Regeneration):
             _cap(compute, gpus=2, actors=1, scorers=1)
         elif real.layout == "separate":
@@ -164,7 +164,7 @@ class ScaledJob:
             _cap(compute, gpus=2)
         if compute["gpus"] != real.gpus:
             self.scaled_down.append(f"{real.gpus} GPUs, to {compute['gpus']}")
-        compute |= {"rehearsal": True, "zero": resources.zero}
+        compute |= {"rehearsal": True, "zero": resources.zero, "metrics": []}
         if real.precision == "auto":
             compute["precision"] = "bf16"  # as on any GPU since 2020
         if real.tensor_parallel > 1:

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from offrl.errors import UserError
+from offrl.models.hub import trusts_remote_code
 from offrl.models.language_model import pretrained
 from offrl.models.metadata import METADATA
 from offrl.models.sources import folder_of, require_model
@@ -57,7 +58,7 @@ def write_tiny(source: str, loader: Any, target: Path) -> str:
     _shrink(config)
     torch.manual_seed(0)
     try:
-        model = loader.from_config(config, dtype=torch.float32)
+        model = loader.from_config(config, dtype=torch.float32, trust_remote_code=trusts_remote_code())
     except ValueError as error:
         raise UserError(f"Cannot build a tiny {config.model_type} model: {str(error).splitlines()[0]}") from error
     model.save_pretrained(target)

@@ -13,6 +13,30 @@ if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
 
 _MAX_TOKENS = 512
+_AS_REMBERT = {r"^bleurt\.": "rembert.", r"\.embedding_projection\.": ".embedding_hidden_mapping_in."}
+"""The `bleurt-pytorch` port of BLEURT-20 is RemBERT under other names."""
+
+
+def _load(source: str, name: str) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
+    import torch
+    import transformers
+
+    from offrl.models.language_model import pretrained
+
+    options = {"dtype": torch.float32, "output_loading_info": True}
+    model_class = transformers.AutoModelForSequenceClassification
+    tokenizer_class = transformers.AutoTokenizer
+    stored = pretrained(transformers.PretrainedConfig, source).to_dict()
+    if stored.get("architectures") == ["BleurtForSequenceClassification"] and stored.get("embedding_size"):
+        sizes = {"model_type": "rembert", "input_embedding_size": stored["embedding_size"]}
+        options |= {"config": transformers.RemBertConfig.from_dict(stored | sizes), "key_mapping": _AS_REMBERT}
+        model_class = transformers.RemBertForSequenceClassification
+        tokenizer_class = transformers.DebertaV2Tokenizer
+    model, loading = pretrained(model_class, source, **options)
+    if loading["missing_keys"] or model.config.num_labels != 1:
+        raise UserError(f"{name} is not a BLEURT checkpoint: it has no trained head with one output.")
+    return model, pretrained(tokenizer_class, source, split_special_tokens=True)
 
 
 @dataclass(frozen=True)
@@ -27,18 +51,11 @@ class Bleurt(ReplyMetric):
 
     def open(self, hardware: "Hardware", stack: ExitStack) -> MetricFunction:
         import torch
-        from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-        from offrl.models.language_model import positions_of, pretrained
+        from offrl.models.language_model import positions_of
         from offrl.models.memory import in_batches, pack_budget
 
-        source = local_source(self.source, stack)
-        model, loading = pretrained(
-            AutoModelForSequenceClassification, source, dtype=torch.float32, output_loading_info=True
-        )
-        if loading["missing_keys"] or model.config.num_labels != 1:
-            raise UserError(f"{self.source} is not a BLEURT checkpoint: it has no trained head with one output.")
-        tokenizer = pretrained(AutoTokenizer, source, split_special_tokens=True)
+        model, tokenizer = _load(local_source(self.source, stack), self.source)
         model = model.to(hardware.device)
         limit = min(_MAX_TOKENS, positions_of(model.config))
         options = {"truncation": True, "max_length": limit, "return_token_type_ids": True}

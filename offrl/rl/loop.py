@@ -11,6 +11,8 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from offrl.corpus.batching import batches
 from offrl.corpus.dialogue import GOLD, Example
 from offrl.corpus.shards import examples_of, write_candidates
@@ -63,11 +65,12 @@ class RlLoop:
         self.start()
         for index in self._trainer.epochs_left():
             self.round(index)
+        self._workers.lead(self._pool.sleep)  # the next method sizes its packs by the memory that is free
         self._trainer.finish()
 
     def start(self) -> None:
         """Engines start after any checkpoint is loaded, and before the first round's clock does."""
-        self._workers.lead(self._pool.warm_up)
+        self._workers.lead(partial(self._pool.warm_up, self._learner.device))
         self._sync_weights(policy_version=self._trainer.epochs_left().start)
 
     def round(self, index: int) -> None:
@@ -78,11 +81,14 @@ class RlLoop:
         metrics: dict[str, float] = {}
         if isinstance(method, OnPolicyMethod):
             experience = self._workers.lead(partial(self._collect_experience, method, index))
+            if not method.settings.overlap:
+                self._workers.lead(self._pool.sleep)
             experience = with_old_logprobs(self._learner, experience)
             experience, metrics = with_advantages(method, experience)
             dataset = Dataset.in_memory(experience, method.settings.passes)
         else:
             dataset = self._stored_candidates(index)
+            self._workers.lead(self._pool.sleep)
 
         resumable = not isinstance(method, OnPolicyMethod)  # fresh rollouts are not stored
         trained = self._trainer.train(dataset, resumable)
@@ -170,6 +176,9 @@ class RlLoop:
             expected = [own for pack, predictions in probed for own in pack.by_sample(predictions.logprobs)]
             needs_frozen = self._workers.lead(lambda: self._transport.needs_every_weight)
             weights = self._learner.weights(exact=False, frozen=needs_frozen)
+            if self._pool.sleeps:
+                torch.cuda.empty_cache()  # the engines wake into the memory that this frees
+                self._workers.barrier()
 
             def send() -> float:
                 updates = self._transport.prepare(weights)

@@ -1,17 +1,19 @@
 """The learner's handles on its generators and scorers."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 
 from offrl.corpus.dialogue import Example
 from offrl.errors import UserError
 from offrl.generation.interface import SamplingParams
-from offrl.rl.weight_sync import WeightUpdate
+from offrl.rl.broadcast import BroadcastUpdate, Channel, Meeting, send
+from offrl.rl.weight_sync import TensorUpdate, WeightUpdate
 from offrl.rl.workers import ProbeResult, RolloutBatch
 from offrl.tokens.tree import Sample
 
@@ -34,18 +36,38 @@ class Remote(Protocol):
     def wait(self, promise: Any) -> Any: ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class RolloutPool:
     """Generators that sample replies, and scorers that reward them."""
 
     generators: Sequence[Remote]
     scorers: Sequence[Remote]
     tolerance: float | None = None
+    sleeps: bool = False
+    call_meeting: Callable[[int], Meeting] | None = None
+    """For `compute.sync: broadcast`. The first learner calls it with the number of members."""
+    _channel: Channel | None = None
 
-    def warm_up(self) -> None:
-        promises = [scorer.call("warm_up") for scorer in self.scorers]
-        for scorer, promise in zip(self.scorers, promises, strict=True):
-            scorer.wait(promise)
+    def warm_up(self, device: torch.device) -> None:
+        """`device` is the first learner's."""
+        self._each(self.scorers, "warm_up")
+        if self.call_meeting and not self._channel:
+            self._each(self.generators, "ready")  # a failure to start must show here, and not as a wait for a member
+            meeting = self.call_meeting(1 + len(self.generators))
+            promises = [generator.call("join", meeting, rank) for rank, generator in enumerate(self.generators, 1)]
+            self._channel = meeting.join(0, device)
+            for promise in promises:
+                self.generators[0].wait(promise)
+
+    def _each(self, actors: Sequence[Remote], method: str) -> None:
+        promises = [actor.call(method) for actor in actors]
+        for actor, promise in zip(actors, promises, strict=True):
+            actor.wait(promise)
+
+    def sleep(self) -> None:
+        """Until the next sync. vLLM checks that the GPU has more free afterwards, so the learners wait for it."""
+        if self.sleeps:
+            self._each(self.generators, "sleep")
 
     def sync(
         self,
@@ -55,8 +77,15 @@ class RolloutPool:
         expected: Sequence[Sequence[float]],
     ) -> float:
         """Returns the largest gap between a generator's log-probabilities of `probe` and the learner's."""
-        shared = self.generators[0].share(updates)
-        promises = [generator.call("sync", shared, policy_version, probe) for generator in self.generators]
+        update = updates[0]
+        if self._channel and isinstance(update, TensorUpdate):
+            self._each(self.generators, "ready")  # a collective would only time out on one that had died
+            announced = [BroadcastUpdate.announcing(update)]
+            promises = [generator.call("sync", announced, policy_version, probe) for generator in self.generators]
+            send(update, self._channel)
+        else:
+            shared = self.generators[0].share(updates)
+            promises = [generator.call("sync", shared, policy_version, probe) for generator in self.generators]
         results = (generator.wait(promise) for generator, promise in zip(self.generators, promises, strict=True))
         return max(self._checked_gap(result, expected) for result in results)
 

@@ -10,20 +10,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors.torch import load_file
 from torch import Tensor
 
 from offrl.models.language_model import LanguageModel
 from offrl.models.lora import Merge
+from offrl.models.mapped import stored_weights
 from offrl.models.metadata import ModelMetadata
 from offrl.models.network import part
-
-
-def stored_weights(folder: Path) -> dict[str, Tensor]:
-    """They are mapped from their files, so they take no memory of their own, and outlive the folder."""
-    return {
-        name: value for path in sorted(folder.glob("model*.safetensors")) for name, value in load_file(path).items()
-    }
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,15 @@ from offrl.generation.engines import open_engine
 from offrl.generation.interface import EngineConfig, InferenceEngine, SamplingParams
 from offrl.models.checksum import checksum
 from offrl.models.devices import DeviceSpec
+from offrl.models.mapped import stored_weights
 from offrl.models.metadata import ModelMetadata
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.reply_metric import MetricSet, ReplyMetric
 from offrl.rewards.rule import RewardRule
 from offrl.rewards.scoring import Scorer
+from offrl.rl.broadcast import BroadcastUpdate, Channel, Meeting
 from offrl.rl.clock import GENERATOR, SCORER, Work
-from offrl.rl.weight_sync import FolderUpdate, TensorUpdate, WeightUpdate, stored_weights
+from offrl.rl.weight_sync import FolderUpdate, TensorUpdate, WeightUpdate
 from offrl.tokens.tree import Sample
 
 
@@ -57,6 +59,7 @@ class GeneratorWorker:
         self._start: dict[str, Tensor] = {}
         self._sent_checksums: dict[str, int] = {}
         self._held_checksum: int | None = None
+        self._channel: Channel | None = None
 
     def _load_folder(self, update: FolderUpdate) -> dict[str, Tensor]:
         with update.as_folder() as path:
@@ -68,13 +71,18 @@ class GeneratorWorker:
                 self._engine = open_engine(path, self._config, self._hardware)
         return self._start
 
-    def _load_tensors(self, update: TensorUpdate) -> dict[str, Tensor]:
+    def _load_tensors(self, update: TensorUpdate | BroadcastUpdate) -> dict[str, Tensor]:
         assert self._engine, "a folder comes first"
+        if isinstance(update, BroadcastUpdate):
+            assert self._channel
+            update = update.received(self._channel)
         changed = update.changed(self._start)
         self._engine.load_tensors(changed, self._start)
         return changed
 
-    def sync(self, updates: Sequence[WeightUpdate], policy_version: int, probe: Sequence[Sample]) -> ProbeResult:
+    def sync(
+        self, updates: Sequence[WeightUpdate | BroadcastUpdate], policy_version: int, probe: Sequence[Sample]
+    ) -> ProbeResult:
         hardware = self._hardware
         sent = self._sent_checksums
         for update in updates:
@@ -93,6 +101,16 @@ class GeneratorWorker:
         self._held_checksum = held
         self._policy_version = policy_version
         return ProbeResult(self._engine.logprobs(probe), hardware.dtype == torch.float32)
+
+    def ready(self) -> None:
+        """Returns once all earlier calls have."""
+
+    def sleep(self) -> None:
+        if self._engine:
+            self._engine.sleep()
+
+    def join(self, meeting: Meeting, rank: int) -> None:
+        self._channel = meeting.join(rank, self._hardware.device)
 
     def generate(self, examples: list[Example], sampling: SamplingParams, with_logprobs: bool = False) -> RolloutBatch:
         assert self._engine, "a sync comes first"

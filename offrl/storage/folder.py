@@ -1,5 +1,6 @@
 """A folder on any file system that PyArrow knows, with writes that are whole or absent."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -211,13 +212,16 @@ class Folder:
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
-        """This folder as a local path, for libraries that read nothing else."""
+        """This folder as a local path, for libraries that read nothing else. It must not be written to."""
         if self.is_local:
             yield Path(self.uri)
             return
-        with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
-            self.copy_to(Folder(scratch))
-            yield Path(scratch)
+        from offrl.storage.node_cache import shared_copy  # Windows lacks its locks, and can still use local folders
+
+        stamps = self.stamps()
+        key = hashlib.sha256(json.dumps([self.uri, stamps], sort_keys=True).encode()).hexdigest()[:32]
+        with shared_copy(key, lambda path: self.copy_to(Folder(str(path)), list(stamps))) as path:
+            yield path
 
     @contextmanager
     def filling(self) -> Iterator[Path]:

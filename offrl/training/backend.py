@@ -14,6 +14,9 @@ from offrl.models.hardware import Hardware
 from offrl.models.network import ForwardRequest, Outputs
 from offrl.tokens.packing import Pack
 
+PORTABLE = "optimiser-{}.safetensors"
+"""One worker's file of a checkpoint that any number of workers, at any ZeRO stage, can load."""
+
 
 @dataclass(frozen=True)
 class Optimisation:

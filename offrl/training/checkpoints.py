@@ -12,6 +12,7 @@ import torch
 from offrl.errors import UserError
 from offrl.storage.checksums import checksums, damaged_files
 from offrl.storage.stage import POINTER, StageFolder, read_versioned, write_versioned
+from offrl.training.backend import PORTABLE
 from offrl.training.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ class Checkpoints:
             self._learner.workers.lead(self._keep_only)
             return Position()
         saved = read_versioned(self._folder, POINTER)
-        self._check_setup(saved["setup"])
+        self._check_setup(saved["setup"], f"{saved['state']}/{PORTABLE.format(0)}" in saved["files"])
         if self._learner.workers.lead(lambda: damaged_files(self._folder, saved["files"], saved.get("sha256", {}))):
             log.warning("%s: its checkpoint is damaged, so it starts again", self._stage.title)
             self._learner.workers.lead(lambda: self._folder.remove(""))
@@ -68,10 +69,11 @@ class Checkpoints:
             self._learner.objective.restore(torch.load(path / "method.pt", map_location="cpu"))
         return Position.from_stored(saved["position"])
 
-    def _check_setup(self, saved: dict[str, Any]) -> None:
-        settings = {key: value for key, value in saved.items() if key != "dtype"}
+    def _check_setup(self, saved: dict[str, Any], is_portable: bool) -> None:
+        free = {"dtype", "workers", "zero"} if is_portable else {"dtype"}
+        settings = {key: value for key, value in saved.items() if key not in free}
         otherwise = f"or delete {self._folder} to start it again."
-        if settings != {key: value for key, value in self._setup.items() if key != "dtype"}:
+        if settings != {key: value for key, value in self._setup.items() if key not in free}:
             wanted = " ".join(f"compute.{key}={value}" for key, value in settings.items())
             raise UserError(f"It was stopped part-way. Resume with {wanted}, {otherwise}")
         if saved.get("dtype", self._setup["dtype"]) != self._setup["dtype"]:  # the first release did not record it

@@ -1,8 +1,10 @@
 """Real Ray and DeepSpeed against plain torch in one process."""
 
+import json
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+import pyarrow.parquet as pq
 import pytest
 import ray
 import torch
@@ -57,6 +59,7 @@ def two_workers(cluster, tiny_model, tmp_path_factory):
             workers.lone_row,
             workers.ilql_export,
             workers.resumed,
+            workers.stopped,
             workers.references,
             workers.masters,
         )
@@ -111,6 +114,19 @@ def test_a_deepspeed_checkpoint_resumes_exactly(two_workers, stage):
     torch.testing.assert_close(*saved(two_workers[0] / "resumed.pt")[stage], atol=0, rtol=0)
 
 
+def test_a_checkpoint_resumes_on_another_number_of_workers_at_another_stage(two_workers):
+    from tests.support import workers
+
+    out, shard = two_workers
+    with on_ray(out) as runner:
+        runner.train(Role(1, 1), partial(workers.taken_up, out / "gpt2", shard, out))
+    for stage, precision in workers.ELASTIC:
+        expected, found = (saved(out / f"{name}-{stage}-{precision}.pt") for name in ("straight", "taken-up"))
+        torch.testing.assert_close(found[0], expected[0], atol=0, rtol=0)
+        name = "lm.transformer.h.0.mlp.c_fc.weight"  # without Adam's moments, the gap would be 4e-4
+        assert (found[1][name] - expected[1][name]).abs().mean() < (1e-7 if precision == "fp32" else 3e-5)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     "methods",
@@ -145,6 +161,24 @@ def test_a_selector_trains_on_two_ray_workers_as_in_process(cluster, toy_job, ti
     here, there = (offrl.run(job, changes)["training"]["hierarchical"][-1] for changes in ([], on_ray))
     for name in ("loss", "validation_loss", "gradient_norm"):
         assert there[name] == pytest.approx(here[name], rel=1e-3)
+
+
+@pytest.mark.long
+def test_two_readers_on_ray_make_the_dataset_that_the_driver_does(cluster, toy_run, tmp_path):
+    """Chats without ids, many of them equal, and a bad line in each reader's part."""
+    lines = [json.dumps({"messages": tiny.chat(f"hi {n % 150}", "ok").as_dict()["messages"]}) for n in range(200)]
+    (tmp_path / "chats.jsonl").write_text("\n".join(["{oops", *lines[:99], "7", *lines[99:]]))
+    job = {"task": "generate", "model": str(toy_run / "models/tf"), "data": {"path": str(tmp_path / "chats.jsonl")}}
+    found = []
+    for name, compute in {"here": {"runner": "in-process"}, "ray": {"readers": 2, "actors": 1}}.items():
+        counts = offrl.run(job | {"out": str(tmp_path / name), "compute": compute})["counts"]
+        table = pq.read_table(tmp_path / name / "dialogues")
+        quarantine = (tmp_path / name / "quarantine.jsonl").read_text().splitlines()
+        found.append([counts, sorted(quarantine), *(sorted(table[key].to_pylist()) for key in ("id", "identity"))])
+    assert found[0] == found[1]
+    assert found[1][0] == {"dialogues": 200, "turns": 200, "candidates": 1000, "quarantined": 2}
+    with pytest.raises(UserError, match="2 of 202 rows are bad"):
+        offrl.run(job | {"out": str(tmp_path / "ray"), "compute": compute, "max_bad_share": 0.001})
 
 
 def test_a_users_error_in_an_actor_reaches_the_caller(cluster, toy_job, toy_run, tmp_path):

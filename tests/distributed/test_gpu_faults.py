@@ -28,6 +28,7 @@ from offrl.models.checksum import checksum, share_changed_in_bf16
 from offrl.models.devices import DeviceSpec
 from offrl.models.hardware import Hardware
 from offrl.pipeline import display
+from offrl.pipeline.metric_stores import metric_stores
 from offrl.progress import Progress
 from offrl.storage.folder import Folder, locate
 from offrl.training.learner import Learner
@@ -206,8 +207,8 @@ def test_a_stores_host_is_no_part_of_the_path():
 @pytest.mark.cluster
 def test_curves_reach_s3_while_the_job_runs(s3, monkeypatch):
     boards = Folder("s3://bucket/curves")
-    monkeypatch.setattr(display, "_UPLOAD_SECONDS", 0.1)
-    with pytest.raises(KeyboardInterrupt), display.showing_progress(boards):
+    monkeypatch.setattr("offrl.pipeline.metric_stores._UPLOAD_SECONDS", 0.1)
+    with pytest.raises(KeyboardInterrupt), metric_stores(boards, ()) as stores, display.showing_progress(stores):
         Progress("train tf", 1, 2, "steps", 1, {"loss": 1.0}).report()
         while not boards.sizes():
             time.sleep(0.1)

@@ -2,10 +2,12 @@
 
 import json
 import math
+import re
 import shutil
 from contextlib import ExitStack
 
 import pytest
+import sentencepiece
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -91,6 +93,33 @@ def test_bleurt_is_the_checkpoints_output_for_gold_then_candidate(tiny_cross_enc
     expected = [model(**tokenizer(["please wait"], [text], **options)).logits.item() for text in texts]
     assert judged(Bleurt(source), texts) == pytest.approx(expected, abs=1e-5)
     assert len(set(expected)) == 3
+
+
+def test_bleurt_20_loads_from_its_usual_pytorch_port(tiny_cross_encoder, tmp_path):
+    """Its layout is that of the `bleurt-pytorch` package, and its vocabulary is SentencePiece's."""
+    model = AutoModelForSequenceClassification.from_pretrained(tiny_cross_encoder("bleurt"))
+    names = {"rembert.": "bleurt.", "embedding_hidden_mapping_in": "embedding_projection"}
+    weights = {re.sub("|".join(names), lambda found: names[found[0]], key): v for key, v in model.state_dict().items()}
+    torch.save(weights | {"bleurt.embeddings.position_ids": torch.arange(66)[None]}, tmp_path / "pytorch_model.bin")
+    config = {key: value for key, value in model.config.to_dict().items() if "put_embedding" not in key}
+    config |= {"model_type": "bleurt", "architectures": ["BleurtForSequenceClassification"], "embedding_size": 16}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BleurtSPTokenizer"}')
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["please wait", toy.GOOD, "go away"]),
+        model_prefix=tmp_path / "spm",
+        vocab_size=30,
+        hard_vocab_limit=False,
+        control_symbols=["[CLS]", "[SEP]", "[PAD]", "[MASK]"],
+        unk_piece="[UNK]",
+        minloglevel=2,
+    )
+    pieces = sentencepiece.SentencePieceProcessor(str(tmp_path / "spm.model"))
+    first = [pieces["[CLS]"], *pieces.encode("please wait"), pieces["[SEP]"]]
+    second = [*pieces.encode("go  away"), pieces["[SEP]"]]
+    types = torch.tensor([[0] * len(first) + [1] * len(second)])
+    expected = model(torch.tensor([first + second]), token_type_ids=types).logits.item()
+    assert judged(Bleurt(str(tmp_path)), ["go  away"]) == pytest.approx([expected], abs=1e-5)
 
 
 def test_a_metric_that_cannot_run_is_missing_with_its_reason(toy_job, toy_run, tiny_cross_encoder, tmp_path):

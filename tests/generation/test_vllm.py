@@ -1,27 +1,34 @@
 """Our vLLM engine against real vLLM, in the environment that `make test-vllm` builds."""
 
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 import offrl
 from offrl.errors import UserError
+from offrl.generation.engines import open_engine
 from offrl.generation.interface import VLLM, EngineConfig, Prompt, SamplingParams
 from offrl.generation.tree_decoder import TreeDecoder
 from offrl.generation.vllm_engine import VllmEngine
 from offrl.models.hardware import Hardware
 from offrl.models.language_model import LanguageModel
+from offrl.models.mapped import stored_weights
 from offrl.models.network import ForwardRequest, Network
-from offrl.rl.weight_sync import stored_weights
 from offrl.tokens.packing import pack
 from offrl.tokens.prompt_format import PromptFormat
 from offrl.tokens.tree import Sample
 from tests.generation.test_decoding import prompts_for
+from tests.models.test_families import FAMILIES
 from tests.support import tiny
 
 pytestmark = pytest.mark.vllm
 PROMPT_FORMAT = PromptFormat(max_new_tokens=8, bins=2)
+ON_VLLM = [name if name == "gpt2" else pytest.param(name, marks=pytest.mark.rehearsal) for name in FAMILIES]
+"""Each architecture takes vLLM half a minute to inspect."""
+MANUAL = Path(__file__).parents[2] / "docs/models.md"
 FP32 = Hardware.detect("fp32")
 
 
@@ -77,6 +84,7 @@ def test_a_synced_engine_equals_a_fresh_one(engines, tmp_path):
     model.save(tmp_path)
     shutil.copy(path / "offrl.json", tmp_path)
     before = vllm.checksum()
+    vllm.sleep()  # which on a CPU frees nothing, but does stop it until it is woken
     vllm.load_weights(path)
     assert vllm.checksum() == before
     vllm.load_weights(tmp_path)
@@ -86,6 +94,23 @@ def test_a_synced_engine_equals_a_fresh_one(engines, tmp_path):
     vllm.load_tensors(stored_weights(path), stored_weights(tmp_path))
     assert vllm.checksum() == before
     assert_same_logprobs(vllm, tree, [row])
+
+
+@pytest.mark.parametrize("family", ON_VLLM)
+def test_each_family_gives_the_tree_decoders_replies_and_goes_on_to_a_smaller_vocabulary(family, tiny_model, tmp_path):
+    formats = {"dt": PROMPT_FORMAT, "tf": PromptFormat(max_new_tokens=8)}
+    sources = {"dt": tiny_model(family, spread=0.15), "tf": tiny_model(family, spread=0.1)}
+    opened = []
+    for label, prompt_format in formats.items():
+        path = tiny.exported(sources[label], tmp_path / label, prompt_format)
+        opened.append(open_engine(path, EngineConfig(VLLM, True), FP32))
+        tree = TreeDecoder(path, FP32)
+        prompts = prompts_for(tree.renderer)[:3]
+        replies = tree.generate(prompts, [SamplingParams()])
+        assert opened[-1].generate(prompts, [SamplingParams()]) == replies
+        assert_same_logprobs(opened[-1], tree, [Sample(prompts[-1].tokens, replies[-1][0])])
+    assert opened[0] is opened[1]
+    assert re.search(rf"\| {FAMILIES[family]} \| \w+ \| yes \| yes \|", MANUAL.read_text())
 
 
 def test_in_bf16_the_output_layer_is_computed_in_fp32(tiny_model, tmp_path):

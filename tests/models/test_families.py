@@ -106,8 +106,51 @@ def test_a_revision_is_pinned_and_is_part_of_the_fingerprint(downloaded):
         pretrained(AutoConfig, f"{name}@{'0' * 40}")
 
 
-def test_a_models_own_code_is_refused_without_a_question(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model(), tmp_path / "own")
-    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
-    with pytest.raises(offrl.UserError, match="code from its own repository"):
-        pretrained(AutoConfig, folder)
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class Config(LlamaConfig):
+    model_type = "own"
+
+class Model(LlamaForCausalLM):
+    config_class = Config
+"""
+
+
+def test_a_models_own_code_runs_only_if_the_job_says_so(toy_job, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = shutil.copytree(tiny_model("llama"), tmp_path / "own")
+    (folder / "own.py").write_text(OWN_CODE)
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
+    job = toy_job(tmp_path / "run", model=str(folder), methods={}, base={"epochs": 1})
+    with pytest.raises(offrl.UserError, match=r"own repository.*compute\.remote_code"):
+        offrl.run(job)
+    offrl.run(job, ["compute.remote_code=true", "suggest.models=[]"])
+    with pytest.raises(offrl.UserError, match="OFFRL_REMOTE_CODE=1"):
+        offrl.load(tmp_path / "run/models/tf")
+    monkeypatch.setenv("OFFRL_REMOTE_CODE", "1")
+    assert offrl.load(tmp_path / "run/models/tf").suggest([{"role": "user", "content": "hi"}], 1)
+
+
+def test_a_model_that_could_not_be_saved_is_refused_before_training(tiny_model, tmp_path, monkeypatch):
+    """peft would adapt a mixture's experts, which the merge has no rule for."""
+    monkeypatch.setattr("offrl.models.lora._targets", lambda lm: "all-linear")
+    with pytest.raises(offrl.UserError, match="not then saved"):
+        task_of(tiny_model("experts"), "tf_all", None, lora={})
+
+
+def test_for_zero_3_a_model_stays_in_its_files_exact_and_is_still_checked(family, tmp_path):
+    name, source, _ = family
+    folder = shutil.copytree(source, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))  # as a job in bf16 leaves it
+    mapped, whole = (LanguageModel.load(folder, PROMPT_FORMAT, hardware) for hardware in (None, CPU))
+    torch.testing.assert_close(mapped.lm.state_dict(), whole.lm.state_dict(), atol=0, rtol=0)
+    stock(source).bfloat16().save_pretrained(folder)
+    mapped = LanguageModel.load(folder, PROMPT_FORMAT, None)
+    assert (mapped.lm.dtype, mapped.flat) == (torch.bfloat16, whole.flat)
+    lines = (line.split() for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line)
+    spans = [range(*(int(end, 16) for end in line[0].split("-"))) for line in lines]
+    copied = [key for key, value in mapped.lm.named_parameters() if not any(value.data_ptr() in s for s in spans)]
+    assert all(".experts." in key for key in copied) if name == "experts" else not copied

@@ -11,6 +11,10 @@ import pytest
 
 import offrl
 from offrl.commands.estimate import estimate
+from offrl.config.data import Reading
+from offrl.corpus.files import sources
+from offrl.corpus.formats.names import Reader
+from offrl.corpus.reading import in_parts, read_source
 from offrl.errors import UserError
 from offrl.pipeline.stages.generate import Generate
 from offrl.redaction import redacted
@@ -106,6 +110,31 @@ def test_bad_rows_are_set_aside_with_their_reasons_up_to_a_share(job, tmp_path):
         offrl.run(job)
     assert "line 70: not UTF-8" in (tmp_path / "made/quarantine.jsonl").read_text()
     assert len(list(offrl.read(job["out"]))) == 88
+
+
+def test_with_readers_generation_starts_before_the_last_file_is_read(job, tmp_path, monkeypatch):
+    offrl.run(whole := job | {"out": str(tmp_path / "whole")})
+    (tmp_path / "chats/z.jsonl").write_text("{oops\n" * 50)
+    with pytest.raises(UserError, match="50 of 138 rows are bad"):
+        offrl.run(job, ["compute.readers=1"])
+    assert len(rows(job)) == 4 * 80  # every full shard was finished, and is kept
+    generated = stop_at(monkeypatch, Generate, "apply", None)
+    assert offrl.run(job, ["compute.readers=1", "max_bad_share=0.5"])["counts"]["quarantined"] == 50
+    assert rows(job) == rows(whole)
+    assert len(generated) == 3
+
+
+def test_readers_share_a_file_of_whole_chats_but_never_a_table(tmp_path):
+    options = Reading()
+    chats, table = tmp_path / "chats.jsonl", tmp_path / "table.jsonl"
+    chats.write_text(
+        "".join(json.dumps({"messages": [{"role": "user", "content": f"{n}"}]}) + "\n" for n in range(300))
+    )
+    table.write_text(json.dumps({"conversation": 1, "speaker": "agent", "text": "hi"}))
+    parts = [list(read_source(part, Reader(options))) for part in in_parts(*sources(str(chats)), 3, options)]
+    assert min(map(len, parts)) > 50
+    assert sorted(each.id for part in parts for _, each in part) == sorted(each["id"] for each in offrl.read(chats))
+    assert len(in_parts(*sources(str(table)), 3, options)) == 1
 
 
 def test_a_folder_made_otherwise_is_refused(job, toy_run, tmp_path):

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,21 @@ def test_a_job_that_cannot_fit_is_told_settings_that_make_it_fit(changes):
     with pytest.raises(UserError, match=r"above --gpu-memory=80\. It would fit with") as caught:
         fit().check(load_job(ROOT / "jobs/qwen-7b.yaml", changes))
     fit().check(load_job(ROOT / "jobs/qwen-7b.yaml", changes + re.findall(r"\S+\.\w+=\S+", str(caught.value))))
+
+
+def test_a_70b_model_with_lora_and_a_7b_one_trained_whole_each_fit_16_gpus():
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    llama = ModelShape(transformers.LlamaConfig(num_hidden_layers=80, vocab_size=128256, **sizes))
+    assert llama.weights == 70_553_706_496
+    job = load_job(ROOT / "jobs/llama-70b.yaml")
+    large = replace(fit(), model=llama)
+    large.check(job)
+    for change in ("compute.zero=2", "suggest.models=null"):
+        with pytest.raises(UserError, match="above --gpu-memory=80"):
+            large.check(load_job(ROOT / "jobs/llama-70b.yaml", [change]))
+    whole = load_job(ROOT / "jobs/qwen-7b.yaml", ["compute.gpus=16", "base.lora=null", "methods={dt: {}, grpo: {}}"])
+    fit().check(whole)
+    print(large.describe(job), fit().describe(whole), sep="\n")
 
 
 def test_a_model_that_no_setting_fits_is_called_too_large():
@@ -132,7 +148,7 @@ def test_a_rehearsal_runs_vllm_and_a_two_worker_actor_loop(toy_job, tiny_model, 
 def test_zero_3_with_lora_is_rehearsed_in_both_layouts(layout, real_data, downloaded, tmp_path):
     changes = [f"data.path={real_data / 'abcd'}", f"model={downloaded('HuggingFaceTB/SmolLM2-135M-Instruct')}"]
     changes += [f"methods={ZERO_3}", "compute.zero=3", f"compute.layout={layout}", f"out={tmp_path}"]
-    text = rehearsed("jobs/qwen-7b.yaml", *changes)
+    text = rehearsed("jobs/qwen-7b.yaml", *changes, f"compute.sync={'store' if layout == 'shared' else 'broadcast'}")
     assert all(f"train {label}, " in text for label in ZERO_3)
     assert f"8 GPUs, to {2 if layout == 'shared' else 4}" in text
 

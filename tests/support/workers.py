@@ -5,6 +5,7 @@ import torch
 from offrl.training.backend import Optimisation
 from tests.support.steps import Descent, dataset_of, one_step, task_of
 
+ELASTIC = [(0, "fp32"), (1, "bf16"), (2, "fp32"), (3, "bf16")]
 LARGE = [("llama", "dt", None), ("llama", "dpo", {}), ("gpt2", "quark", {})]
 
 
@@ -78,13 +79,41 @@ def resumed(source, shard, out, group):
         (first, dataset), (second, _) = runs
         rows = first.share(dataset, list(dataset.indices()))
         first.step(rows, 1e-3, 0)
-        first.backend.save(out / f"state{stage}")
+        if stage == 2:  # as the first release saved it
+            first.backend._engine.save_checkpoint(out / "state2", "deepspeed", exclude_frozen_parameters=True)
+        else:
+            first.backend.save(out / f"state{stage}")
         second.backend.load(out / f"state{stage}")
         for learner in (first, second):
             learner.step(rows, 1e-3, 1)
         found[stage] = first.weights(), second.weights()
     if group.rank == 0:
         torch.save(found, out / "resumed.pt")
+
+
+def stopped(source, shard, out, group):
+    """A step and a checkpoint at each stage, for another number of workers to take up."""
+    for stage, precision in ELASTIC:
+        options = {"compute": {"precision": precision}, "optimisation": Optimisation(1e-3)}
+        learner, dataset = _learner(group, source, "dt", shard, stage, **options)
+        rows = learner.share(dataset, list(dataset.indices()))
+        learner.step(rows, 1e-3, 0)
+        learner.backend.save(out / f"stopped-{stage}-{precision}")
+        before = learner.weights()
+        learner.step(rows, 1e-3, 1)
+        after = learner.weights()
+        if group.rank == 0:
+            torch.save((before, after), out / f"straight-{stage}-{precision}.pt")
+
+
+def taken_up(source, shard, out, group):
+    for (stage, precision), (other_stage, _) in zip(ELASTIC, reversed(ELASTIC), strict=True):
+        options = {"compute": {"precision": precision}, "optimisation": Optimisation(1e-3)}
+        learner, dataset = _learner(group, source, "dt", shard, other_stage, **options)
+        learner.backend.load(out / f"stopped-{stage}-{precision}")
+        before = learner.weights()
+        learner.step(learner.share(dataset, list(dataset.indices())), 1e-3, 1)
+        torch.save((before, learner.weights()), out / f"taken-up-{stage}-{precision}.pt")
 
 
 def references(source, shard, out, group):

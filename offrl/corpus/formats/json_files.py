@@ -14,6 +14,7 @@ from offrl.corpus.formats.names import Reader
 from offrl.errors import UserError
 
 _CHUNK = 1 << 20
+_BLOCK_LINES = 64
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 _STRING_OR_NAN = re.compile(r'("(?:[^"\\]|\\.)*+"?)|NaN|-?Infinity')
 Events = Iterator[tuple[str, Any]]
@@ -54,8 +55,11 @@ def bounded_lines(text: TextIO, uri: str) -> Iterator[str]:
 
 
 def json_lines(source: Source, reader: Reader) -> Iterator[Record]:
+    own_part, parts = source.part
     with source.text(reader.options.encoding, "surrogateescape" if reader.skips_bad_rows else "strict") as text:
         for number, line in enumerate(bounded_lines(text, source.uri), 1):
+            if number // _BLOCK_LINES % parts != own_part:
+                continue
             if line.strip() in ("[", "{") and not (reader.skips_bad_rows and number > 1):
                 raise UserError(f"{source.uri}, line {number}: JSONL has a record on each line. Name this file .json.")
             if line.strip():

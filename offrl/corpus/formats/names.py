@@ -191,6 +191,14 @@ class Reader:
             else:
                 yield found
 
+    def add(self, other: "Reader") -> None:
+        """Takes in what another has counted, in another part of the same corpus."""
+        self.counts.update(other.counts)
+        self.doubts |= other.doubts
+        self.applied |= other.applied
+        self.agent_seen |= other.agent_seen
+        self._first_fault = self._first_fault or other._first_fault
+
     def note_unused(self, names: Iterable[str]) -> None:
         for name in names:
             if len(self.unused) < _MOST_UNUSED:

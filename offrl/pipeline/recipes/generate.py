@@ -2,14 +2,12 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from offrl.config.job import Regeneration
 from offrl.corpus.dataset import KIND, StoredCandidates
 from offrl.corpus.files import sources
-from offrl.corpus.formats.names import BAD_ROWS
-from offrl.corpus.reading import describe
 from offrl.distributed.runner import Runner
 from offrl.distributed.startup import announce_accepted, require_training_extra
 from offrl.errors import UserError
@@ -19,9 +17,10 @@ from offrl.pipeline.preflight import check_apart
 from offrl.pipeline.scheduler import run_stages
 from offrl.pipeline.session import Session
 from offrl.pipeline.settings import sampling_of
-from offrl.pipeline.stages.dataset import DatasetManifest, DatasetStage
+from offrl.pipeline.stages.dataset import DatasetStage
+from offrl.pipeline.stages.dataset_manifest import DatasetManifest
 from offrl.pipeline.stages.generate import Generate
-from offrl.pipeline.stages.ingest_dataset import ingestion
+from offrl.pipeline.stages.read_chats import parts_to_stream
 from offrl.pipeline.stages.score import ScoreClicks
 from offrl.rewards.encoders import Encoder
 from offrl.storage.folder import Folder
@@ -56,7 +55,7 @@ def generate_recipe(job: Regeneration) -> DatasetStage:
         about["forgotten"] = dataset.manifest()["forgotten"]
     manifest = DatasetManifest(out, about)
     steps = Generate(model, (sampling,)), ScoreClicks(encoder, reward.threshold)
-    return DatasetStage(StageFolder("generate", out), (), manifest, *steps)
+    return DatasetStage(StageFolder("generate", out), (), job, manifest, *steps)
 
 
 def run_regeneration(job: Regeneration, runner: Runner | None = None) -> dict[str, Any]:
@@ -68,18 +67,19 @@ def run_regeneration(job: Regeneration, runner: Runner | None = None) -> dict[st
     out = Folder.at(job.out)
     with lease(out), ExitStack() as stack:
         announce_accepted()
-        with ingestion(set(manifest.about.get("forgotten", ()))) as seen:
-            manifest.survey(seen.is_new)
-            if not out.has(MANIFEST):  # an earlier dataset stays usable if the new chats prove bad
-                manifest.write(complete=False)
-            added, counts = seen.take(job, ModelMetadata.read(Folder.at(job.model)).cleaning, out)
-        manifest.unfinished += added
-        log.info("Read %s", describe(counts))
-        log.info("%d shards are already done, and %d are left", len(manifest.shards), len(manifest.unfinished))
+        if not out.has(MANIFEST):  # an earlier dataset stays usable if the new chats prove bad
+            manifest.write(complete=False)
+        stage = replace(stage, parts=parts_to_stream(job, session.resources.readers.workers))
+        if stage.parts:
+            manifest.survey()
+            log.info("%d shards are already done. Generation starts while the chats are read", len(manifest.shards))
+        else:
+            stage.read_everything()
+            log.info("%d shards are already done, and %d are left", len(manifest.shards), len(manifest.unfinished))
         if not stage.finished():
             manifest.write(complete=False)
             run_stages([stage], session.resources, runner or stack.enter_context(session.runner(out, boards=False)))
-        return manifest.close(quarantined=counts[BAD_ROWS])
+        return manifest.close()
 
 
 def describe_regeneration(job: Regeneration, session: Session) -> str:

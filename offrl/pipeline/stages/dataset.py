@@ -1,94 +1,29 @@
-"""Filling a dataset of `offrl generate`: one pool generates while another scores."""
+"""Filling a dataset of `offrl generate`: one pool generates while another scores, and a large input is still read."""
 
-import logging
+import math
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, Self
 
+from offrl.config.job import Regeneration
 from offrl.corpus.dataset import StoredCandidates
-from offrl.corpus.dialogue import Example
+from offrl.corpus.files import Source
 from offrl.distributed.resources import ResourcePlan
 from offrl.distributed.runner import Pool, Runner
 from offrl.errors import UserError
 from offrl.generation.interface import EngineConfig
 from offrl.models.devices import DeviceSpec
 from offrl.pipeline.graph import Stage
+from offrl.pipeline.stages.dataset_manifest import UNSCORED, DatasetManifest
 from offrl.pipeline.stages.generate import Generate
+from offrl.pipeline.stages.ingest_dataset import AllRead, Sharder
 from offrl.pipeline.stages.map import ShardWorker, Step
+from offrl.pipeline.stages.read_chats import BadRows, ChatReader, Chunk, PartRead
 from offrl.progress import Progress
 from offrl.storage.folder import Folder
-from offrl.storage.stage import MANIFEST, write_versioned
-
-log = logging.getLogger(__name__)
-UNSCORED = "unscored"
-"""Shards wait here between the pools, so they outlive a crash and only their names travel."""
-
-
-@dataclass
-class DatasetManifest:
-    """Which of a dataset's shards are done, as its manifest will say."""
-
-    out: Folder
-    about: dict[str, Any]
-    shards: dict[str, Any] = field(default_factory=dict)
-    unfinished: list[str] = field(default_factory=list)
-
-    def write(self, complete: bool, **counts: int) -> dict[str, Any]:
-        totals = sum((Counter(entry["counts"]) for entry in self.shards.values()), Counter())
-        content = {"complete": complete, "counts": {**totals, **counts}, "shards": dict(sorted(self.shards.items()))}
-        write_versioned(self.out, MANIFEST, self.about | content)
-        return self.about | content
-
-    def close(self, quarantined: int) -> dict[str, Any]:
-        self.out.remove(UNSCORED)
-        return self.write(complete=True, quarantined=quarantined)
-
-    def survey(self, note_identity: Callable[[str], Any]) -> None:
-        """Finds what earlier runs finished and what they did not. Damaged files are dropped."""
-        dataset = StoredCandidates(self.out)
-        listed = dataset.manifest()["shards"] if self.out.has(MANIFEST) else {}
-        sizes = self.out.sizes()
-        for path in sizes:
-            part, _, name = path.partition("/")
-            if part == "candidates" and f"dialogues/{name}" not in sizes:  # its rows would be there twice
-                self.out.remove(path)
-        for path in sizes:
-            part, _, name = path.partition("/")
-            if part != "dialogues" or not name.endswith(".parquet") or not self._note_dialogues(name, note_identity):
-                continue
-            files = listed.get(name, {}).get("files", {})
-            if files and all(sizes.get(f"{part}/{name}") == file["bytes"] for part, file in files.items()):
-                self.shards[name] = listed[name]
-            elif f"candidates/{name}" in sizes and (examples := self._readable(name, "candidates")):
-                self.shards[name] = dataset.entry(name, examples)
-            else:
-                if f"{UNSCORED}/{name}" in sizes:
-                    self._readable(name, UNSCORED)
-                self.unfinished.append(name)
-
-    def _note_dialogues(self, name: str, note_identity: Callable[[str], Any]) -> bool:
-        identities = []
-        with suppress(UserError):
-            identities = self.out.read_table(f"dialogues/{name}", ["identity"])[0].to_pylist()
-        if not identities:
-            log.warning("The shard %s is damaged, and is made again", name)
-            for part in ("dialogues", UNSCORED, "candidates"):
-                self.out.remove(f"{part}/{name}")
-        for identity in identities:
-            note_identity(identity)
-        return bool(identities)
-
-    def _readable(self, name: str, part: str) -> list[Example]:
-        try:
-            return StoredCandidates(self.out).shard(name).only(self.out / part).read()
-        except UserError:
-            log.warning("The shard %s/%s is damaged, and is made again", part, name)
-            self.out.remove(f"{part}/{name}")
-            return []
 
 
 class _Generating:
@@ -121,39 +56,92 @@ class _Scoring:
         return name, dataset.entry(name, dataset.shard(name).read())
 
 
+class _Passing:
+    """A worker for items of some kinds. Any others are for a later pool."""
+
+    def __init__(self, build: Callable[[], Callable[[Any], Any]], kinds: Any) -> None:
+        self._work = build()
+        self._kinds = kinds
+
+    def __call__(self, item: Any) -> Any:
+        return self._work(item) if isinstance(item, self._kinds) else item
+
+
 @dataclass(frozen=True, eq=False)
 class DatasetStage(Stage):
-    """Generates and scores every unfinished shard of a dataset."""
+    """Generates and scores every unfinished shard of a dataset, and those that `parts` of the input go on to make."""
 
+    job: Regeneration
     manifest: DatasetManifest
     generate: Generate
     score: Step
+    parts: Sequence[Source] = ()
 
     def _left(self) -> list[str]:
         return [name for name in self.manifest.unfinished if name not in self.manifest.shards]
 
     def finished(self) -> bool:
-        return not self._left()
+        return self.manifest.quarantined is not None and not self._left()
 
     def engine(self, resources: ResourcePlan) -> EngineConfig:
         return resources.engine_of(resources.overlapped[0], self.generate.samplings)
+
+    @property
+    def _forgotten(self) -> set[str]:
+        return set(self.manifest.about.get("forgotten", ()))
+
+    def read_everything(self) -> None:
+        """In this process, before any work. Chats that it refuses are not left for the next run to generate."""
+        manifest = self.manifest
+        manifest.survey()
+        added = []
+        try:
+            for found in chain.from_iterable(map(Sharder(self.job, 1), ChatReader(self.job, self._forgotten)(None))):
+                if isinstance(found, AllRead):
+                    manifest.quarantined = found.quarantined
+                else:
+                    added.append(found)
+        except UserError:
+            for name in added:
+                manifest.out.remove(f"dialogues/{name}")
+            raise
+        manifest.unfinished += added
+
+    def reading_pools(self, resources: ResourcePlan) -> list[Pool]:
+        read = partial(_Passing, partial(ChatReader, self.job, self._forgotten), Source)
+        shard = partial(_Passing, partial(Sharder, self.job, len(self.parts)), Chunk | BadRows | PartRead)
+        return [
+            (replace(resources.readers, workers=min(resources.readers.workers, len(self.parts))), read),
+            (replace(resources.readers, workers=1), shard),
+        ]
+
+    def _working_pools(self, resources: ResourcePlan) -> list[Pool]:
+        generators, scorers = resources.overlapped
+        generate = partial(_Generating, self.manifest.out, self.generate, resources.device, self.engine(resources))
+        score = partial(_Scoring, self.manifest.out, self.score, resources.device)
+        return [(generators, partial(_Passing, generate, str)), (scorers, partial(_Passing, score, str))]
 
     @classmethod
     def run(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:
         (stage,) = stages
         manifest = stage.manifest
-        generators, scorers = resources.overlapped
-        pools: list[Pool] = [
-            (generators, partial(_Generating, manifest.out, stage.generate, resources.device, stage.engine(resources))),
-            (scorers, partial(_Scoring, manifest.out, stage.score, resources.device)),
-        ]
-        left = stage._left()
-        total = len(manifest.unfinished)
-        Progress(stage.title, total - len(left), total, "shards").report()
+        pools = stage._working_pools(resources)
+        if stage.parts:
+            manifest.survey()  # an attempt that lost a process has written shards too
+            pools = stage.reading_pools(resources) + pools
+        total = math.inf if stage.parts else len(manifest.shards) + len(stage._left())
+        stage._report(total)
         written_at = time.monotonic()
-        for done, (name, entry) in enumerate(runner.pipe(pools, left), total - len(left) + 1):
+        for found in runner.pipe(pools, [*stage._left(), *stage.parts]):
+            if isinstance(found, AllRead):
+                manifest.quarantined = found.quarantined
+                continue
+            name, entry = found
             manifest.shards[name] = entry
-            Progress(stage.title, done, total, "shards").report()
+            stage._report(total)
             if time.monotonic() - written_at > resources.compute.checkpoint_seconds:
                 manifest.write(complete=False)  # spares the next run from reading these again
                 written_at = time.monotonic()
+
+    def _report(self, total: float) -> None:
+        Progress(self.title, len(self.manifest.shards), total, "shards").report()

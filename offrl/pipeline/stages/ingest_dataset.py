@@ -1,120 +1,127 @@
-"""From chats to the dialogue shards of a dataset: each dialogue once, with bad rows set aside."""
+"""From the readers' chunks to the dialogue shards of a dataset: each dialogue once, with bad rows set aside."""
 
-import json
 import logging
+import shutil
 import sqlite3
 import tempfile
-from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
 from offrl.config.job import Regeneration
-from offrl.corpus.cleaning import Cleaning
-from offrl.corpus.dialogue import Dialogue
-from offrl.corpus.forgotten import LEFT_OUT, is_forgotten, is_positional
-from offrl.corpus.formats.names import BAD_ROWS, Reader, plain
-from offrl.corpus.public import read_named
-from offrl.corpus.reading import describe
-from offrl.corpus.shards import write_dialogues
-from offrl.corpus.splits import cleaned
+from offrl.corpus.dialogue import FIELDS
+from offrl.corpus.forgotten import is_positional
+from offrl.corpus.formats.names import BAD_ROWS, Reader
+from offrl.corpus.reading import describe, require_named_agents
 from offrl.errors import UserError
-from offrl.grounding.grounder import Grounder
-from offrl.redaction import redacted
+from offrl.pipeline.stages.read_chats import BadRows, Chunk, PartRead
 from offrl.storage.folder import Folder
 from offrl.storage.stage import fingerprint
 
 log = logging.getLogger(__name__)
 QUARANTINE = "quarantine.jsonl"
+IDENTITY = "identity"
 
 
-class Ingestion:
-    """Reads chats into a dataset's shards, leaving out those that it already holds."""
+@dataclass(frozen=True)
+class AllRead:
+    """It follows the name of the last new shard."""
 
-    def __init__(self, seen: sqlite3.Connection, scratch: Path, forgotten: set[str]) -> None:
-        self._seen = seen
-        self._scratch = scratch
-        self._forgotten = forgotten
+    quarantined: int
 
-    def is_new(self, identity: str) -> bool:
+
+class Sharder:
+    """The one process that sees every dialogue. What it has seen is kept on disk, so its memory does not grow."""
+
+    def __init__(self, job: Regeneration, parts: int) -> None:
+        self._job = job
+        self._out = Folder.at(job.out)
+        self._reader = Reader(job.data)
+        self._parts_left = parts
+        self._messages_owed = 0
+        self._has_turns = False
+        self._waiting: dict[str | None, pa.Table] = {}
+        self._quarantine = tempfile.TemporaryFile()  # noqa: SIM115
+        self._seen = sqlite3.connect("", check_same_thread=False)  # a temporary file
+        self._seen.execute("pragma journal_mode = off")
+        self._seen.execute("create table seen (identity text primary key) without rowid")
+        self._seen.execute("create table equal (key text primary key, n integer) without rowid")
+        stored = self._out / "dialogues"
+        for name in stored.sizes():
+            if name.endswith(".parquet"):
+                for identity in stored.read_table(name, [IDENTITY])[0].to_pylist():
+                    self._is_new(identity)
+
+    def __call__(self, message: Chunk | BadRows | PartRead) -> Iterator[str | AllRead]:
+        """The name of each shard that it writes. Messages may come in any order."""
+        if isinstance(message, PartRead):
+            self._reader.add(message.reader)
+            self._parts_left -= 1
+            self._messages_owed += message.sent
+        else:
+            self._messages_owed -= 1
+        if isinstance(message, BadRows):
+            self._quarantine.write(message.text.encode())
+        if isinstance(message, Chunk):
+            yield from self._add(message)
+        if not self._parts_left and not self._messages_owed:
+            self._close()
+            yield from (self._write(split, table) for split, table in self._waiting.items() if len(table))
+            yield AllRead(self._reader.counts[BAD_ROWS])
+
+    def _is_new(self, identity: str) -> bool:
         return self._seen.execute("insert or ignore into seen values (?)", (identity,)).rowcount == 1
 
-    def _identity(self, dialogue: Dialogue) -> str:
+    def _identity(self, dialogue_id: str, key: str, agent_turns: Any) -> str:
         """An id that is only a place in a file changes when rows are inserted, so a count of equal chats stands in."""
-        name: str | int = dialogue.id
-        if is_positional(dialogue.id):
+        name: str | int = dialogue_id
+        if is_positional(dialogue_id):
             count = "insert into equal values (?, 1) on conflict do update set n = n + 1 returning n"
-            (name,) = self._seen.execute(count, (dialogue.key,)).fetchone()
-        return fingerprint(name, dialogue.key, dialogue.agent_turns)
+            (name,) = self._seen.execute(count, (key,)).fetchone()
+        return fingerprint(name, key, agent_turns)
 
-    def take(self, job: Regeneration, cleaning: Cleaning, out: Folder) -> tuple[list[str], Counter[str]]:
-        """Writes the dialogues that are new. Returns their shards' names, and the counts of the reading."""
-        names: list[str] = []
-        try:
-            return names, self._take(job, cleaning, out, names)
-        except UserError:  # chats that were refused must not be generated by the next run
-            for name in names:
-                out.remove(f"dialogues/{name}")
-            raise
+    def _add(self, chunk: Chunk) -> Iterator[str]:
+        self._has_turns = True
+        described = zip(chunk.table["id"].to_pylist(), chunk.contents, strict=True)
+        identities = [self._identity(name, *content) for name, content in described]
+        table = chunk.table.append_column(IDENTITY, [identities]).filter(list(map(self._is_new, identities)))
+        if chunk.split in self._waiting:
+            table = pa.concat_tables([self._waiting[chunk.split], table])
+        size = self._job.data.shard_size
+        whole = len(table) - len(table) % size
+        self._waiting[chunk.split] = table.slice(whole).combine_chunks()
+        yield from (self._write(chunk.split, table.slice(start, size)) for start in range(0, whole, size))
 
-    def _take(self, job: Regeneration, cleaning: Cleaning, out: Folder, names: list[str]) -> Counter[str]:
-        waiting = defaultdict[str | None, dict[str, Dialogue]](dict)
-        taken = Counter[str | None]()
-        grounder = Grounder.of_model(Folder.at(job.model))
+    def _write(self, split: str | None, table: pa.Table) -> str:
+        file = f"{fingerprint(table[IDENTITY].to_pylist())}.parquet"
+        name = f"{split}/{file}" if split else file
+        has_fields = table[FIELDS].unique().to_pylist() != ["{}"]
+        self._out.write_table(f"dialogues/{name}", table if has_fields else table.drop_columns(FIELDS))
+        return name
 
-        def flush(split: str | None) -> None:
-            folder = out / "dialogues" / split if split else out / "dialogues"
-            new = waiting.pop(split)
-            name = write_dialogues(folder, list(new.values()), list(new))
-            names.append(f"{split}/{name}" if split else name)
-
-        with (self._scratch / QUARANTINE).open("w") as quarantine:
-
-            def reject(error: UserError, row: Any) -> None:
-                print(
-                    json.dumps({"reason": redacted(str(error)), "row": cleaning.masked(row)}, default=str),
-                    file=quarantine,
-                )
-
-            reader = Reader(job.data, reject=reject)
-            limits = job.data.limit.identity()
-            for split, found in read_named(job.data, reader):
-                if is_forgotten(found.id, self._forgotten):
-                    reader.counts[LEFT_OUT] += 1
-                    continue
-                dialogue = cleaned(found, cleaning, reader.counts)
-                if not dialogue.agent_turns or taken[split] == limits.get(split or "train"):
-                    continue
-                taken[split] += 1
-                if self.is_new(identity := self._identity(dialogue)):
-                    waiting[split][identity] = grounder.grounded(dialogue, set(map(plain, grounder.fields)))
-                    if len(waiting[split]) == job.data.shard_size:
-                        flush(split)
-        for split in list(waiting):
-            flush(split)
-        for warning in reader.warnings():
+    def _close(self) -> None:
+        job = self._job
+        place = job.data.path or str(job.data.name)
+        counts = self._reader.counts
+        bad = counts[BAD_ROWS]
+        self._seen.close()
+        self._out.remove(QUARANTINE)
+        with self._quarantine:
+            if bad:
+                self._quarantine.seek(0)
+                with self._out.writing(QUARANTINE) as stream:
+                    shutil.copyfileobj(self._quarantine, stream)
+        if job.data.path:
+            require_named_agents(place, self._reader)
+        for warning in self._reader.warnings():
             log.warning("%s", warning)
-        counts = reader.counts
-        bad = reader.counts[BAD_ROWS]
-        out.remove(QUARANTINE)
-        if bad:
-            Folder(str(self._scratch)).copy_to(out, [QUARANTINE])
         if bad > job.max_bad_share * (bad + counts["dialogues"]):
             raise UserError(
                 f"{bad:,} of {bad + counts['dialogues']:,} rows are bad, which is above max_bad_share="
-                f"{job.max_bad_share:g}. {out}/{QUARANTINE} gives each with its reason."
+                f"{job.max_bad_share:g}. {self._out}/{QUARANTINE} gives each with its reason."
             )
-        if not taken:
-            raise UserError(f"{job.data.path or job.data.name} has no agent turn to answer (read: {describe(counts)}).")
-        return counts
-
-
-@contextmanager
-def ingestion(forgotten: set[str]) -> Iterator[Ingestion]:
-    """What has been seen is kept on disk, so memory does not grow with the corpus."""
-    with tempfile.TemporaryDirectory(prefix="offrl-") as scratch, closing(sqlite3.connect(f"{scratch}/seen")) as seen:
-        seen.execute("pragma journal_mode = off")
-        seen.execute("create table seen (identity text primary key) without rowid")
-        seen.execute("create table equal (key text primary key, n integer) without rowid")
-        yield Ingestion(seen, Path(scratch), forgotten)
+        if not self._has_turns:
+            raise UserError(f"{place} has no agent turn to answer (read: {describe(counts)}).")
+        log.info("Read %s", describe(counts))

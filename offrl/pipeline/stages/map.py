@@ -16,6 +16,7 @@ from offrl.distributed.resources import ResourcePlan
 from offrl.distributed.runner import Runner
 from offrl.generation.interface import EngineConfig, SamplingParams
 from offrl.models.devices import DeviceSpec
+from offrl.models.metadata import ModelMetadata
 from offrl.pipeline.graph import Graph, Stage
 from offrl.progress import Progress
 from offrl.storage.folder import Folder
@@ -155,13 +156,23 @@ class MapStage(Stage):
         return manifest.seconds * sum(shard.size for shard in self.inputs) / max(1, manifest.timed_dialogues)
 
     def role(self, resources: ResourcePlan) -> Hashable:
+        """Whether it runs vLLM, which then goes from model to model in one pool of actors."""
         samplings = self.step.engine_samplings()
-        if samplings and resources.engine_of(resources.generating, samplings).kind.reserves_memory:
-            return self.step.tool  # each model gets actors of its own
-        return None
+        return bool(samplings) and resources.engine_of(resources.generating, samplings).kind.reserves_memory
 
     @classmethod
     def run(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:
+        if not stages[0].role(resources):
+            return cls._run_in_one_pool(stages, resources, runner)
+        models = {stage: ModelMetadata.read(model_folder(stage.step.tool)) for stage in stages}
+        # Reward tokens first, since an engine's vocabulary cannot grow. A critic needs the memory that vLLM would hold.
+        ordered = sorted(stages, key=lambda stage: -models[stage].prompt_format.bins)
+        for is_guided in (False, True):
+            cls._run_in_one_pool([each for each in ordered if models[each].is_guided == is_guided], resources, runner)
+        return None
+
+    @classmethod
+    def _run_in_one_pool(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:
         items = _work_items(stages)
         results = _process(stages, items, resources, runner) if items else []
         for folder, stage in {stage.store.folder: stage for stage in stages}.items():

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Protocol, Self
 
-from offrl.config.methods import Optimising
+from offrl.config.methods import Binned, Optimising
 from offrl.corpus.shards import Shard
 from offrl.distributed.resources import ResourcePlan
 from offrl.distributed.runner import Runner
@@ -75,6 +75,11 @@ class TrainSpec:
     def rollouts(self) -> RolloutSpec | None:
         return self.task.rollouts if isinstance(self.task, MethodSpec) else None
 
+    @property
+    def reward_tokens(self) -> int:
+        """Those that it adds to the vocabulary of the RL loop's engine."""
+        return self.settings.bins if self.rollouts and isinstance(self.settings, Binned) else 0
+
 
 @dataclass(frozen=True, eq=False)
 class TrainStage(Stage):
@@ -100,7 +105,7 @@ class TrainStage(Stage):
         if not self.spec.rollouts:
             return "offline"
         engine = resources.engine_of(resources.generator, [self.spec.rollouts.sampling])
-        return self.key if engine.kind.reserves_memory else "online"
+        return engine.kind
 
     @classmethod
     def run(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:
@@ -113,7 +118,9 @@ class TrainStage(Stage):
         for candidates, task in {stage.candidates: stage.spec.task for stage in stages}.items():
             if candidates and isinstance(task, MethodSpec):
                 _review(candidates, task.rule.threshold)
-        models = [(stage.store, stage.spec) for stage in stages]
+        # Reward tokens first, since the vocabulary of an engine that they share cannot grow.
+        ordered = sorted(stages, key=lambda stage: -stage.spec.reward_tokens)
+        models = [(stage.store, stage.spec) for stage in ordered]
         pack_tokens = resources.compute.pack_tokens
         with _rollout_pool([stage.spec for stage in stages], resources, runner) as pool:
             role = resources.loop_learner if pool else resources.learner
@@ -146,11 +153,13 @@ def _rollout_pool(
     from offrl.rl.workers import GeneratorWorker, ScorerWorker
 
     engine = resources.engine_of(resources.generator, [spec.rollouts.sampling for spec in specs if spec.rollouts])
+    engine = replace(engine, sleeps=resources.engine_sleeps)
     log.info("Starting the actor loop; the engine is %s", engine.kind.label)
     generator = partial(GeneratorWorker, resources.device, engine)
     scorer = partial(ScorerWorker, resources.device, task.rule, task.rollouts.encoder, task.rollouts.rewards)
+    broadcast = runner.broadcast() if resources.compute.sync == "broadcast" else None
     with (
         runner.actors(resources.generator, generator) as generators,
         runner.actors(resources.scorer, scorer) as scorers,
     ):
-        yield RolloutPool(generators, scorers, resources.compute.sync_tolerance)
+        yield RolloutPool(generators, scorers, resources.compute.sync_tolerance, engine.sleeps, broadcast)

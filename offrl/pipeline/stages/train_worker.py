@@ -4,7 +4,7 @@ import gc
 import logging
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,9 +22,10 @@ from offrl.methods.ilql import IlqlMethod
 from offrl.methods.registry import METHODS
 from offrl.methods.task import CriticTask, MethodTask
 from offrl.models.checksum import share_changed_in_bf16
-from offrl.models.hardware import CPU
-from offrl.models.language_model import LanguageModel
+from offrl.models.hardware import CPU, Hardware
+from offrl.models.language_model import LanguageModel, place
 from offrl.models.lora import Unadapted
+from offrl.models.mapped import Streamed
 from offrl.models.memory import pack_budget, recompute_layers
 from offrl.models.metadata import CRITIC, ModelMetadata
 from offrl.models.network import Network
@@ -78,6 +79,7 @@ class TrainWorker:
         self._zero = resources.zero
         self._workers = workers
         self._pack_tokens = pack_tokens
+        self._splits_weights = workers.is_distributed and resources.zero == 3
         self._hardware = resources.device.open()
         if not self._hardware.is_gpu:  # saving a model imports DeepSpeed, which would warn that it found no GPU
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
@@ -121,15 +123,20 @@ class TrainWorker:
             prompt_format = replace(
                 prompt_format, reply_header=ModelMetadata.read(Path(source)).prompt_format.reply_header
             )
-        model = LanguageModel.load(source, method_class.prompt_format(settings, prompt_format), hardware)
+        own_format = method_class.prompt_format(settings, prompt_format)
+        model = LanguageModel.load(source, own_format, None if self._splits_weights else hardware)
         if settings.top_layers:
             model.train_only_top(settings.top_layers)
         if settings.lora:
             model = model.adapted(settings.lora.rank, settings.lora.alpha)
-        method = method_class(settings, spec.task.rule, model)
-        method.begin(model, spec.task.bank_train or spec.train)
-        load_start = partial(LanguageModel.load, source, prompt_format, self._hardware)
-        ref_model = _reference(model, load_start) if settings.needs_ref_model else None
+        model.check_export()
+        with Streamed(model.lm, hardware) if self._splits_weights else nullcontext():
+            method = method_class(settings, spec.task.rule, model)
+            method.begin(model, spec.task.bank_train or spec.train)
+        load_start = partial(
+            LanguageModel.load, source, prompt_format, None if self._splits_weights else self._hardware
+        )
+        ref_model = _reference(model, load_start, self._hardware) if settings.needs_ref_model else None
         learner = self.learner(settings, Network(model.lm, model.flat, method.head), method, model.lm, ref_model)
         softmax_sample = settings.softmax_sample if isinstance(settings, config.Supervised) else None
         rest = model, learner, spec.train, spec.dev, softmax_sample, load_start
@@ -161,7 +168,8 @@ class TrainWorker:
         """`body` is the pretrained model within `network`."""
         compute = self._compute
         device = self._hardware.device
-        network.to(device)
+        if not self._splits_weights:
+            network.to(device)
         if compute.recompute:
             recompute_layers(body)
         peak = peak_flops(device, self._hardware.dtype) / training_flops(body.base_model)  # ZeRO-3 will hide the sizes
@@ -190,18 +198,20 @@ class TrainWorker:
     def _keep_pretrained(self, store: StageFolder, spec: TrainSpec, source: str) -> None:
         """For `base: none`: the model as it is, in the layout that later stages read."""
         assert isinstance(spec.task, MethodSpec)
-        model = LanguageModel.load(source, spec.task.prompt_format, replace(self._hardware, device=CPU.device))
+        hardware = None if self._splits_weights else replace(self._hardware, device=CPU.device)
+        model = LanguageModel.load(source, spec.task.prompt_format, hardware)
         with (store.folder / "model").filling() as path:
             model.save(path)
             ModelMetadata(spec.kind, model.renderer.prompt_format).write(path)
         store.publish(list(store.folder.sizes()), model="model", seconds=0, history=[])
 
 
-def _reference(model: LanguageModel, load_start: Callable[[], LanguageModel]) -> Network:
+def _reference(model: LanguageModel, load_start: Callable[[], LanguageModel], hardware: Hardware) -> Network:
     """The model that training starts from, frozen. Under LoRA that needs no copy."""
     if model.adapter:
-        return Unadapted(model.lm, model.flat, model.adapter)
+        return Unadapted(model.lm, model.flat, model.adapter, hardware)
     start = load_start()
+    place(start.lm, hardware)
     return Network(start.lm.requires_grad_(False), start.flat)
 
 

@@ -1,0 +1,52 @@
+"""Weights that stay in their files until they are needed, so that no process holds a whole large model.
+
+transformers maps a weight from its file when the type asked for is the stored one. The pages belong to the node's
+file cache, where all of its workers share them.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from offrl.models.hardware import Hardware
+
+
+def stored_weights(folder: Path) -> dict[str, Tensor]:
+    """They are mapped from their files, so they take no memory of their own, and outlive the folder."""
+    return {
+        name: value for path in sorted(folder.glob("model*.safetensors")) for name, value in load_file(path).items()
+    }
+
+
+def as_stored(config: Any) -> dict[str, Any]:
+    """Options for `from_pretrained`. The config's own type may be narrower than the files', so it is cleared."""
+    config.dtype = None
+    config.get_text_config().dtype = None
+    return {"config": config, "dtype": "auto"}
+
+
+class Streamed(TorchFunctionMode):
+    """Within it, `lm` computes on `hardware`, to which each weight is copied only while an operation uses it."""
+
+    def __init__(self, lm: nn.Module, hardware: Hardware) -> None:
+        super().__init__()
+        self._own = {id(parameter) for parameter in lm.parameters()}
+        self._hardware = hardware
+        for buffer in lm.buffers():
+            buffer.data = buffer.data.to(hardware.device)
+
+    def _placed(self, parameter: nn.Parameter) -> Tensor:
+        if id(parameter) not in self._own:
+            return parameter
+        return parameter.detach().to(self._hardware.device, self._hardware.dtype)
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        args, options = tree_map_only(nn.Parameter, self._placed, (args, kwargs or {}))
+        return function(*args, **options)

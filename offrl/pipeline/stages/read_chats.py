@@ -1,0 +1,121 @@
+"""A reader of `offrl generate`: it parses and cleans its part of the chats, and hands them on as tables."""
+
+import json
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import pyarrow as pa
+
+from offrl.config.job import Regeneration
+from offrl.corpus.dialogue import Dialogue
+from offrl.corpus.files import Source, sources
+from offrl.corpus.forgotten import LEFT_OUT, is_forgotten
+from offrl.corpus.formats.names import Reader, plain
+from offrl.corpus.public import read_named
+from offrl.corpus.reading import Found, in_parts, read_source
+from offrl.corpus.shards import dialogue_table
+from offrl.corpus.splits import cleaned
+from offrl.errors import UserError
+from offrl.grounding.grounder import Grounder
+from offrl.models.metadata import ModelMetadata
+from offrl.redaction import redacted
+from offrl.storage.folder import Folder
+
+_CHUNK_DIALOGUES = 1024
+_CHUNK_CHARACTERS = 1 << 22
+_LARGE_BYTES = 16 << 20
+"""Less than this is read sooner than Ray starts."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Dialogues of one split, with the key and the agent turns of each."""
+
+    split: str | None
+    table: pa.Table
+    contents: list[tuple[str, Any]]
+
+
+@dataclass(frozen=True)
+class BadRows:
+    """Some of the quarantine file."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class PartRead:
+    """What a reader says last of each part."""
+
+    reader: Reader
+    sent: int
+    """The chunks and bad rows that came before it."""
+
+
+def parts_to_stream(job: Regeneration, readers: int) -> list[Source]:
+    """Empty if the driver should read everything first. A limit takes the first dialogues, so it needs one reader."""
+    if not job.data.path or job.data.limit.identity():
+        return []
+    files = sources(job.data.path)
+    is_large = any(total > _LARGE_BYTES for total in accumulate(file.size() for file in files))
+    if not is_large and not job.compute.readers:
+        return []
+    return [part for file in files for part in in_parts(file, -(-readers // len(files)), job.data)]
+
+
+class ChatReader:
+    """Reads one part at each call, or with None all that the job names."""
+
+    def __init__(self, job: Regeneration, forgotten: Collection[str]) -> None:
+        self._data = job.data
+        self._forgotten = forgotten
+        self._cleaning = ModelMetadata.read(Folder.at(job.model)).cleaning
+        self._grounder = Grounder.of_model(Folder.at(job.model))
+
+    def __call__(self, part: Source | None) -> Iterator[Chunk | BadRows | PartRead]:
+        sent = 0
+        with tempfile.TemporaryFile("w+") as quarantine:
+
+            def reject(error: UserError, row: Any) -> None:
+                record = {"reason": redacted(str(error)), "row": self._cleaning.masked(row)}
+                print(json.dumps(record, default=str), file=quarantine)
+
+            reader = Reader(self._data, reject=reject)
+            found = read_source(part, reader) if part else read_named(self._data, reader)
+            for chunk in self._chunks(self._wanted(found, reader.counts)):
+                sent += 1
+                yield chunk
+            quarantine.seek(0)
+            while lines := quarantine.readlines(_CHUNK_CHARACTERS):
+                sent += 1
+                yield BadRows("".join(lines))
+        yield PartRead(replace(reader, reject=None), sent)
+
+    def _wanted(self, found: Found, counts: Counter[str]) -> Found:
+        limits = self._data.limit.identity()
+        taken = Counter[str | None]()
+        for split, read in found:
+            if is_forgotten(read.id, self._forgotten):
+                counts[LEFT_OUT] += 1
+                continue
+            dialogue = cleaned(read, self._cleaning, counts)
+            if dialogue.agent_turns and taken[split] != limits.get(split or "train"):
+                taken[split] += 1
+                yield split, dialogue
+
+    def _chunks(self, found: Found) -> Iterator[Chunk]:
+        waiting = defaultdict[str | None, list[Dialogue]](list)
+        for split, dialogue in found:
+            waiting[split].append(dialogue)
+            if len(waiting[split]) == _CHUNK_DIALOGUES:
+                yield self._chunk(split, waiting.pop(split))
+        yield from (self._chunk(split, dialogues) for split, dialogues in waiting.items())
+
+    def _chunk(self, split: str | None, dialogues: list[Dialogue]) -> Chunk:
+        fields = set(map(plain, self._grounder.fields))
+        table = dialogue_table([self._grounder.grounded(dialogue, fields) for dialogue in dialogues])
+        return Chunk(split, table, [(dialogue.key, dialogue.agent_turns) for dialogue in dialogues])
