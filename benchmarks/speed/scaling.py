@@ -19,7 +19,7 @@ from offrl.generation.interface import EngineConfig, SamplingParams
 from offrl.pipeline.run import planned
 from offrl.pipeline.session import Session
 from offrl.pipeline.stages.generate import Generate
-from offrl.pipeline.stages.map import ShardTask, ShardWorker
+from offrl.pipeline.stages.step import ShardTask, ShardWorker
 from offrl.storage.folder import Folder
 from tests.support import tiny
 

@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from offrl.config.parts import Compute
 from offrl.distributed.autoscaling import worker_nodes
-from offrl.distributed.environment import ENCODED, environment, restore_encoded
+from offrl.distributed.environment import WORKER_HOOK, environment, restore_encoded
 from offrl.distributed.startup import SUBMISSION, job_settings, keeping_handler, logging_options
 from offrl.distributed.waiting import Wait
 from offrl.errors import UserError
@@ -40,12 +40,10 @@ def joined(verbose: bool) -> Iterator[None]:
         if SUBMISSION in os.environ:  # nodes on one host each delete and unpack the shipped folder anew
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="offrl-"))
             os.chdir(shutil.copytree(Path.cwd(), Path(scratch, "job")))
-        runtime_env = {}
-        if ENCODED in os.environ:
-            runtime_env["worker_process_setup_hook"] = f"{restore_encoded.__module__}.{restore_encoded.__name__}"
+        runtime_env = dict(WORKER_HOOK) if SUBMISSION in os.environ else None  # a user's own job may have a hook
         stack.callback(ray.shutdown)
         with keeping_handler(signal.SIGTERM):
-            ray.init(runtime_env=runtime_env or None, **logging_options(verbose))
+            ray.init(runtime_env=runtime_env, **logging_options(verbose))
         yield
 
 

@@ -1,6 +1,7 @@
-"""Environment variables: changing them for a while, and carrying a user's values to a cluster unaltered."""
+"""A process's environment: changing variables for a while, carrying them to a cluster, and a worker's first steps."""
 
 import base64
+import gc
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -41,3 +42,17 @@ def restore_encoded() -> None:
     """Runs in the driver, and in every worker as it starts."""
     if ENCODED in os.environ:
         os.environ.update(json.loads(base64.b64decode(os.environ[ENCODED])))
+
+
+def collect_seldom() -> None:
+    """Importing torch and transformers makes a million objects, and takes nearly twice as long if each is walked."""
+    gc.set_threshold(100_000)
+
+
+def prepare_worker_process() -> None:
+    """Ray calls it in every worker, before any import."""
+    collect_seldom()
+    restore_encoded()
+
+
+WORKER_HOOK = {"worker_process_setup_hook": f"{__name__}.{prepare_worker_process.__name__}"}

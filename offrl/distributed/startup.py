@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from offrl.distributed.environment import environment
+from offrl.distributed.environment import WORKER_HOOK, environment
 from offrl.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ def embedded(cores: int, gpus: int, verbose: bool = False) -> Iterator[None]:
         stack.enter_context(on_loopback())
         # Unless its home holds this file, Ray's head asks the cloud metadata addresses which cloud it is on.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        for_workers = {"env_vars": {"HOME": str(Path.home())}}
+        for_workers = {"env_vars": {"HOME": str(Path.home())}, **WORKER_HOOK}
         earlier = set(psutil.Process().children())
         daemons = set[psutil.Process]()
         try:

@@ -43,6 +43,10 @@ class Stage(ABC):
         """Equal for stages of one class that can share processes."""
         return None
 
+    def can_follow(self, earlier: Sequence["Stage"], resources: ResourcePlan) -> bool:
+        """Whether the processes that run `earlier` can go on to it."""
+        return False
+
     @classmethod
     @abstractmethod
     def run(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:

@@ -1,6 +1,6 @@
 """Running a graph's unfinished stages in order of need, with as few start-ups of actors and workers as it can."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from functools import partial
 
@@ -34,8 +34,15 @@ def _progress(stages: Sequence[Stage]) -> Hashable:
 
 
 def run_stages(stages: Sequence[Stage], resources: ResourcePlan, runner: Runner) -> None:
-    for group in schedule(stages, resources):
-        pending = [stage for stage in group if not stage.finished()]
-        if pending:
-            stage_class = type(pending[0])
-            with_retries(partial(stage_class.run, pending, resources, runner), partial(_progress, pending))
+    groups = deque(schedule(stages, resources))
+    while groups:
+        pending = [stage for stage in groups.popleft() if not stage.finished()]
+        if not pending:
+            continue
+        while groups:
+            following = [stage for stage in groups[0] if not stage.finished()]
+            if not all(stage.can_follow(pending, resources) for stage in following):
+                break
+            pending += following
+            groups.popleft()
+        with_retries(partial(type(pending[0]).run, pending, resources, runner), partial(_progress, pending))

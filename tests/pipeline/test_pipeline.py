@@ -18,7 +18,7 @@ from offrl.corpus.shards import examples_of
 from offrl.errors import UserError
 from offrl.pipeline import preflight
 from offrl.pipeline.run import planned, run
-from offrl.pipeline.stages.map import ShardWorker
+from offrl.pipeline.stages.step import ShardWorker
 from offrl.storage.folder import Folder
 from offrl.storage.lease import lease
 from offrl.training.learner import Learner

@@ -12,7 +12,8 @@ from offrl.generation.interface import EngineConfig, top_k
 from offrl.pipeline.settings import prompt_format_of
 from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.generate import generate
-from offrl.pipeline.stages.map import MapStage, Step, Transform, add_map, model_folder
+from offrl.pipeline.stages.map import MapStage, add_map
+from offrl.pipeline.stages.step import Step, Transform, model_folder
 from offrl.pipeline.stages.train import TrainStage
 from offrl.storage.stage import StageFolder
 from offrl.versions import versioned

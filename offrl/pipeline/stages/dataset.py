@@ -20,8 +20,8 @@ from offrl.pipeline.graph import Stage
 from offrl.pipeline.stages.dataset_manifest import UNSCORED, DatasetManifest
 from offrl.pipeline.stages.generate import Generate
 from offrl.pipeline.stages.ingest_dataset import AllRead, Sharder
-from offrl.pipeline.stages.map import ShardWorker, Step
 from offrl.pipeline.stages.read_chats import BadRows, ChatReader, Chunk, PartRead
+from offrl.pipeline.stages.step import ShardWorker, Step
 from offrl.progress import Progress
 from offrl.storage.folder import Folder
 

@@ -12,7 +12,8 @@ from offrl.corpus.words import ENGLISH
 from offrl.generation.interface import EngineConfig, SamplingParams
 from offrl.pipeline.graph import Graph, Stage
 from offrl.pipeline.stages.ingest import Data
-from offrl.pipeline.stages.map import MapStage, Step, Transform, add_map, model_folder
+from offrl.pipeline.stages.map import MapStage, add_map
+from offrl.pipeline.stages.step import Step, Transform, model_folder
 from offrl.rewards.encoders import Encoder
 from offrl.storage.folder import Folder
 from offrl.storage.stage import StageFolder

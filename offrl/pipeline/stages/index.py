@@ -19,8 +19,9 @@ from offrl.generation.interface import EngineConfig, SamplingParams
 from offrl.models.devices import DeviceSpec
 from offrl.pipeline.graph import Graph, Stage
 from offrl.pipeline.stages.ingest import Data
-from offrl.pipeline.stages.map import MapStage, Step, Transform, add_map, model_folder
+from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.score import Scoring
+from offrl.pipeline.stages.step import Step, Transform, model_folder
 from offrl.storage.stage import StageFolder
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from offrl.corpus.shards import Shard, examples_of
 from offrl.generation.interface import EngineConfig
 from offrl.pipeline.graph import Graph
 from offrl.pipeline.stages.ingest import Data
-from offrl.pipeline.stages.map import MapStage, Step, Transform, add_map, model_folder
+from offrl.pipeline.stages.map import MapStage, add_map
+from offrl.pipeline.stages.step import Step, Transform, model_folder
 from offrl.pipeline.stages.train import TrainStage
 from offrl.storage.stage import StageFolder
 from offrl.versions import versioned

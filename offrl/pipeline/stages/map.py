@@ -1,112 +1,27 @@
 """Stages that pass each shard through a step, on a pool of actors."""
 
 import logging
-import time
-from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self
 
-from offrl.corpus.dialogue import Example
-from offrl.corpus.shards import Shard, write_candidates
+from offrl.corpus.shards import Shard
 from offrl.distributed.resources import ResourcePlan
 from offrl.distributed.runner import Runner
-from offrl.generation.interface import EngineConfig, SamplingParams
-from offrl.models.devices import DeviceSpec
+from offrl.errors import UserError
 from offrl.models.metadata import ModelMetadata
 from offrl.pipeline.graph import Graph, Stage
+from offrl.pipeline.stages.step import ShardResult, ShardTask, ShardWorker, Step, model_folder
 from offrl.progress import Progress
 from offrl.storage.folder import Folder
-from offrl.storage.stage import MANIFEST, StageFolder
+from offrl.storage.stage import MANIFEST
 
 if TYPE_CHECKING:
-    from offrl.models.hardware import Hardware
+    pass
 
 log = logging.getLogger(__name__)
-Transform = Callable[[list[Example]], list[Example]]
-
-
-def model_folder(model: StageFolder | Folder) -> Folder:
-    return model if isinstance(model, Folder) else model.folder / model.manifest()["model"]
-
-
-class Step(ABC):
-    """What to do to a shard. It is only a description: a worker opens it, and so loads its model."""
-
-    name: ClassVar[str]
-    """Starts the names of its stages' folders, and so must never change."""
-    reuses_texts: ClassVar[bool] = False
-    """It caches by text, so the stages of one shard should go to one worker."""
-
-    @property
-    def tool(self) -> Any:
-        """Equal for steps that can share what `open` returns."""
-        return self
-
-    def engine_samplings(self) -> Sequence[SamplingParams]:
-        """What it asks of an inference engine."""
-        return ()
-
-    def changes_nothing(self, any_approximate: bool) -> bool:
-        """Given whether any of its input's scores came from bf16."""
-        return False
-
-    @abstractmethod
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Any: ...
-
-    def apply(self, opened: Any, examples: list[Example]) -> list[Example]:
-        result: list[Example] = opened(examples)
-        return result
-
-
-@dataclass(frozen=True)
-class ShardTask:
-    """One shard of one stage. A step may list a whole split, so workers get the steps once, and this its index."""
-
-    step: int
-    shard: Shard
-    folder: Folder
-
-
-@dataclass(frozen=True)
-class ShardResult:
-    """What a worker says of a shard that it has written."""
-
-    folder: Folder
-    dialogues: int
-    seconds: float
-    approximate: bool
-
-
-class ShardWorker:
-    """Applies steps to shards, and keeps the last step's model loaded."""
-
-    def __init__(self, device: DeviceSpec, engine: EngineConfig, steps: Sequence[Step] = ()) -> None:
-        self._hardware = device.open()
-        self._engine = engine
-        self._steps = steps
-        self._stack = ExitStack()
-        self._tool: Any = None
-        self._opened: Any = None
-
-    def __call__(self, tasks: list[ShardTask]) -> list[ShardResult]:
-        return [self.process(self._steps[task.step], task.shard, task.folder) for task in tasks]
-
-    def process(self, step: Step, shard: Shard, folder: Folder) -> ShardResult:
-        tool = step.name, step.tool
-        if tool != self._tool:
-            self._tool = self._opened = None  # or two models would be held at once
-            self._stack.close()
-            self._opened = step.open(self._hardware, self._engine, self._stack)
-            self._tool = tool
-        began = time.monotonic()
-        examples = step.apply(self._opened, shard.read())
-        write_candidates(folder, shard.name, examples)
-        approximate = any(candidate.approximate for example in examples for candidate in example.candidates)
-        return ShardResult(folder, shard.size, time.monotonic() - began, approximate)
 
 
 @dataclass(frozen=True)
@@ -160,25 +75,23 @@ class MapStage(Stage):
         samplings = self.step.engine_samplings()
         return bool(samplings) and resources.engine_of(resources.generating, samplings).kind.reserves_memory
 
+    def can_follow(self, earlier: Sequence[Stage], resources: ResourcePlan) -> bool:
+        """In one pool, if all that it needs of them is each shard as it is written."""
+        maps = all(isinstance(stage, MapStage) and not stage.role(resources) for stage in [*earlier, self])
+        return maps and all(need is self.source or need not in earlier for need in self.needs)
+
     @classmethod
     def run(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:
         if not stages[0].role(resources):
-            return cls._run_in_one_pool(stages, resources, runner)
+            return _run_in_one_pool(stages, resources, runner)
         models = {stage: ModelMetadata.read(model_folder(stage.step.tool)) for stage in stages}
         # Reward tokens first, since an engine's vocabulary cannot grow. A critic needs the memory that vLLM would hold.
         ordered = sorted(stages, key=lambda stage: -models[stage].prompt_format.bins)
         for is_guided in (False, True):
-            cls._run_in_one_pool([each for each in ordered if models[each].is_guided == is_guided], resources, runner)
+            _run_in_one_pool([each for each in ordered if models[each].is_guided == is_guided], resources, runner)
         return None
 
-    @classmethod
-    def _run_in_one_pool(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:
-        items = _work_items(stages)
-        results = _process(stages, items, resources, runner) if items else []
-        for folder, stage in {stage.store.folder: stage for stage in stages}.items():
-            stage._publish([result for result in results if result.folder == folder], resources.pool.workers)
-
-    def _publish(self, results: list[ShardResult], workers: int) -> None:
+    def publish(self, results: list[ShardResult], workers: int) -> None:
         before = self.manifest()
         folder = self.store.folder
         names = [name for name in folder.sizes() if name.endswith(".parquet")]
@@ -194,45 +107,106 @@ class MapStage(Stage):
         )
 
 
-def _work_items(stages: Sequence[MapStage]) -> list[list[ShardTask]]:
-    """What is missing, in lists that each go to one worker. Those that share a model are neighbours."""
+@dataclass
+class _Wave:
+    """Stages of one pool that need nothing of each other, with their missing shards."""
+
+    stages: list[MapStage]
+    items: list[list[ShardTask]]
+    """Each list goes to one worker. Those that share a model are neighbours."""
+    title: str
+    results: list[ShardResult] = field(default_factory=list)
+    _done: int = 0
+
+    def add(self, result: ShardResult) -> None:
+        self.results.append(result)
+        self._done += result.dialogues
+
+    @property
+    def is_done(self) -> bool:
+        return self._done >= self._dialogues
+
+    @cached_property
+    def _dialogues(self) -> int:
+        return sum(task.shard.size for item in self.items for task in item)
+
+    def report(self) -> None:
+        done = self._done
+        Progress(self.title, done, self._dialogues, "dialogues", done, {"dialogues": done}).report()
+
+    def publish(self, workers: int) -> None:
+        for folder, stage in {stage.store.folder: stage for stage in self.stages}.items():
+            stage.publish([result for result in self.results if result.folder == folder], workers)
+
+
+def _wave_of(own: list[MapStage], stages: Sequence[MapStage], taken: set[tuple[Folder, str]]) -> _Wave:
+    """`stages` are all of the pool's. `taken` gathers the shards that have a task, since stages may share a folder."""
     tasks: dict[Any, dict[Hashable, dict[Folder, ShardTask]]] = defaultdict(lambda: defaultdict(dict))
-    for index, stage in enumerate(stages):
+    for stage in own:
         step = stage.step
         folder = stage.store.folder
         damaged = stage.store.damaged()
         if damaged:
             log.warning("%s: damaged shards are made again", stage.title)
             stage.store.withdraw(damaged)
-        missing = stage.missing()
-        if stage.source and step.changes_nothing(stage.source.manifest().approximate):
-            stage.source.store.folder.copy_to(folder, [shard.name for shard in missing])
+        missing = [shard for shard in stage.missing() if (folder, shard.name) not in taken]
+        taken |= {(folder, shard.name) for shard in missing}
+        source = stage.source
+        if source and source not in stages and step.changes_nothing(source.manifest().approximate):
+            source.store.folder.copy_to(folder, [shard.name for shard in missing])
             continue
         of_model = tasks[step.name, step.tool if step.reuses_texts else folder]
         for shard in missing:
-            of_model[shard.name][folder] = ShardTask(index, shard, folder)
-    return [list(item.values()) for of_model in tasks.values() for item in of_model.values()]
+            of_model[shard.name][folder] = ShardTask(stages.index(stage), shard, folder)
+    items = [list(item.values()) for of_model in tasks.values() for item in of_model.values()]
+    return _Wave(own, items, " and ".join(dict.fromkeys(stages[item[0].step].step.name for item in items)))
 
 
-def _process(
+def _waves(stages: Sequence[MapStage]) -> list[_Wave]:
+    groups: list[list[MapStage]] = []
+    for stage in stages:
+        if not groups or stage.source in groups[-1]:
+            groups.append([])
+        groups[-1].append(stage)
+    taken: set[tuple[Folder, str]] = set()
+    return [_wave_of(group, stages, taken) for group in groups]
+
+
+def _run_in_one_pool(stages: Sequence[MapStage], resources: ResourcePlan, runner: Runner) -> None:
+    """Workers take the waves in order, and each wave is published as it ends."""
+    waves = _waves(stages)
+    results = _results(stages, [item for wave in waves for item in wave.items], resources, runner)
+    wave_of = {(task.folder, task.shard.name): wave for wave in waves for item in wave.items for task in item}
+    for wave in waves:
+        while not wave.is_done:
+            wave.report()
+            result = next(results)
+            wave_of[result.folder, result.name].add(result)
+        if wave.items:
+            wave.report()
+        wave.publish(resources.pool.workers)
+    list(results)  # lets the pool end
+
+
+def _results(
     stages: Sequence[MapStage], items: list[list[ShardTask]], resources: ResourcePlan, runner: Runner
-) -> list[ShardResult]:
+) -> Iterator[ShardResult]:
+    """One for each task. Those that workers left out, for want of their input, go to another pool."""
     steps = [stage.step for stage in stages]
     samplings = [sampling for step in steps for sampling in step.engine_samplings()]
     role = resources.generating if samplings else resources.pool
     engine = resources.engine_of(role, samplings)
-    if samplings:
+    if samplings and items:
         log.info("Generating with %s", engine.kind.label)
-    title = " and ".join(dict.fromkeys(steps[item[0].step].name for item in items))
-    total = sum(task.shard.size for item in items for task in item)
-    Progress(title, 0, total, "dialogues").report()
-    results: list[ShardResult] = []
-    done = 0
-    for found in runner.pipe([(role, partial(ShardWorker, resources.device, engine, steps))], items):
-        results += found
-        done += sum(result.dialogues for result in found)
-        Progress(title, done, total, "dialogues", done, {"dialogues": done}).report()
-    return results
+    while items:
+        done = set()
+        for found in runner.pipe([(role, partial(ShardWorker, resources.device, engine, steps))], items):
+            done |= {(result.folder, result.name) for result in found}
+            yield from found
+        left = [[task for task in item if (task.folder, task.shard.name) not in done] for item in items]
+        items = list(filter(None, left))
+        if items and not done:
+            raise UserError(f"The shard {items[0][0].shard.name} has gone from the run folder. Run the job again.")
 
 
 def add_map(

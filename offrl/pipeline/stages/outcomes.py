@@ -12,7 +12,8 @@ from offrl.generation.interface import EngineConfig
 from offrl.pipeline.graph import Graph, Stage
 from offrl.pipeline.settings import prompt_format_of, rule_of
 from offrl.pipeline.stages.ingest import Data
-from offrl.pipeline.stages.map import MapStage, Step, Transform, add_map, model_folder
+from offrl.pipeline.stages.map import MapStage, add_map
+from offrl.pipeline.stages.step import Step, Transform, model_folder
 from offrl.pipeline.stages.train import MethodSpec, TrainSpec, TrainStage
 from offrl.pipeline.stages.train_models import add_training
 from offrl.rewards.returns import FOLDS, Returns, fold_of

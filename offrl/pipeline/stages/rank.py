@@ -17,8 +17,9 @@ from offrl.pipeline.graph import Graph, Stage
 from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.generate import generate
 from offrl.pipeline.stages.ingest import Data
-from offrl.pipeline.stages.map import MapStage, Step, Transform, add_map, model_folder
+from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.score import Scoring
+from offrl.pipeline.stages.step import Step, Transform, model_folder
 from offrl.pipeline.stages.train import TrainStage
 from offrl.pipeline.stages.train_models import train_selector
 from offrl.rewards.reply_metric import MetricFunction, ReplyMetric

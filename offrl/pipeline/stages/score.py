@@ -14,7 +14,8 @@ from offrl.generation.interface import EngineConfig
 from offrl.models.sources import model_identity
 from offrl.pipeline.graph import Graph, Stage
 from offrl.pipeline.settings import rule_of
-from offrl.pipeline.stages.map import MapStage, Step, Transform, add_map
+from offrl.pipeline.stages.map import MapStage, add_map
+from offrl.pipeline.stages.step import Step, Transform
 from offrl.rewards.bleurt import Bleurt
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.functions import RewardFunction

@@ -15,7 +15,8 @@ from offrl.generation.interface import EngineConfig
 from offrl.models.sources import anchored, model_identity
 from offrl.pipeline.graph import Graph
 from offrl.pipeline.stages.ingest import Data
-from offrl.pipeline.stages.map import MapStage, Step, Transform, add_map, model_folder
+from offrl.pipeline.stages.map import MapStage, add_map
+from offrl.pipeline.stages.step import Step, Transform, model_folder
 from offrl.pipeline.stages.train import TrainSpec, TrainStage
 from offrl.pipeline.stages.train_models import add_training
 from offrl.state_tracking.asking import ASKING, Asking

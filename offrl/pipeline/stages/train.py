@@ -15,7 +15,8 @@ from offrl.errors import PackTooBig
 from offrl.evaluation.health import CandidateHealth
 from offrl.generation.interface import SamplingParams
 from offrl.pipeline.graph import Stage
-from offrl.pipeline.stages.map import MapStage, model_folder
+from offrl.pipeline.stages.map import MapStage
+from offrl.pipeline.stages.step import model_folder
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.reply_metric import ReplyMetric
 from offrl.rewards.rule import RewardRule

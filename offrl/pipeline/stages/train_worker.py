@@ -31,7 +31,7 @@ from offrl.models.metadata import CRITIC, ModelMetadata
 from offrl.models.network import Network
 from offrl.models.sources import local_source
 from offrl.models.utilisation import peak_flops, training_flops
-from offrl.pipeline.stages.map import model_folder
+from offrl.pipeline.stages.step import model_folder
 from offrl.pipeline.stages.train import MethodSpec, TrainSpec
 from offrl.rl.loop import RlLoop
 from offrl.rl.rollout_pool import RolloutPool

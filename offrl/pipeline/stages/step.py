@@ -1,0 +1,115 @@
+"""What is done to a shard, and the worker that does it."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from offrl.corpus.dialogue import Example
+from offrl.corpus.shards import Shard, write_candidates
+from offrl.generation.interface import EngineConfig, SamplingParams
+from offrl.models.devices import DeviceSpec
+from offrl.storage.folder import Folder
+from offrl.storage.stage import StageFolder
+
+if TYPE_CHECKING:
+    from offrl.models.hardware import Hardware
+
+_INPUT_SECONDS = 60.0
+Transform = Callable[[list[Example]], list[Example]]
+
+
+def model_folder(model: StageFolder | Folder) -> Folder:
+    return model if isinstance(model, Folder) else model.folder / model.manifest()["model"]
+
+
+class Step(ABC):
+    """What to do to a shard. It is only a description: a worker opens it, and so loads its model."""
+
+    name: ClassVar[str]
+    """Starts the names of its stages' folders, and so must never change."""
+    reuses_texts: ClassVar[bool] = False
+    """It caches by text, so the stages of one shard should go to one worker."""
+
+    @property
+    def tool(self) -> Any:
+        """Equal for steps that can share what `open` returns."""
+        return self
+
+    def engine_samplings(self) -> Sequence[SamplingParams]:
+        """What it asks of an inference engine."""
+        return ()
+
+    def changes_nothing(self, any_approximate: bool) -> bool:
+        """Given whether any of its input's scores came from bf16."""
+        return False
+
+    @abstractmethod
+    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Any: ...
+
+    def apply(self, opened: Any, examples: list[Example]) -> list[Example]:
+        result: list[Example] = opened(examples)
+        return result
+
+
+@dataclass(frozen=True)
+class ShardTask:
+    """One shard of one stage. A step may list a whole split, so workers get the steps once, and this its index."""
+
+    step: int
+    shard: Shard
+    folder: Folder
+
+
+@dataclass(frozen=True)
+class ShardResult:
+    """What a worker says of a shard that it has written."""
+
+    folder: Folder
+    name: str
+    dialogues: int
+    seconds: float
+    approximate: bool
+
+
+class ShardWorker:
+    """Applies steps to shards, and keeps the last step's model loaded."""
+
+    def __init__(self, device: DeviceSpec, engine: EngineConfig, steps: Sequence[Step] = ()) -> None:
+        self._hardware = device.open()
+        self._engine = engine
+        self._steps = steps
+        self._stack = ExitStack()
+        self._tool: Any = None
+        self._opened: Any = None
+        self._given_up: set[str] = set()
+
+    def __call__(self, tasks: list[ShardTask]) -> list[ShardResult]:
+        """Leaves out a task whose input another worker has still not written."""
+        ready = (task for task in tasks if self._has_input(task.shard))
+        return [self.process(self._steps[task.step], task.shard, task.folder) for task in ready]
+
+    def _has_input(self, shard: Shard) -> bool:
+        """The wait is short, or workers could hold the room that a lost one needs to start again."""
+        deadline = time.monotonic() + (0 if shard.name in self._given_up else _INPUT_SECONDS)
+        while not all(folder.has(shard.name) for folder in shard.candidates):
+            if time.monotonic() >= deadline:
+                self._given_up.add(shard.name)
+                return False
+            time.sleep(0.1)
+        return True
+
+    def process(self, step: Step, shard: Shard, folder: Folder) -> ShardResult:
+        tool = step.name, step.tool
+        if tool != self._tool:
+            self._tool = self._opened = None  # or two models would be held at once
+            self._stack.close()
+            self._opened = step.open(self._hardware, self._engine, self._stack)
+            self._tool = tool
+        began = time.monotonic()
+        examples = step.apply(self._opened, shard.read())
+        write_candidates(folder, shard.name, examples)
+        approximate = any(candidate.approximate for example in examples for candidate in example.candidates)
+        return ShardResult(folder, shard.name, shard.size, time.monotonic() - began, approximate)
