@@ -1,15 +1,22 @@
 """Opening a model folder with an engine."""
 
+import gc
 import logging
 from pathlib import Path
+from statistics import fmean
 
-from offrl.generation.interface import TREE, EngineConfig, InferenceEngine
+import torch
+
+from offrl.generation.interface import TREE, EngineConfig, InferenceEngine, logprob_tolerance
 from offrl.generation.tree_decoder import TreeDecoder
 from offrl.generation.vllm_engine import VllmEngine
 from offrl.models.hardware import Hardware
+from offrl.models.language_model import stock_logprobs
 from offrl.models.metadata import ModelMetadata
+from offrl.tokens.tree import Sample
 
 log = logging.getLogger(__name__)
+_PROBE = "Thank you for waiting. How can I help you today?"
 _running: list[VllmEngine] = []
 """This process's vLLM, if it has one. It takes minutes to start on a GPU, and seconds to load other weights."""
 
@@ -21,10 +28,20 @@ def open_engine(path: Path, config: EngineConfig, hardware: Hardware) -> Inferen
     if ModelMetadata.read(path).is_guided and not config.kind.runs_critics:
         log.info("%s cannot run a critic, so this ILQL model uses the tree decoder", config.kind.label)
         return TreeDecoder(path, hardware)
-    if _running and _running[0].can_run(path, hardware, config):
-        _running[0].load_weights(path)
-    else:
+    if not (_running and _running[0].can_run(path, hardware, config) and _goes_on_to(_running[0], path, hardware)):
         _running.clear()
+        gc.collect()  # an old engine that ended later would take the new one's process groups with it
         log.info("Starting vLLM")
         _running.append(VllmEngine(path, hardware, config))
     return _running[0]
+
+
+def _goes_on_to(engine: VllmEngine, path: Path, hardware: Hardware) -> bool:
+    """vLLM reloads some architectures wrongly and says nothing, so the result is compared with transformers'."""
+    engine.load_weights(path)
+    tokens = engine.renderer.encode(_PROBE)
+    probe = Sample(tokens[:1], tokens[1:8])
+    pairs = zip(engine.logprobs([probe])[0], stock_logprobs(path, probe), strict=True)
+    return fmean(abs(found - expected) for found, expected in pairs) <= logprob_tolerance(
+        hardware.dtype == torch.float32
+    )

@@ -61,6 +61,11 @@ class EngineConfig:
     """It gives its memory up between rollouts, to a learner on the same GPU."""
 
 
+def logprob_tolerance(in_fp32: bool) -> float:
+    """The largest mean gap in a token's log-probability between two runs of the same weights."""
+    return 0.005 if in_fp32 else 0.25
+
+
 def top_k(count: int) -> tuple[SamplingParams, ...]:
     """The paper's list: the greedy reply, then the beams."""
     return (SamplingParams(), SamplingParams("beam", count - 1)) if count > 1 else (SamplingParams(),)

@@ -21,6 +21,11 @@ class WorkerExtension:
         # A reload leaves the prepared copy of a tied output layer stale.
         if head := getattr(self.get_model(), "lm_head", None):
             head.quant_method.process_weights_after_loading(head)
+        # On a CPU, it also leaves a mixture's experts out of the layout that their kernel reads.
+        for module in self.get_model().modules():
+            kernel = getattr(getattr(module, "quant_method", None), "moe_kernel", None)
+            if kernel and hasattr(module, "w13_weight") and module.w13_weight.is_cpu:
+                kernel.fused_experts.process_weights_after_loading(module)
 
     def offrl_set_vocabulary(self: Any, size: int, banned: list[int]) -> None:
         """Takes out the tokens from `size` on, and moves the probability of all `banned` ones to the first of them.

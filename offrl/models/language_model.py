@@ -21,7 +21,7 @@ from offrl.models.mapped import Streamed, as_stored
 from offrl.models.network import flat_forward, stock_logits
 from offrl.tokens.chat import renderer_for
 from offrl.tokens.prompt_format import PromptFormat, Renderer
-from offrl.tokens.tree import grow
+from offrl.tokens.tree import Sample, grow
 
 log = logging.getLogger(__name__)
 
@@ -131,6 +131,16 @@ def load_causal(source: str | Path, hardware: Hardware) -> tuple[Any, bool]:
     flat = not _runs_on_trees(lm, positions_of(lm.config))
     place(lm, hardware)
     return lm, flat
+
+
+@torch.no_grad()
+def stock_logprobs(source: str | Path, sample: Sample) -> list[float]:
+    """Of a reply's tokens, on the CPU and without holding the model in memory."""
+    lm = _load_text_model(source, mapped=True)
+    lm.set_attn_implementation("eager")
+    with Streamed(lm, CPU):
+        logits = lm(torch.tensor([sample.inputs])).logits[0, -len(sample.reply) :]
+    return list(logits.log_softmax(1)[range(len(sample.reply)), sample.reply].tolist())
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -101,7 +101,7 @@ class _Mlflow:
 
         experiment = mlflow.set_experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT))
         self._mlflow = mlflow
-        options = {"experiment_id": experiment.experiment_id, "nested": bool(mlflow.active_run())}
+        options: dict[str, Any] = {"experiment_id": experiment.experiment_id, "nested": bool(mlflow.active_run())}
         self._id = stack.enter_context(mlflow.start_run(run_name=_name_of(out), **options)).info.run_id
         stack.callback(mlflow.flush_async_logging)
 
@@ -110,7 +110,7 @@ class _Mlflow:
         self._mlflow.log_metrics(named, step, synchronous=False, run_id=self._id)
 
 
-_SERVICES = {"wandb": _Wandb, "mlflow": _Mlflow}
+_SERVICES: dict[str, Callable[[Folder, ExitStack], MetricStore]] = {"wandb": _Wandb, "mlflow": _Mlflow}
 
 
 def _name_of(out: Folder) -> str:

@@ -11,15 +11,12 @@ import torch
 
 from offrl.corpus.dialogue import Example
 from offrl.errors import UserError
-from offrl.generation.interface import SamplingParams
+from offrl.generation.interface import SamplingParams, logprob_tolerance
 from offrl.rl.broadcast import BroadcastUpdate, Channel, Meeting, send
 from offrl.rl.weight_sync import TensorUpdate, WeightUpdate
 from offrl.rl.workers import ProbeResult, RolloutBatch
 from offrl.tokens.tree import Sample
 
-_FP32_TOLERANCE = 0.005
-_BF16_TOLERANCE = 0.25
-"""For the mean gap in a token's log-probability."""
 _AHEAD = 3
 """Batches in flight for each generator."""
 
@@ -91,7 +88,7 @@ class RolloutPool:
 
     def _checked_gap(self, result: ProbeResult, expected: Sequence[Sequence[float]]) -> float:
         gap = fmean(np.abs(np.concatenate(result.logprobs) - np.concatenate(expected)))
-        tolerance = self.tolerance or (_FP32_TOLERANCE if result.in_fp32 else _BF16_TOLERANCE)
+        tolerance = self.tolerance or logprob_tolerance(result.in_fp32)
         if not gap <= tolerance:  # so that NaN fails too
             raise UserError(
                 f"After a weight sync, the generator's log-probabilities differ from the learner's by {gap:.3g} a "

@@ -90,7 +90,7 @@ def language_model(path, family="gpt2", positions=128, spare_rows=0, spread=0.02
         "gpt-oss": lambda: hf.GptOssConfig(num_local_experts=4, num_experts_per_tok=2, **gemma),
         "experts": lambda: hf.Qwen3MoeConfig(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, **rotary),
         "narrow": lambda: hf.OPTConfig(word_embed_proj_dim=16, ffn_dim=32, do_layer_norm_before=False, **rotary),
-        "alibi": lambda: hf.BloomConfig(hidden_size=32, n_layer=2, n_head=2, **common),
+        "alibi": lambda: hf.BloomConfig(hidden_size=64, n_layer=2, n_head=2, **common),
     }[family]()
     torch.manual_seed(0)
     hf.AutoModelForCausalLM.from_config(config).save_pretrained(path)
