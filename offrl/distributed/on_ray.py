@@ -142,6 +142,9 @@ class OnRay:
                     compute=ray.data.ActorPoolStrategy(size=size, max_tasks_in_flight_per_actor=1),
                     num_cpus=role.cpus,
                     num_gpus=role.gpus,
+                    label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+                    if role.beside_driver
+                    else None,
                     max_restarts=retries,
                     max_task_retries=retries,
                 )

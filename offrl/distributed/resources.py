@@ -25,9 +25,12 @@ class Role:
     """It idles while other roles work, so it reserves no cores."""
     reads: bool = False
     """It runs no model, and makes many items of one. It is never restarted, since it would repeat or lose some."""
+    beside_driver: bool = False
 
     @property
     def cpus(self) -> float:
+        if self.beside_driver:  # a head node often offers none
+            return 0
         return 0.01 if self.takes_turns else self.threads
 
     def __str__(self) -> str:

@@ -28,20 +28,24 @@ def open_engine(path: Path, config: EngineConfig, hardware: Hardware) -> Inferen
     if ModelMetadata.read(path).is_guided and not config.kind.runs_critics:
         log.info("%s cannot run a critic, so this ILQL model uses the tree decoder", config.kind.label)
         return TreeDecoder(path, hardware)
-    if not (_running and _running[0].can_run(path, hardware, config) and _goes_on_to(_running[0], path, hardware)):
-        _running.clear()
-        gc.collect()  # an old engine that ended later would take the new one's process groups with it
-        log.info("Starting vLLM")
-        _running.append(VllmEngine(path, hardware, config))
+    if _running and _running[0].can_run(path, hardware, config) and _goes_on_to(_running[0], path, hardware):
+        return _running[0]
+    if _running:
+        _running.pop().close()
+    gc.collect()  # an old engine that ended later would take the new one's process groups with it
+    log.info("Starting vLLM")
+    _running.append(VllmEngine(path, hardware, config))
     return _running[0]
 
 
 def _goes_on_to(engine: VllmEngine, path: Path, hardware: Hardware) -> bool:
     """vLLM reloads some architectures wrongly and says nothing, so the result is compared with transformers'."""
+    before = engine.checksum() if engine.source != path else None
     engine.load_weights(path)
+    if engine.checksum() == before:  # the models of one job may be closer than the tolerance
+        return False
     tokens = engine.renderer.encode(_PROBE)
     probe = Sample(tokens[:1], tokens[1:8])
     pairs = zip(engine.logprobs([probe])[0], stock_logprobs(path, probe), strict=True)
-    return fmean(abs(found - expected) for found, expected in pairs) <= logprob_tolerance(
-        hardware.dtype == torch.float32
-    )
+    gap = fmean(abs(found - expected) for found, expected in pairs)
+    return gap <= logprob_tolerance(hardware.dtype == torch.float32)

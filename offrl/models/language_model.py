@@ -85,7 +85,7 @@ def _runs_on_trees(lm: Any, longest: int) -> bool:
 
 def _load_text_model(source: str | Path, mapped: bool = False) -> Any:
     """A model that also sees images keeps those weights, frozen, so that its folder stays one that others can load."""
-    options = as_stored(pretrained(AutoConfig, source)) if mapped else {"dtype": torch.float32}
+    options = as_stored(pretrained(AutoConfig, source), Path(source)) if mapped else {"dtype": torch.float32}
     lm = pretrained(AutoModelForCausalLM, source, **options)
     if lm.config.get_text_config() is not lm.config:
         lm.requires_grad_(False)

@@ -23,11 +23,13 @@ def stored_weights(folder: Path) -> dict[str, Tensor]:
     }
 
 
-def as_stored(config: Any) -> dict[str, Any]:
+def as_stored(config: Any, source: Path) -> dict[str, Any]:
     """Options for `from_pretrained`. The config's own type may be narrower than the files', so it is cleared."""
     config.dtype = None
     config.get_text_config().dtype = None
-    return {"config": config, "dtype": "auto"}
+    # After `top_layers` in bf16 only the trained layers are in fp32, and `auto` would round them.
+    is_mixed = len({value.dtype for value in stored_weights(source).values() if value.ndim > 1}) > 1
+    return {"config": config, "dtype": torch.float32 if is_mixed else "auto"}
 
 
 class Streamed(TorchFunctionMode):

@@ -19,14 +19,26 @@ def _home() -> Path:
     return home
 
 
+def _remove_unused(home: Path) -> None:
+    """Those of processes that were killed too, whose locks the kernel has dropped."""
+    for copy in {path.with_suffix("") for path in home.iterdir() if path.is_dir()}:
+        partial = copy.with_suffix(".partial")
+        with copy.with_suffix(".users").open("w") as users, suppress(BlockingIOError):
+            fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(partial, ignore_errors=True)
+            if copy.exists():  # renamed first, so that a crash leaves no part of it under its own name
+                shutil.rmtree(copy.rename(partial))
+
+
 @contextmanager
 def shared_copy(key: str, download: Callable[[Path], None]) -> Iterator[Path]:
-    """`key` must change with the content. The kernel drops a dead process's locks, so a crash blocks no one."""
+    """`key` must change with the content."""
     copy = _home() / key
     partial = copy.with_suffix(".partial")
-    with copy.with_suffix(".users").open("w") as users:
-        fcntl.flock(users, fcntl.LOCK_SH)
-        try:
+    try:
+        with copy.with_suffix(".users").open("w") as users:
+            fcntl.flock(users, fcntl.LOCK_SH)
+            _remove_unused(copy.parent)
             with copy.with_suffix(".download").open("w") as downloading:
                 fcntl.flock(downloading, fcntl.LOCK_EX)
                 if not copy.exists():
@@ -35,9 +47,5 @@ def shared_copy(key: str, download: Callable[[Path], None]) -> Iterator[Path]:
                     download(partial)
                     partial.rename(copy)
             yield copy
-        finally:
-            with suppress(BlockingIOError):
-                fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(partial, ignore_errors=True)
-                if copy.exists():  # renamed first, so that a crash leaves no part of it under its own name
-                    shutil.rmtree(copy.rename(partial))
+    finally:
+        _remove_unused(copy.parent)

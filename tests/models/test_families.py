@@ -147,6 +147,13 @@ def test_for_zero_3_a_model_stays_in_its_files_exact_and_is_still_checked(family
     (folder / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))  # as a job in bf16 leaves it
     mapped, whole = (LanguageModel.load(folder, PROMPT_FORMAT, hardware) for hardware in (None, CPU))
     torch.testing.assert_close(mapped.lm.state_dict(), whole.lm.state_dict(), atol=0, rtol=0)
+    mixed = stock(source).bfloat16()
+    last = [each for each in mixed.get_decoder().parameters() if each.ndim == 2][-1]
+    last.data = torch.full(last.shape, 1.001)
+    mixed.save_pretrained(folder)
+    assert any(
+        (each == 1.001).all() for each in LanguageModel.load(folder, PROMPT_FORMAT, None).lm.float().parameters()
+    )
     stock(source).bfloat16().save_pretrained(folder)
     mapped = LanguageModel.load(folder, PROMPT_FORMAT, None)
     assert (mapped.lm.dtype, mapped.flat) == (torch.bfloat16, whole.flat)

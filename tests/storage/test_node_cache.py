@@ -42,3 +42,11 @@ def test_a_failed_download_is_never_taken_for_the_folder():
         pass
     with shared_copy("model", lambda path: (path / "whole").touch()) as path:
         assert [each.name for each in path.iterdir()] == ["whole"]
+
+
+def test_what_a_killed_process_left_is_removed_by_the_next(tmp_path):
+    with shared_copy("model", lambda path: None) as path:
+        left = path.with_name("checkpoint")
+    left.mkdir()
+    with shared_copy("model", lambda path: None):
+        assert not left.exists()

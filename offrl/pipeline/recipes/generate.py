@@ -54,8 +54,9 @@ def generate_recipe(job: Regeneration) -> DatasetStage:
     if dataset and "forgotten" in dataset.manifest():
         about["forgotten"] = dataset.manifest()["forgotten"]
     manifest = DatasetManifest(out, about)
+    located = job.model_copy(update={"out": out.uri, "model": model.uri})  # workers have another working directory
     steps = Generate(model, (sampling,)), ScoreClicks(encoder, reward.threshold)
-    return DatasetStage(StageFolder("generate", out), (), job, manifest, *steps)
+    return DatasetStage(StageFolder("generate", out), (), located, manifest, *steps)
 
 
 def run_regeneration(job: Regeneration, runner: Runner | None = None) -> dict[str, Any]:

@@ -40,6 +40,11 @@ class DatasetManifest:
         self.out.remove(UNSCORED)
         return self.write(complete=True, quarantined=self.quarantined)
 
+    def unlisted(self) -> list[str]:
+        """Shards of dialogues that are neither done nor known to be unfinished."""
+        known = {*self.shards, *self.unfinished}
+        return [name for name in (self.out / "dialogues").sizes() if name.endswith(".parquet") and name not in known]
+
     def survey(self) -> None:
         """Finds what earlier runs finished and what they did not. Damaged files are dropped."""
         dataset = StoredCandidates(self.out)

@@ -60,7 +60,7 @@ def parts_to_stream(job: Regeneration, readers: int) -> list[Source]:
     """Empty if the driver should read everything first. A limit takes the first dialogues, so it needs one reader."""
     if not job.data.path or job.data.limit.identity():
         return []
-    files = sources(job.data.path)
+    files = sources(job.data.path if "://" in job.data.path else Folder.at(job.data.path).uri)
     is_large = any(total > _LARGE_BYTES for total in accumulate(file.size() for file in files))
     if not is_large and not job.compute.readers:
         return []
