@@ -59,7 +59,9 @@ def _held_weights(model: Any) -> Iterator[Tensor]:
             if parameter.numel():
                 yield parameter
             elif hasattr(module, "cpu_linear"):  # on a CPU, a linear layer keeps its weight inside a kernel
-                identity = torch.eye(module.input_size_per_partition, dtype=module.params_dtype)
+                identity = torch.eye(
+                    getattr(module, "input_size_per_partition", module.input_size), dtype=module.params_dtype
+                )
                 yield module.quant_method.apply(module, identity)
 
 
