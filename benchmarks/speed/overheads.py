@@ -54,7 +54,7 @@ def _run(job: dict[str, Any], code: Path, threads: int | None = None) -> tuple[f
 def _rounds_job(inputs: Inputs, folder: Path, methods: dict[str, Any]) -> dict[str, Any]:
     """GRPO on Ray with a reward that costs nothing, and as little else as a job can have."""
     return {
-        "data": inputs.data | {"limit": {"train": 32, "dev": 1, "test": 1}},
+        "data": {"path": inputs.data["path"], "name": inputs.data["name"], "limit": {"train": 32, "dev": 1, "test": 1}},
         "model": str(inputs.model),
         "base": "none",
         "reward": tiny_reward(folder) | {"kind": "free:length"},
