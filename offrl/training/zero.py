@@ -63,10 +63,13 @@ class DeepSpeedBackend:
         self._trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
         exact = {parameter: parameter.detach().cpu() for parameter in self._trained.values() if self._rounds}
         buffers = {name: buffer.to(hardware.device, copy=True) for name, buffer in network.named_buffers()}
+        # At stage 0 in fp32, DeepSpeed would not say the norm that it clipped, so the optimiser clips instead.
+        is_plain = not stage and not self._rounds
+        self._norm = 0.0
         config: dict[str, Any] = {
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,  # a step has as many packs as its dialogues fill
-            "gradient_clipping": settings.clip,
+            "gradient_clipping": 0.0 if is_plain else settings.clip,
             "bf16": {"enabled": hardware.dtype == torch.bfloat16},
             "zero_optimization": {"stage": stage, "reduce_bucket_size": _BUCKET, "allgather_bucket_size": _BUCKET},
         }
@@ -80,6 +83,8 @@ class DeepSpeedBackend:
         if stage == 3:
             _split_one_by_one(network, hardware, config)
         self._optimiser = settings.optimiser(network)
+        if is_plain:
+            self._optimiser.register_step_pre_hook(lambda *_: self._clip(settings.clip))
         self._engine = deepspeed.initialize(model=network, optimizer=self._optimiser, config=config)[0]
         # At stage 0 in bf16, DeepSpeed takes an empty step that Adam would count.
         for state in self._optimiser.state.values():
@@ -91,6 +96,9 @@ class DeepSpeedBackend:
         self._stage_0_masters = self._unpartitioned_masters() if self._rounds and not stage else {}
         for parameter, value in exact.items():  # DeepSpeed made its master weights from the rounded ones
             self._set_state(parameter, _WEIGHT, value)
+
+    def _clip(self, most: float) -> None:
+        self._norm = float(nn.utils.clip_grad_norm_(self._trained.values(), most))
 
     def _unpartitioned_masters(self) -> dict[nn.Parameter, Tensor]:
         """At stage 0, DeepSpeed 0.20 keeps them where its accessors do not look."""
@@ -157,7 +165,7 @@ class DeepSpeedBackend:
         for group in self._engine.optimizer.param_groups:
             group["lr"] = rate
         self._engine.step()
-        return float(self._engine.get_global_grad_norm() or 0)
+        return float(self._engine.get_global_grad_norm() or self._norm)
 
     def discard(self) -> bool:
         return False  # part of the gradient is already reduced, and other workers wait in a collective
