@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -43,7 +44,12 @@ def wait_for(found, driver):
 
 
 def named(driver, title):
-    return [child for child in driver.children(recursive=True) if child.status() != "zombie" and title in child.name()]
+    found = []
+    for child in driver.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if child.status() != "zombie" and title in child.name():
+                found.append(child)
+    return found
 
 
 def assert_all_end(processes):
