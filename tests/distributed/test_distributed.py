@@ -181,6 +181,15 @@ def test_two_readers_on_ray_make_the_dataset_that_the_driver_does(cluster, toy_r
         offrl.run(job | {"out": str(tmp_path / "ray"), "compute": compute, "max_bad_share": 0.001})
 
 
+@pytest.mark.long
+def test_a_broadcast_carries_the_weights_to_the_generator(cluster, toy_job, toy_run, tmp_path):
+    compute = {"runner": "ray", "layout": "separate", "sync": "broadcast", "actors": 1}
+    job = toy_job(tmp_path, reuse=[str(toy_run)], methods={"grpo": ONLINE}, compute=compute)
+    rounds = offrl.run(job, ["suggest.models=[]"])["training"]["grpo"]
+    assert rounds[-1]["reply_kl"] != 0
+    assert max(each["sync_gap"] for each in rounds) < 1e-4
+
+
 def test_a_users_error_in_an_actor_reaches_the_caller(cluster, toy_job, toy_run, tmp_path):
     job = toy_job(tmp_path, reuse=[str(toy_run)], compute={"runner": "ray", "actors": 1})
     with pytest.raises(UserError, match="returned nan"):
