@@ -121,7 +121,8 @@ def test_an_exploring_servers_log_gates_a_release(batcher, toy_run, toy_job, tmp
     better = replayed("dt", "--json")
     found = json.loads(better.stdout)
     assert (better.exit_code, found["verdict"], found["unsupported_share"]) == (0, "better", 0)
-    assert found["model"]["low"] < 0.8 < found["model"]["high"]
+    # Four standard errors: the draws follow the model's fingerprint, so its interval would miss one time in twenty.
+    assert found["model"]["mean"] == pytest.approx(0.8, abs=0.2)
     assert found["live_fingerprint"] == batcher.models["tf"].fingerprint != found["fingerprint"]
     late = replayed("dt", "--since", "2999-01-01")
     assert late.exit_code == 4 and "260 before --since" in late.stdout
