@@ -20,7 +20,7 @@ from deepspeed.utils import (
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from offrl.models.hardware import Hardware
+from offrl.models.hardware import Hardware, release_memory
 from offrl.models.network import ForwardRequest, Outputs
 from offrl.tokens.packing import Pack
 from offrl.training.backend import PORTABLE, Optimisation
@@ -38,6 +38,7 @@ def _split_one_by_one(network: nn.Module, hardware: Hardware, config: dict[str, 
         # A copy, since DeepSpeed broadcasts into it, and a write to a mapped file's page would make that page private.
         parameter.data = parameter.data.to(hardware.device, hardware.dtype, copy=True)
         deepspeed.zero.Init(nn.ParameterList([parameter]), config_dict_or_path=config, dtype=hardware.dtype)
+        release_memory()  # the shards would otherwise pin the freed copies between them
 
 
 class DeepSpeedBackend:
