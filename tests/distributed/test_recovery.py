@@ -1,6 +1,7 @@
 """The real command on Ray, stopped or hurt part-way."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -85,7 +86,7 @@ def test_a_job_survives_ctrl_c_a_killed_driver_and_lost_workers(start, toy_job, 
     wait_for(lambda: named(driver, "ray::MapWorker"), driver)[0].kill()
     error = driver.communicate()[1]
     assert driver.returncode == 0, error
-    assert "A worker died" in error
+    assert re.search(r"A worker( on node \S+)? died", error), error
     assert_all_end(everyone)
     offrl.run(job, [f"out={tmp_path / 'whole'}", "evaluate.top_k=1"])
     found, expected = (load_file(folder / "models/tf/model.safetensors") for folder in (out, tmp_path / "whole"))
