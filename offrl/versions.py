@@ -7,6 +7,7 @@ from typing import Any
 
 VERSIONS = {
     "tf": 1,
+    "control": 1,
     "tf_all": 1,
     "tf_top": 1,
     "dt": 1,

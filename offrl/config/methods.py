@@ -96,6 +96,15 @@ class Base(Supervised, InEpochs):
     lr: NotNegative = 5e-4
 
 
+class Control(Supervised, InEpochs):
+    """More teacher forcing, on the gold replies of every training dialogue."""
+
+    kind: Literal["control"] = "control"
+    epochs: Count = 1
+    schedule: Literal["cosine", "linear", "constant"] = "linear"
+    warmup: Fraction = 0.05
+
+
 class Offline(InEpochs):
     """Training on stored candidates."""
 
@@ -147,6 +156,7 @@ class Ilql(Supervised, InEpochs):
     regulariser: Literal["kl", "soft_cql", "cql"] = "kl"
     rank_by: Literal["v", "q"] = "v"
     standardise: bool = False
+    gold: bool | None = None
 
     @property
     def needs_ref_model(self) -> bool:
@@ -298,4 +308,4 @@ class Awr(Supervised, InEpochs):
 
 ByReply = TfAll | TfTop | Dt | Ilql | Dpo | Mrt | Quark | Ppo | Grpo | Click | Plugin
 """The methods whose reward is a reply's own, rather than its conversation's."""
-MethodSettings = ByReply | Awr
+MethodSettings = ByReply | Awr | Control

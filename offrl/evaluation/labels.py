@@ -4,6 +4,7 @@ from offrl.evaluation.schema import Results
 
 _MEANINGS = {
     "tf": "the base model, trained on the agents' own replies (teacher forcing).",
+    "control": "the base model, trained further on the agents' replies, with no reward.",
     "tf_all": "the base model, trained further on the agents' replies and on all of its own candidates.",
     "tf_top": "the base model, trained further on the replies that scored well.",
     "dt": "a Decision Transformer, trained on replies marked good or bad, and then asked for a good one.",

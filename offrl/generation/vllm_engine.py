@@ -21,6 +21,7 @@ from offrl.models.memory import parameter_count, vllm_share
 from offrl.models.metadata import ModelMetadata
 from offrl.storage.stage import stable_seed
 from offrl.tokens.chat import renderer_for
+from offrl.tokens.prompt_format import PromptFormat
 from offrl.tokens.tree import Ids, Sample
 
 _ON_A_CPU = {
@@ -91,6 +92,10 @@ def _architecture(config: Any) -> dict[str, Any]:
     return described
 
 
+def _described(path: Path) -> tuple[Any, PromptFormat]:
+    return pretrained(AutoConfig, path), ModelMetadata.read(path).prompt_format
+
+
 class VllmEngine:
     """A model folder served by vLLM inside this process. It can go on to any like it with no larger a vocabulary."""
 
@@ -105,8 +110,7 @@ class VllmEngine:
         from vllm.distributed import destroy_model_parallel
 
         destroy_model_parallel()  # it would keep the groups of an earlier engine, which may not suit this one
-        config = pretrained(AutoConfig, path)
-        prompt_format = ModelMetadata.read(path).prompt_format
+        config, prompt_format = _described(path)
         self._config = config
         self._setup = hardware, engine
         self._lengths = prompt_format.window, prompt_format.max_new_tokens
@@ -125,8 +129,7 @@ class VllmEngine:
 
     def _read_vocabulary(self, path: Path) -> None:
         self.source = path
-        config = pretrained(AutoConfig, path)
-        prompt_format = ModelMetadata.read(path).prompt_format
+        config, prompt_format = _described(path)
         self.renderer = renderer_for(pretrained(AutoTokenizer, path), prompt_format, positions_of(config))
         self.vocabulary: int = config.get_text_config().vocab_size
         self.banned = set(self.renderer.banned(self.vocabulary))
@@ -135,8 +138,7 @@ class VllmEngine:
 
     def can_run(self, path: Path, hardware: Hardware, engine: EngineConfig) -> bool:
         own_hardware, own = self._setup
-        config = pretrained(AutoConfig, path)
-        prompt_format = ModelMetadata.read(path).prompt_format
+        config, prompt_format = _described(path)
         return (
             (hardware, replace(engine, beams=own.beams)) == (own_hardware, own)
             and engine.beams <= own.beams

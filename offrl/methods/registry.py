@@ -13,11 +13,12 @@ from offrl.methods.mrt import MrtMethod
 from offrl.methods.plugin import PluginMethod
 from offrl.methods.ppo import PpoMethod
 from offrl.methods.quark import QuarkMethod
-from offrl.methods.tf import TfAllMethod, TfMethod, TfTopMethod
+from offrl.methods.tf import ControlMethod, TfAllMethod, TfMethod, TfTopMethod
 from offrl.methods.value import ValueMethod
 
 METHODS: dict[str, type[Method[Any]]] = {
     "tf": TfMethod,
+    "control": ControlMethod,
     "tf_all": TfAllMethod,
     "tf_top": TfTopMethod,
     "dt": DtMethod,

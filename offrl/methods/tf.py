@@ -25,6 +25,17 @@ class TfMethod(Method["config.Base"]):
         return [[sample] for sample in samples]
 
 
+class ControlMethod(Method["config.Control"]):
+    """Learns the gold replies alone, which shows what further training gains without any reward."""
+
+    def groups(self, example: Example) -> list[SampleGroup]:
+        dialogue = example.dialogue
+        contexts = self.builder.renderer.contexts(dialogue.messages, dialogue.grounding)
+        replies = dialogue.answered(lambda _: []).candidates
+        samples = (self.builder.sample(contexts[reply.turn], reply, 1.0) for reply in replies)
+        return [[sample] for sample in self.builder.group(samples)]
+
+
 class TfAllMethod(Method["config.TfAll"]):
     """Learns every reply, whatever its score."""
 

@@ -40,7 +40,7 @@ def replies(out, label):
 @pytest.fixture(scope="module", params=["helpful", pytest.param("rude", marks=pytest.mark.long)])
 def trained(request, toy_job, toy_run, tmp_path_factory):
     out = tmp_path_factory.mktemp(request.param)
-    job = toy_job(out, methods=METHODS, reuse=[str(toy_run)])
+    job = toy_job(out, methods=METHODS | {"control": {"lr": 1e-5}}, reuse=[str(toy_run)])
     overrides = [f"reward.kind=tests.support.toy:{request.param}", "evaluate.rankers=[tf, dt, ilql]"]
     return out, offrl.run(job, overrides), {"helpful": toy.GOOD, "rude": toy.BAD}[request.param]
 
@@ -58,6 +58,13 @@ def test_a_method_moves_to_the_rewarded_reply(trained, label):
     assert replies(out, label) == {best}
     assert results["differences"][label]["reward"]["low"] > 0
     assert label in results["verdict"]["beat_tf"]
+
+
+def test_the_control_learns_the_agents_replies_and_no_reward(trained):
+    out, results, _ = trained
+    assert replies(out, "control") == {toy.USUAL}
+    assert results["pairs"]["dt"]["control"]["low"] > 0
+    assert results["training"]["control"][0]["validation_loss"] < 0.5
 
 
 def test_rankers_pick_among_the_same_candidates(trained):

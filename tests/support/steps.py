@@ -26,6 +26,7 @@ from tests.support.tiny import chat
 PROMPT_FORMAT = PromptFormat(max_new_tokens=8)
 CASES = {
     "tf": {},
+    "control": {},
     "tf_all": {},
     "tf_top": {},
     "dt": {},

@@ -1,6 +1,5 @@
 """`offrl generate`: chats → dialogue shards → candidates with their scores, as a dataset."""
 
-import logging
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
@@ -27,8 +26,6 @@ from offrl.storage.folder import Folder
 from offrl.storage.lease import lease
 from offrl.storage.stage import MANIFEST, StageFolder, fingerprint
 from offrl.versions import versioned
-
-log = logging.getLogger(__name__)
 
 
 def generate_recipe(job: Regeneration) -> DatasetStage:
@@ -71,14 +68,9 @@ def run_regeneration(job: Regeneration, runner: Runner | None = None) -> dict[st
         if not out.has(MANIFEST):  # an earlier dataset stays usable if the new chats prove bad
             manifest.write(complete=False)
         stage = replace(stage, parts=parts_to_stream(job, session.resources.readers.workers))
-        if stage.parts:
-            manifest.survey()
-            log.info("%d shards are already done. Generation starts while the chats are read", len(manifest.shards))
-        else:
+        if not stage.parts:
             stage.read_everything()
-            log.info("%d shards are already done, and %d are left", len(manifest.shards), len(manifest.unfinished))
         if not stage.finished():
-            manifest.write(complete=False)
             run_stages([stage], session.resources, runner or stack.enter_context(session.runner(out, boards=False)))
         return manifest.close()
 

@@ -19,7 +19,7 @@ from offrl.pipeline.stages.rank import JobSelector, job_selector, rank
 from offrl.pipeline.stages.score import Scoring
 from offrl.pipeline.stages.track import Tracking, track_states
 from offrl.pipeline.stages.train import TrainStage
-from offrl.pipeline.stages.train_models import train_base, train_method
+from offrl.pipeline.stages.train_models import train_base, train_control, train_method
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,8 @@ def train_recipe(job: Job, data: Data, folders: tuple[str, ...], missing: dict[s
             if isinstance(settings, config.Awr):
                 assert outcomes
                 models[label] = outcomes.awr(label, settings, seed)
+            elif isinstance(settings, config.Control):
+                models[label] = train_control(graph, job, data, label, settings, seed, base)
             else:
                 models[label] = train_method(graph, job, data, label, settings, seed, candidates)
 

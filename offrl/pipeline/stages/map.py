@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from offrl.corpus.shards import Shard
 from offrl.distributed.resources import ResourcePlan
@@ -17,9 +17,6 @@ from offrl.pipeline.stages.step import ShardResult, ShardTask, ShardWorker, Step
 from offrl.progress import Progress
 from offrl.storage.folder import Folder
 from offrl.storage.stage import MANIFEST
-
-if TYPE_CHECKING:
-    pass
 
 log = logging.getLogger(__name__)
 

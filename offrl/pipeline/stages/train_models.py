@@ -42,6 +42,16 @@ def train_base(graph: Graph, job: Job, data: Data) -> TrainStage:
     return add_training(graph, BASE, spec, identity, [])
 
 
+def train_control(
+    graph: Graph, job: Job, data: Data, label: str, settings: config.Control, seed: int, base: TrainStage
+) -> TrainStage:
+    """It needs no candidates, so `candidates.share` does not limit it."""
+    identity = [base.key, settings.identity(), seed, data.splits["train"].key, data.splits["dev"].key]
+    task = MethodSpec(prompt_format_of(job), rule_of(job))
+    spec = TrainSpec(settings.kind, settings, seed, base.store, task, data.shards("train"), data.shards("dev"))
+    return add_training(graph, label, spec, identity, [base])
+
+
 def train_method(
     graph: Graph, job: Job, data: Data, label: str, settings: config.ByReply, seed: int, source: CandidateSource
 ) -> TrainStage:
