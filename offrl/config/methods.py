@@ -140,6 +140,7 @@ class Dt(Binned, Offline):
     """Decision Transformer."""
 
     kind: Literal["dt"] = "dt"
+    gold: bool | None = None
 
 
 class Ilql(Supervised, InEpochs):

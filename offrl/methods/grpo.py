@@ -51,6 +51,7 @@ class GrpoMethod(OnPolicyMethod["config.Grpo"]):
         warnings = super().health_warnings(metrics)
         if metrics["tied_groups"] > _NEARLY_ALL:
             warnings.append(
-                "Nearly all groups tie on reward, and teach nothing. Set `continuous: true`, or raise `samples`."
+                "Nearly all groups tie on reward, and teach nothing. Raise `samples`, or set `continuous: true`, "
+                "which rewards BERTScore in place of the click."
             )
         return warnings

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from offrl.corpus.dialogue import GOLD, Candidate
 from offrl.corpus.shards import Shard
 from offrl.methods.method import Method
 from offrl.methods.samples import measure_all
@@ -54,9 +53,6 @@ class IlqlMethod(Method["config.Ilql"]):
         # Outside the network, so ZeRO leaves them whole, and in fp32, where a small Polyak step still registers.
         self.targets = copy.deepcopy(self.heads.q).requires_grad_(False).to(model.lm.device)
         return self.heads
-
-    def uses(self, candidate: Candidate) -> bool:
-        return self.settings.gold is not False or candidate.rank != GOLD
 
     def prepare(self, shards: Sequence[Shard]) -> None:
         rewards = measure_all(shards, self.uses, self.rule.reward) if self.settings.standardise else [0.0]

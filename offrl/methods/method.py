@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
-from offrl.corpus.dialogue import Candidate, Example
+from offrl.corpus.dialogue import GOLD, Candidate, Example
 from offrl.corpus.shards import Shard
 from offrl.methods.samples import SampleBuilder
 from offrl.models.language_model import LanguageModel
@@ -43,7 +43,8 @@ class Method(Objective, Generic[Settings]):
         """Derives cuts or bins from the training candidates."""
 
     def uses(self, candidate: Candidate) -> bool:
-        return True
+        """A method that has the setting `gold` can leave out the agents' own replies."""
+        return candidate.rank != GOLD or getattr(self.settings, "gold", None) is not False
 
     def groups(self, example: Example) -> list[SampleGroup]:
         """One for each agent turn that has something to train on."""

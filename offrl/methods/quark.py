@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from offrl.corpus.dialogue import GOLD, Candidate
 from offrl.methods.dt import DtMethod
 from offrl.models.network import ForwardRequest, Network
 from offrl.models.output_layer import VocabSample
@@ -27,9 +26,6 @@ def kl_and_entropy(logits: Tensor, ref_logits: Tensor) -> Tensor:
 
 class QuarkMethod(DtMethod["config.Quark"]):
     """DT's loss, with an optional KL penalty and entropy bonus. The RL loop refills its pool."""
-
-    def uses(self, candidate: Candidate) -> bool:
-        return self.settings.gold or candidate.rank != GOLD
 
     def request(self, pack: Pack, vocab_sample: VocabSample | None, ref_model: Network | None) -> ForwardRequest:
         if ref_model is None:

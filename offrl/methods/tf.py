@@ -43,9 +43,6 @@ class TfAllMethod(Method["config.TfAll"]):
 class TfTopMethod(Method["config.TfTop"]):
     """Learns gold replies, and candidates above a threshold or at least at a quantile."""
 
-    def uses(self, candidate: Candidate) -> bool:
-        return self.settings.gold or candidate.rank != GOLD
-
     def prepare(self, shards: Sequence[Shard]) -> None:
         self._cut = self.rule.threshold if self.settings.threshold is None else self.settings.threshold
         if self.settings.quantile is not None:
