@@ -171,6 +171,7 @@ class Dpo(Offline):
     lr: NotNegative = 1e-6
     beta: Positive = 0.1
     pairs: Count = 4
+    gold: bool | None = None
 
     @property
     def needs_ref_model(self) -> bool:

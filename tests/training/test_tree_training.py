@@ -128,3 +128,37 @@ def test_the_reference_is_the_start_and_the_export_is_the_adapted_model(start, f
     torch.testing.assert_close(learner.ref_model(packed, ForwardRequest()), stored(source), atol=1e-4, rtol=0)
     torch.testing.assert_close(learner.network(packed, ForwardRequest()), stored(tmp_path), atol=1e-3, rtol=0)
     assert (stored(source)["logprobs"] - stored(tmp_path)["logprobs"]).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("kind", ["tf_top", "dt", "ilql", "quark"])
+def test_gold_replies_are_left_out_only_when_a_job_says_so(start, kind):
+    source, shard = start()
+
+    def replies(**changes):
+        dataset = task_of(source, kind, shard, **changes).dataset(0)
+        return sum(len(group) for index in dataset.indices() for group in dataset.get(*index))
+
+    turns = sum(len(example.dialogue.agent_turns) for example in shard.read())
+    assert replies() - turns == replies(gold=False) > 0
+
+
+def test_the_control_trains_on_gold_replies_and_no_candidate(start):
+    source, shard = start()
+    task = task_of(source, "control", shard)
+    for example in shard.read():
+        learnt = [task.model.renderer.decode(sample.reply) for (sample,) in task.method.groups(example)]
+        assert learnt == [example.dialogue.messages[turn].content for turn in example.dialogue.agent_turns]
+
+
+def test_dpo_without_gold_pairs_only_the_models_own_replies(start):
+    source, shard = start()
+
+    def chosen_texts(**changes):
+        task = task_of(source, "dpo", shard, **changes)
+        chosen = [sample for each in shard.read() for group in task.method.groups(each) for sample in group[::2]]
+        return {task.model.renderer.decode(sample.reply) for sample in chosen}
+
+    golds = {each.dialogue.messages[turn].content for each in shard.read() for turn in each.dialogue.agent_turns}
+    assert golds <= chosen_texts()
+    assert chosen_texts(gold=False)
+    assert not golds & chosen_texts(gold=False)
