@@ -99,6 +99,9 @@ def test_the_demo_runs_and_its_model_suggests_replies(downloaded, tmp_path):
     done = subprocess.run([sys.executable, "-m", "offrl", "demo"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "synthetic" in done.stderr
-    methods = json.loads((tmp_path / "runs/demo/results.json").read_text())["methods"]
+    results = json.loads((tmp_path / "runs/demo/results.json").read_text())
+    methods = results["methods"]
+    assert "click" in results["verdict"]["beat_tf"]
+    assert "     click: " in done.stdout
     assert methods["tf"]["bertclick"]["mean"] > methods["commonest"]["bertclick"]["mean"]
     assert "help" in offrl.load(tmp_path / "runs/demo/models/dt").suggest([], 1)[0]["text"]
