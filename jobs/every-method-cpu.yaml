@@ -11,7 +11,7 @@ methods:
   tf_top: {epochs: 1, warmup: 0.1, softmax_sample: 4096}
   dt: {epochs: 2, gold: false, lr: 3.0e-4, warmup: 0.1, softmax_sample: 4096, validate_every: 2}
   quark: {rounds: 2, collect: {count: 3}, gold: false, lr: 3.0e-4, warmup: 0.1, softmax_sample: 4096, validate_every: 2}
-  mrt: {epochs: 1, anchor: 0.2, blend: 0, sharpness: 0.5, lr: 1.0e-4, warmup: 0.1, softmax_sample: 4096}
+  mrt: {epochs: 2, warmup: 0.1, softmax_sample: 4096}
   dpo: {epochs: 1, gold: false, lr: 2.0e-5, warmup: 0.1}
   # With so few steps, target heads that follow at the default rate would never leave zero.
   ilql: {epochs: 2, gold: false, polyak: 0.5, gamma: 1, regulariser: cql, alpha: 0, eta: 4, lr: 2.0e-4, warmup: 0.1, softmax_sample: 512, validate_every: 2}
