@@ -1,5 +1,5 @@
 # Nine methods and a control, from the base model and candidates of jobs/selector-ranker-cpu.yaml.
-# Each trains the whole model, for under ten minutes of one core with bf16. See docs/results.md.
+# Each trains the whole model, for at most eight minutes of one core with bf16. See docs/results.md.
 out: runs/every-method-cpu
 data: {name: abcd, limit: {train: 800, dev: 80, test: 250}}
 model: distilbert/distilgpt2

@@ -23,6 +23,7 @@ methods:
   tf_top: {}
   # Predicts each reply's chance of a click, and picks among the logs' replies and its own. It has had the most clicks.
   click: {}
+  # To see how much of a gain is only further training, add `control: {}`.
 
 # Use `split: dev` while you try settings, and test once at the end.
 evaluate: {split: test, top_k: 3}

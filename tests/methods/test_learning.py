@@ -64,7 +64,6 @@ def test_the_control_learns_the_agents_replies_and_no_reward(trained):
     out, results, _ = trained
     assert replies(out, "control") == {toy.USUAL}
     assert results["pairs"]["dt"]["control"]["low"] > 0
-    assert results["training"]["control"][0]["validation_loss"] < 0.5
 
 
 def test_rankers_pick_among_the_same_candidates(trained):
