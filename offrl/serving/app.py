@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
+from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -69,7 +69,10 @@ def create_app(desk: Desk, token: str | None) -> FastAPI:
         fingerprints = [model.fingerprint for model in batcher.models.values()]
         return found | {"fingerprints": fingerprints, "split": trial.split, "explore": trial.temperature}
 
-    @app.get("/metrics", response_class=PlainTextResponse, responses=refusals(401, 403), dependencies=secured)
+    # FastAPI would give the refusals the media type of a plain-text response class.
+    in_text: dict[int | str, dict[str, Any]] = {200: {"content": {"text/plain": {}}}}
+
+    @app.get("/metrics", response_class=Response, responses=in_text | refusals(401, 403), dependencies=secured)
     async def prometheus() -> Response:
         return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
