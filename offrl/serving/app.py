@@ -8,19 +8,35 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
 
 from offrl.errors import UserError
 from offrl.serving.batcher import Overloaded
 from offrl.serving.desk import Desk, NotStored
-from offrl.serving.gate import Gate
+from offrl.serving.gate import Gate, refusal
 from offrl.serving.openai_routes import openai_routes
 from offrl.serving.schema import Answer, Completed, Draft, Outcome, Question, refusals
 
 _PAGE_POLICY = "default-src 'none'; connect-src 'self'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 
 
-def _refusal(status: int, message: str, **headers: str) -> JSONResponse:
-    return JSONResponse({"detail": message.encode(errors="replace").decode()}, status, headers)
+def _refused(request: Request, error: Exception) -> JSONResponse:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        return refusal(path, error.status_code, error.detail, error.headers)
+    if isinstance(error, Overloaded):
+        return refusal(path, 429, "The server is full.", {"Retry-After": "1"})
+    if isinstance(error, NotStored):
+        return refusal(path, 503, f"The feedback was not stored: {error}")
+    return refusal(path, 422, _malformed(error) if isinstance(error, RequestValidationError) else str(error))
+
+
+def _malformed(error: RequestValidationError) -> str:
+    """FastAPI's own answer would repeat the chat."""
+    if isinstance(error.body, bytes):
+        return "body: send JSON, with the header `Content-Type: application/json`."
+    fault = error.errors()[0]
+    return f"{'.'.join(map(str, fault['loc'][1:]))[:80] or 'body'}: {fault['msg']}."
 
 
 def create_app(desk: Desk, token: str | None) -> FastAPI:
@@ -28,16 +44,8 @@ def create_app(desk: Desk, token: str | None) -> FastAPI:
     app = FastAPI(title="offrl", version="1", docs_url=None, redoc_url=None)
     batcher = desk.batcher
     app.add_middleware(Gate, token=token, count=desk.metrics.count)
-    app.exception_handler(UserError)(lambda _, error: _refusal(422, str(error)))
-    app.exception_handler(Overloaded)(lambda *_: _refusal(429, "The server is full.", **{"Retry-After": "1"}))
-    app.exception_handler(NotStored)(lambda _, error: _refusal(503, f"The feedback was not stored: {error}"))
-
-    @app.exception_handler(RequestValidationError)
-    async def malformed(_: Request, error: RequestValidationError) -> JSONResponse:
-        fault = error.errors()[0]  # FastAPI's own answer would repeat the chat
-        if isinstance(error.body, bytes):
-            return _refusal(422, "body: send JSON, with the header `Content-Type: application/json`.")
-        return _refusal(422, f"{'.'.join(map(str, fault['loc'][1:]))[:80] or 'body'}: {fault['msg']}.")
+    for kind in (HTTPException, Overloaded, NotStored, RequestValidationError, UserError):
+        app.add_exception_handler(kind, _refused)
 
     # The gate checks the token. This only puts it in the schema.
     secured = [Depends(HTTPBearer(auto_error=False))] if token else []

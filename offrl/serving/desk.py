@@ -1,8 +1,10 @@
 """What a server does with a request, apart from HTTP: which model answers, what is shown, and what is logged."""
 
 import asyncio
+import logging
 import time
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from offrl.corpus.dialogue import ASSISTANT
@@ -17,6 +19,9 @@ from offrl.storage.feedback_log import Event, FeedbackLog
 from offrl.storage.feedback_store import FeedbackStore
 from offrl.suggestion.exploring import POOL
 from offrl.suggestion.request import SuggestRequest, chat_of, check_json
+
+_NOT_DRAWN = "A request without `conversation`, which under /v1 is `user`, is not explored, and cannot be replayed."
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 
 class NotStored(Exception):
@@ -37,8 +42,8 @@ class Desk:
         names = list(self.batcher.models)
         if turn.model is not None and turn.model not in names:
             raise UserError(f"model: choose from {', '.join(names)}.")
-        if self.trial != Trial() and not conversation:
-            raise UserError("conversation: a pilot, a split or exploring needs it, to treat each conversation alike.")
+        if (self.trial.pilot or self.trial.split) and not conversation:
+            raise UserError("A pilot or a split needs each request's `conversation`, which under /v1 is `user`.")
         if self.trial.split:
             return names[is_drawn("split", conversation or "", self.trial.split)]
         return turn.model or names[0]
@@ -65,7 +70,10 @@ class Desk:
         about = self._about(model, request)
         if about.get("withheld"):
             return Answer(suggestions=[], **about)
-        temperature = None if request.typed else self.trial.temperature
+        if self.trial.temperature and not request.conversation:
+            about["warnings"] = [*about.get("warnings", ()), _NOT_DRAWN]
+            _warn_once(_NOT_DRAWN)
+        temperature = self.trial.temperature if request.conversation and not request.typed else None
         pool = await asyncio.wrap_future(self.batcher.submit(model, request))
         if temperature:  # a wider search may put other replies first, so it only adds to the model's own list
             wider = await asyncio.wrap_future(self.batcher.submit(model, replace(request, k=max(request.k, POOL))))

@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import ipaddress
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,12 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return False
+
+
+def refusal(path: str, status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+    detail = detail.encode(errors="replace").decode()
+    for_openai = {"error": {"message": detail}} if path.startswith("/v1/") else {}  # its clients show only this
+    return JSONResponse({"detail": detail, **for_openai}, status, headers)
 
 
 @dataclass
@@ -70,5 +76,5 @@ class Gate:
         if not fault:
             return await self.app(scope, bounded, counted)
         status, detail = fault
-        refusal = JSONResponse({"detail": detail}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
-        return await refusal(scope, bounded, counted)
+        headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+        return await refusal(scope["path"], status, detail, headers)(scope, bounded, counted)

@@ -24,6 +24,7 @@ class Refusal(BaseModel):
     """Why a request was refused."""
 
     detail: str
+    error: dict[str, str] | None = Field(None, description="Under /v1, the same text as its `message`.")
 
 
 def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:

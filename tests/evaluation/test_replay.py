@@ -139,6 +139,16 @@ def test_an_exploring_servers_log_gates_a_release(batcher, toy_run, toy_job, tmp
     assert {draw.conversation for draw in read_draws(store).draws} == {f"c{n}" for n in range(260)} - {"c7"}
 
 
+def test_an_exploring_server_gives_a_nameless_conversation_its_best_list_and_says_so(batcher, tmp_path):
+    asked = {"messages": [{"role": "user", "content": "item broken"}]}
+    best = client_of(batcher, tmp_path / "plain.jsonl").post("/suggest", json=asked).json()["suggestions"]
+    client = client_of(batcher, tmp_path / "log.jsonl", temperature=10.0)
+    answer = client.post("/suggest", json=asked).json()
+    assert (answer["suggestions"], "cannot be replayed" in answer["warnings"][0]) == (best, True)
+    assert client.post("/v1/chat/completions", json=asked).json()["choices"][0]["message"]["content"] == best[0]["text"]
+    assert "offrl_drawn_lists_total 0" in client.get("/metrics").text
+
+
 def test_a_turn_records_every_list_with_its_pool_and_probabilities_and_old_lines_still_read(batcher, tmp_path):
     log = tmp_path / "log.jsonl"
     old = {"format": 1, "event": "a", "time": "2026-01-01", "conversation": "c", "model": "tf", "group": None}
