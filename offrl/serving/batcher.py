@@ -10,6 +10,9 @@ from offrl.suggestion.request import SuggestRequest
 from offrl.suggestion.suggester import Suggester, Suggestions
 
 _PASSES_A_RELEASE = 100
+IDLE_SECONDS = 1.0
+"""With no request for this long, the memory that the last passes freed goes back to the system."""
+_Waiting = tuple[Suggester, SuggestRequest, Future[Suggestions]]
 
 
 class Overloaded(Exception):
@@ -23,9 +26,7 @@ class Batcher:
         """`capacity` bounds the requests that are running or waiting."""
         self.models = models
         self._room = threading.BoundedSemaphore(capacity)
-        self._waiting: queue.SimpleQueue[tuple[Suggester, SuggestRequest, Future[Suggestions]] | None] = (
-            queue.SimpleQueue()
-        )
+        self._waiting: queue.SimpleQueue[_Waiting | None] = queue.SimpleQueue()
         self.passes = self.batched = 0
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -46,13 +47,20 @@ class Batcher:
         self._waiting.put(None)
         self._thread.join()
 
+    def _next_waiting(self) -> _Waiting | None:
+        try:
+            return self._waiting.get(timeout=IDLE_SECONDS)
+        except queue.Empty:
+            release_memory()
+            return self._waiting.get()
+
     def _admit(self) -> bool:
         """Starts waiting requests while there is room, and blocks only if none is running. False once closed."""
         while True:
             running = sum(model.running for model in self.models.values())
             if running >= AT_ONCE or (running and self._waiting.empty()):
                 return True
-            waiting = self._waiting.get()
+            waiting = self._next_waiting()
             if waiting is None:
                 return False
             model, request, result = waiting

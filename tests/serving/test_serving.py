@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import count
@@ -17,7 +18,7 @@ import offrl
 from offrl.errors import UserError
 from offrl.evaluation.pilot import compare_groups, pilot_table
 from offrl.serving.app import create_app
-from offrl.serving.batcher import Batcher
+from offrl.serving.batcher import IDLE_SECONDS, Batcher
 from offrl.serving.desk import Desk
 from offrl.serving.server import Service, serve
 from offrl.serving.trial import Trial
@@ -195,7 +196,7 @@ def test_a_pilot_withholds_whole_conversations_and_its_report_finds_the_effect(i
 
 
 def test_the_official_openai_client_gets_the_same_suggestions(server):
-    from openai import OpenAI
+    from openai import OpenAI, UnprocessableEntityError
 
     client = OpenAI(base_url=f"{server.base_url}/v1", api_key="none", max_retries=0)
     assert [model.id for model in client.models.list()] == ["tf", "dt"]
@@ -204,6 +205,8 @@ def test_the_official_openai_client_gets_the_same_suggestions(server):
     assert [choice.message.content for choice in client.chat.completions.create(**asked).choices] == expected
     with client.chat.completions.stream(**asked) as stream:
         assert [choice.message.content for choice in stream.get_final_completion().choices] == expected
+    with pytest.raises(UnprocessableEntityError, match="choose from tf, dt"):
+        client.chat.completions.create(**asked | {"model": "gpt"})
 
 
 @pytest.mark.long
@@ -246,6 +249,7 @@ def test_memory_stays_flat_over_ten_thousand_requests(server):
     with ThreadPoolExecutor(32) as pool:
         for start in range(0, 10_000, 2000):
             list(pool.map(ask, range(start, start + 2000)))
+            time.sleep(2 * IDLE_SECONDS)  # under load, the size depends on how lately freed memory was given back
             sizes.append(metric(server, "process_resident_memory_bytes") / 2**20)
     print("resident MB after each 2,000 requests:", sizes)
     assert max(sizes) < 1.03 * sizes[0]
