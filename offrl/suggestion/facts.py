@@ -37,10 +37,13 @@ _SUSPECTS = [
         r"(?i)\b(?:name|password|code|pin|id|username)(?: is\b| will be\b| to\b|:) ?:? *[\"']?([^\s\"']*[^\s\"'.,!?])",
     )
 ]
+_ADDRESSED = re.compile(rf"\b(?i:(?:{_ADDRESSING}),?|(?:mr|mrs|ms|miss|dr)\.?) (?=[A-ZÀ-Þ])({_WORD})(?= ?(?:[.,!?]|$))")
+"""A help desk shows agents the customer's name, so they use it though the chat never gave it."""
 _CODES = _SUSPECTS[1:2]
 CAPITALISING_NOUNS = ("de", "lb")
 """In these languages a capital is no sign of a name."""
 _ALWAYS = frozenset(["i", "i'm", "i'll", "i've", "i'd", "id", "ok", "faq", "pin", "mr", "mrs", "ms", "sir", "madam"])
+_ANYONE = ("customer", "team")
 _LEAST_FOR_A_POLICY = 5
 Span = tuple[int, int]
 
@@ -143,6 +146,7 @@ def drafted_guard(dialogues: Iterable[Dialogue]) -> Guard:
     policies = Counter[str]()
     unprompted = Counter[str]()
     used = Counter[str]()
+    addressed = Counter[str]()
     total = 0
     rest = iter(dialogues)
     first = list(islice(rest, DIALOGUES_FOR_A_LANGUAGE))
@@ -150,6 +154,7 @@ def drafted_guard(dialogues: Iterable[Dialogue]) -> Guard:
         known = set[str]()
         said = set[str]()
         new = set[str]()
+        names = set[str]()
         turns = set(dialogue.agent_turns)
         for index, message in enumerate(dialogue.messages):
             text = " ".join(message.content.split())
@@ -159,15 +164,16 @@ def drafted_guard(dialogues: Iterable[Dialogue]) -> Guard:
                 words = set(re.findall(_WORD, _plain(text)))
                 said = said | words
                 new = new | (words - known)
+                names.update(map(_plain, _ADDRESSED.findall(text)))
             known |= _known([text])
         used.update(said)
         unprompted.update(new)
+        addressed.update(names.difference(_ANYONE))
         total += 1
-        for counts in (policies, unprompted, used):
+        for counts in (policies, unprompted, used, addressed):
             prune(counts)
     least = max(_LEAST_FOR_A_POLICY, total // 1000)
-    ordinary = (
-        word for word, count in unprompted.items() if count >= 3 and (count >= 0.15 * used[word] or count > total / 20)
-    )
+    usual = (w for w, count in unprompted.items() if count >= 3 and (count >= 0.15 * used[w] or count > total / 20))
+    ordinary = (word for word in usual if addressed[word] <= used[word] / 2)
     listed = sorted((phrase for phrase, count in policies.items() if count >= least), key=lambda p: (-policies[p], p))
     return Guard(listed, frozenset(ordinary), main_language(first))

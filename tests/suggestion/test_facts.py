@@ -71,6 +71,20 @@ def test_policy_recurs_across_dialogues_and_one_customers_facts_do_not():
     assert all("{" not in text for text in recurring_replies(synthetic_dialogues(50)))
 
 
+def test_a_name_that_agents_read_from_the_ticket_is_not_an_ordinary_word():
+    logs = [
+        chat("It broke", f"Hi {name}, I am Sam. Dear Customer, thanks again.", "And?", "Okay, FedEx.", "Hm", "By FedEx")
+        if number % 4 == 0
+        else chat("It broke", f"Thanks {name}, FedEx has it.")
+        for number, name in enumerate(["Mei", "Tom", "Eva"] * 4)
+    ]
+    check = drafted_guard(logs).checker([])
+    assert check.blanked("Thanks Mei, I am Sam. Dear Customer, FedEx has it.") == (
+        "Thanks ____, I am Sam. Dear Customer, FedEx has it.",
+        1,
+    )
+
+
 def test_a_listed_phrase_is_text_and_matches_whole_words():
     blocked = phrases(["c++ (beta", "ass", ".*"])
     assert [bool(blocked.search(text)) for text in ("Try C++  (beta)", "Let me assist", "ASS!", "")] == [1, 0, 1, 0]
