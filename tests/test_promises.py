@@ -45,8 +45,9 @@ def test_a_stored_run_opens_whole(archive, tmp_path, monkeypatch):
     assert offrl.load("run/models/dt", ranker="run/models/selector").suggest(asked)
     assert len(list(offrl.read("dataset"))) == 88
     assert "run/dt" in said("compare", "run", "--out", "compared")
-    left = {line.split()[1] for line in describe_job("run/job.yaml").splitlines() if line.startswith("run ")}
-    assert left == {"measure"}  # BLEU and METEOR are past their first version
+    planned = [line for line in describe_job("run/job.yaml").splitlines() if line.startswith("run ")]
+    left = {line.split()[1] for line in planned if "'s suggestions" not in line and "'s served lists" not in line}
+    assert left == {"measure", "index"}  # BLEU, METEOR and the guard are past their first version
     again = offrl.run("run/job.yaml")
     for label, entry in stored["methods"].items():
         assert again["methods"][label]["bertscore"] == pytest.approx(entry["bertscore"])

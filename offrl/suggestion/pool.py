@@ -97,9 +97,9 @@ class PoolBuilder:
         return limit
 
     def pool(
-        self, chat: Chat, count: int, typed: str = "", approved: Sequence[str] | None = None
+        self, chat: Chat, count: int, typed: str = "", approved: Sequence[str] | None = None, wide: bool = False
     ) -> DecodeTask[list[Candidate]]:
-        """Distinct replies that may be shown. Their measures are the features of a click."""
+        """Distinct replies that may be shown, with spare ones if `wide`. Their measures are a click's features."""
         limit = self._room_after(typed, self.renderer.prompt_format.max_new_tokens)
         with self._opened(chat, max(limit, self.longest(approved or ()))) as branches:
             yield Visit(branches, [])
@@ -107,7 +107,7 @@ class PoolBuilder:
             if approved is not None:
                 pool = yield from turn.approved(count, approved)
             else:
-                pool = yield from (turn.predicted(count) if self.clicks else turn.generated(count))
+                pool = yield from (turn.predicted(count) if self.clicks else turn.generated(count, wide))
         if self.clicks:
             sure = [reply for reply in pool if OWN_CHANCES.chance(reply.measures) >= self.rules.min_confidence]
             return self.clicks.chooser.ordered(sure, count)
@@ -143,14 +143,14 @@ class PoolBuilder:
             self.engine.step()
         return [result.result() for result in results]
 
-    def for_every_turn(self, examples: list[Example]) -> list[Example]:
+    def for_every_turn(self, examples: list[Example], wide: bool) -> list[Example]:
         """Each dialogue is replayed as a server would see it."""
 
         def replay(index: int, example: Example) -> DecodeTask[Example]:
             pools = {}
             dialogue = example.dialogue
             for turn in dialogue.agent_turns:
-                pools[turn] = yield from self.pool(Chat.before(dialogue, turn, index), 3)
+                pools[turn] = yield from self.pool(Chat.before(dialogue, turn, index), 3, wide=wide)
             return dialogue.answered(pools.__getitem__)
 
         return self.finish(replay(*each) for each in enumerate(examples))

@@ -192,8 +192,10 @@ class Suggester:
                 f"macros: without suggest.macros, a request may bring {_MOST_MACRO_CHARACTERS:,} characters."
             )
         chat = self._chat(request)
-        count = max(request.k, _RANKED if self._ranker else 1, 2 if self._showing.aim == "keystrokes" else 1)
-        pool = yield from self._pools.pool(chat, count, request.typed, None if macros is None else list(macros))
+        by_length = self._showing.aim == "keystrokes"
+        count = max(request.k, _RANKED if self._ranker else 1, 2 if by_length else 1)
+        approved = None if macros is None else list(macros)
+        pool = yield from self._pools.pool(chat, count, request.typed, approved, wide=by_length)
         sources = {"sources": chat.grounding.sources} if ARTICLE in self._roles else {}
         suggestions = []
         for reply, chance in self._chosen(chat, pool, request.k):

@@ -17,6 +17,8 @@ from offrl.tokens.tree import Ids
 if TYPE_CHECKING:
     from offrl.suggestion.pool import Chat, PoolBuilder
 
+_FEW = 3
+"""For up to this many suggestions, a wider pool earns no more clicks."""
 _FORKS = 3
 _RETRIEVED = 6
 _LOGGED = 0.1
@@ -47,15 +49,18 @@ class TurnPool:
         self._expected = logged | self._near.written
         self._searches = Searches(branches, builder.spellings, self._drafts, self._renderer.end, limit, guess)
 
-    def generated(self, count: int) -> DecodeTask[list[Candidate]]:
+    def generated(self, count: int, wide: bool) -> DecodeTask[list[Candidate]]:
         """The greedy reply first. Others are looked for if more are wanted, or if it may not be shown."""
-        if count > 1:
+        if count > _FEW or (count > 1 and (wide or self._typed or not self._near.wide)):
             greedy, others = yield from together([self._searches.greedy(self._start), self._others(count)])
             return [*self._shown(self._spoken([greedy]), first=True), *others]
         greedy = yield from self._searches.greedy(self._start)
         pool = self._shown(self._spoken([greedy]), first=True)
-        if not pool:
-            pool = yield from self._others(count)
+        if pool and count > 1:  # a logged reply is read in one pass, where a fork takes one for each token
+            logged = yield from self._listed(count - 1, beside=pool[0].text)
+            pool += self._shown(logged.items())
+        if len({reply.text for reply in pool}) < count:
+            pool += yield from self._others(count)
         return pool
 
     def predicted(self, count: int) -> DecodeTask[list[Candidate]]:
@@ -90,15 +95,24 @@ class TurnPool:
         forks, listed = yield from together(searches)
         return self._shown([*self._spoken(forks), *listed.items()])
 
-    def _listed(self, count: int, approved: Sequence[str] | None = None) -> DecodeTask[dict[str, Reply]]:
+    def _expected_replies(self, texts: list[str], count: int, beside: str | None) -> list[str]:
+        """Those that the logs expect most, where `beside` is shown before them."""
+        shown = [beside] if beside else []
+        texts = [*shown, *(text for text in texts if text != beside)]
+        support = [self._near.agreement(text)[1] for text in texts]
+        order = covering(texts, support, count + len(shown), 0 if shown else None)
+        return [texts[index] for index in order[len(shown) :] if support[index]]
+
+    def _listed(
+        self, count: int, approved: Sequence[str] | None = None, beside: str | None = None
+    ) -> DecodeTask[dict[str, Reply]]:
         """The replies that the logs expect, and the likeliest approved ones."""
         builder = self._builder
         only_approved = approved is not None
         known = list(self._near.wide if approved is None else approved)
         begun = [text for text in known if text.casefold().startswith(self._typed.casefold())]
         allowed = [text for text in begun if not builder.blocked.search(text)]
-        support = [self._near.agreement(text)[1] for text in allowed]
-        expected = [allowed[index] for index in covering(allowed, support, count) if support[index]]
+        expected = self._expected_replies(allowed, count, beside)
         lists = [expected, allowed] if only_approved else [expected]
         spelt = {self._renderer.reply(text): text for each in lists for text in each}
         wanted = [[tokens for tokens, text in spelt.items() if text in each] for each in map(set, lists)]

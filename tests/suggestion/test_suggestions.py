@@ -111,6 +111,17 @@ def test_suggestions_differ_and_the_first_does_not_depend_on_how_many(model):
         assert all(0 <= each["confidence"] <= 1 for each in three)
 
 
+def test_three_suggestions_take_about_one_pass_more_than_one(folder):
+    model, counts = offrl.load(folder), []
+    passes = count_passes(model)
+    for k in (1, 3, 4):
+        for chat in CHATS:
+            model.suggest(plain(chat), k)
+        counts.append((len(passes) - sum(counts) * len(CHATS)) / len(CHATS))
+    print(counts)
+    assert counts[1] < counts[0] + 2 < counts[2]
+
+
 def test_a_list_covers_different_replies_rather_than_near_duplicates():
     replies = ["What is your order number?", "What is your order number please?", "One moment.", "Goodbye"]
     assert covering(replies, [0.4, 0.39, 0.1, 0.05], 3) == [0, 2, 3]

@@ -23,6 +23,7 @@ from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.score import Scoring
 from offrl.pipeline.stages.step import Step, Transform, model_folder
 from offrl.storage.stage import StageFolder
+from offrl.versions import versioned
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
@@ -98,13 +99,16 @@ class Propose(Step):
     name: ClassVar[str] = "propose"
     model: StageFolder
     bank: StageFolder
+    wide: bool
+    """For calibrating, since a confidence must also suit forks, and the last replies of a long list."""
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
         from offrl.suggestion.pool import PoolBuilder, Rules
 
         model = stack.enter_context(model_folder(self.model).on_disk())
         bank = stack.enter_context(self.bank.folder.on_disk())
-        return PoolBuilder(model, bank, hardware, Rules(), hardware.spare_bytes(1 << 29)).for_every_turn
+        pools = PoolBuilder(model, bank, hardware, Rules(), hardware.spare_bytes(1 << 29))
+        return partial(pools.for_every_turn, wide=self.wide)
 
 
 @dataclass(frozen=True)
@@ -118,17 +122,19 @@ class Suggestions:
 
 def prepare_suggestions(graph: Graph, job: Job, data: Data, label: str, model: Stage, scoring: Scoring) -> Suggestions:
     spec = IndexSpec(model.store, data.shards("train"), job.suggest.turns)
-    identity = [model.key, data.splits["train"].key, job.suggest.turns]
+    identity = [versioned("index", model.key), data.splits["train"].key, job.suggest.turns]
     if data.language != ENGLISH:  # it decides the guard's rules, and how replies are split into words
         identity.append(data.language)
     bank = graph.add(f"index {label}", "index", identity, partial(IndexStage, needs=[model], spec=spec))
 
-    def scored_pools(split: str, shards: list[Shard]) -> MapStage:
-        title = f"{label}'s suggestions on {split}"
-        pools = add_map(graph, title, Propose(model.store, bank.store), [bank.key], shards, [bank])
+    def scored_pools(title: str, shards: list[Shard], wide: bool) -> MapStage:
+        identity = [bank.key] if wide else [bank.key, "as served"]
+        pools = add_map(graph, title, Propose(model.store, bank.store, wide), identity, shards, [bank])
         return scoring.with_bertscore(title, pools)
 
     calibration_shards = -(-job.suggest.calibrate // job.data.shard_size)
-    calibration = scored_pools("dev", data.shards("dev")[:calibration_shards])
+    calibration = scored_pools(f"{label}'s suggestions on dev", data.shards("dev")[:calibration_shards], wide=True)
     split = job.evaluate.split
-    return Suggestions(bank, calibration, scored_pools(split, data.shards(split)) if job.suggest.evaluate else None)
+    if not job.suggest.evaluate:
+        return Suggestions(bank, calibration, None)
+    return Suggestions(bank, calibration, scored_pools(f"{label}'s served lists on {split}", data.shards(split), False))
