@@ -20,6 +20,8 @@ _SIGNATURE = re.compile(
     rf"|(?:(?<=[.!?)])\s|\n)\s{{0,3}}{_FAREWELL},?\s{{0,3}}\n\s{{0,3}}{_NAME}(?:\r?\n{_NAME})?)\s*\Z"
 )
 _BULLET = re.compile(r"^[ \t]*[-–—*] ", re.MULTILINE)
+_LEAST_PERSONAL_NUMBER = 1_000_000
+"""Smaller ones, such as ratings and amounts, stay numbers whatever the patterns are."""
 _SIGNATURE_ROOM = 200
 _PATTERN_SECONDS = 1
 _EMAIL = re.compile(r"(?<![\w.+-])[\w.+'-]{1,64}@(?:[\w-]{1,63}\.){1,8}[^\W\d]{2,24}\b")
@@ -79,6 +81,9 @@ class Cleaning:
             return {key: self.masked(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self.masked, value))
+        if isinstance(value, int | float) and abs(value) >= _LEAST_PERSONAL_NUMBER and value % 1 == 0:
+            digits = str(int(value))  # as a spreadsheet stores a phone number
+            return value if (masked := self._masked_text(digits)) == digits else masked
         return self._masked_text(value) if isinstance(value, str) else value
 
     def _masked_text(self, text: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from offrl.corpus.dialogue import STORED, Dialogue, Example
 from offrl.corpus.shards import Shard
 from offrl.errors import UserError
-from offrl.storage.folder import Folder
+from offrl.storage.folder import WEB, Folder
 from offrl.storage.stage import MANIFEST, read_versioned
 
 KIND = "candidates"
@@ -23,7 +23,7 @@ class StoredCandidates:
 
     @classmethod
     def at(cls, place: str) -> "StoredCandidates | None":
-        if place.startswith(("http://", "https://")):
+        if place.startswith(WEB):
             return None
         folder = Folder.at(place)
         if not folder.is_folder() or not folder.has(MANIFEST):

@@ -23,13 +23,12 @@ from offrl.corpus.dataset import StoredCandidates
 from offrl.corpus.dialogue import Dialogue
 from offrl.errors import UserError
 from offrl.storage.feedback_store import EVENT_SUFFIX
-from offrl.storage.folder import Folder, locate
+from offrl.storage.folder import WEB, Folder, locate
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
 SPLIT_NAMES = {"train": "train", "dev": "dev", "validation": "dev", "valid": "dev", "val": "dev", "test": "test"}
 _COMPANIONS = ("schema.json", "dialog_acts.json", "ontology.json")
 """Public corpora keep these beside their dialogues."""
-_WEB = ("http://", "https://")
 _TIMEOUT_SECONDS = 60
 
 
@@ -46,7 +45,7 @@ class _Unzipping(gzip.GzipFile):
         content = super().read1(size)
         self._given += len(content)
         if self._given > 4 * limits.RECORD and self._given > limits.EXPANSION * self._stream.tell():
-            raise UserError(f"{self._uri} expands past the limit of {limits.EXPANSION} times its size.")
+            raise limits.expands_too_far(self._uri)
         return content
 
 
@@ -83,7 +82,7 @@ class Source:
 
     def size(self) -> int:
         """In bytes, as stored. 0 if that cannot be known before it is read."""
-        if self.dialogues or self.uri.startswith(_WEB):
+        if self.dialogues or self.uri.startswith(WEB):
             return 0
         return sum(system.get_file_info(path).size for system, path in (locate(file.uri) for file in self.files))
 
@@ -91,7 +90,7 @@ class Source:
     def raw(self) -> Iterator[Any]:
         """The bytes as stored."""
         try:
-            if self.uri.startswith(_WEB):
+            if self.uri.startswith(WEB):
                 opened = urllib.request.urlopen(self.uri, timeout=_TIMEOUT_SECONDS)
             else:
                 system, path = locate(self.uri)
@@ -106,7 +105,7 @@ class Source:
         with ExitStack() as stack:
             stream = stack.enter_context(self.raw())
             is_zipped = self.name.lower().endswith(".gz")
-            if (seekable or is_zipped) and self.uri.startswith(_WEB):
+            if (seekable or is_zipped) and self.uri.startswith(WEB):
                 stream = io.BytesIO(stream.read())
             yield stack.enter_context(_Unzipping(stream, self.uri)) if is_zipped else stream
 
@@ -148,7 +147,7 @@ def _is_slack_export(files: list[Source]) -> bool:
 
 def sources(place: str, counts: Counter[str] | None = None) -> list[Source]:
     """The files of a file, folder, glob or URI, in order of name."""
-    if place.startswith(_WEB):
+    if place.startswith(WEB):
         return [Source(place, PurePosixPath(urlsplit(place).path).name)]
     if dataset := StoredCandidates.at(place):
         shards = dataset.finished_shards().items()

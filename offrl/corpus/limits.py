@@ -19,6 +19,10 @@ def too_long(where: str) -> UserError:
     return UserError(f"{where}: a record is longer than the limit of {RECORD:,} characters.")
 
 
+def expands_too_far(where: str) -> UserError:
+    return UserError(f"{where} expands past the limit of {EXPANSION} times its size.")
+
+
 def too_deep(where: str) -> UserError:
     return UserError(f"{where}: nested more deeply than the limit of {DEPTH} levels.")
 

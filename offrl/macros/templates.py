@@ -14,7 +14,7 @@ from offrl.corpus.formats.names import identifier, plain
 
 Fields = Mapping[str, Any]
 _LONGEST_VALUE = 500
-_PLACEHOLDER = re.compile(r"\{\{? ?([\w.]+) ?\}\}?")
+_PLACEHOLDER = re.compile(r"\{\{?\s*([\w.]+)\s*\}\}?")
 
 
 def _spellings(value: Any) -> set[str]:
@@ -75,7 +75,9 @@ def known_values(messages: Sequence[Message], fields: Fields) -> dict[str, str]:
 
 def filled(macro: Macro, values: Mapping[str, str], sources: Mapping[str, str]) -> tuple[str, int]:
     """Its text, and the number of blanks left. `sources` names the value for a placeholder of another name."""
-    found = {name: values.get(sources.get(name, "")) or values.get(plain(name)) for name in placeholders(macro)}
+    found = {
+        name: values.get(sources.get(name, plain(name))) or values.get(plain(name)) for name in placeholders(macro)
+    }
     text = _PLACEHOLDER.sub(lambda match: found[match[1]] or BLANK, macro.text) if found else macro.text
     return text, sum(not found[name] for name in placeholders(macro))
 

@@ -19,6 +19,9 @@ from pyarrow import fs
 
 from offrl.errors import UserError
 
+WEB = ("http://", "https://")
+"""Such an address can be read, but is no folder."""
+
 
 @cache
 def _remote(root: str) -> tuple[fs.FileSystem, str]:

@@ -35,6 +35,12 @@ def test_cleaning_removes_what_it_names_and_nothing_else(text, expected):
     assert Cleaning().text(text, "assistant") == text
 
 
+def test_a_number_is_masked_as_its_digits_would_be():
+    cleaning = Cleaning(mask=["phone", "card"], patterns={"one": r"^\d$"})
+    fields = {"phone": 2125550123, "card": 4111111111111111.0, "csat": 5, "total": 1234567.5, "order": 1234567}
+    assert cleaning.masked(fields) == fields | {"phone": "[phone]", "card": "[card]"}
+
+
 def test_only_agents_sign():
     assert EVERYTHING.text("It is late. -Ann", "user") == "It is late. -Ann"
 

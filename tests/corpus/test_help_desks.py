@@ -206,6 +206,11 @@ def test_the_ways_a_table_marks_a_note(tmp_path, column, reply, note, options):
     assert read(saved_table(tmp_path, rows), **options)[0] == [SPOKEN]
 
 
+def test_a_message_of_two_keys_whose_role_is_note_is_a_note(tmp_path):
+    path = saved_json(tmp_path, [{"messages": [{"role": role, "content": text} for role, text in CHAT]}])
+    assert read(path)[0] == [SPOKEN]
+
+
 def test_a_note_flag_that_cannot_be_read_or_found_is_refused(tmp_path):
     path = saved_table(tmp_path, [{"chat": 1, "role": "agent", "text": "hi", "public": "maybe"}])
     with pytest.raises(UserError, match=r"may be an internal note.*data\.columns\.note=none"):

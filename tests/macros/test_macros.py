@@ -128,3 +128,9 @@ def test_a_bad_file_is_refused_before_any_training(toy_job, tmp_path, content, f
     with pytest.raises(UserError, match=fault):
         offrl.run(toy_job(tmp_path / "run", suggest={"macros": str(tmp_path / "macros.jsonl")}))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_placeholder_may_have_any_spacing_and_takes_no_unnamed_value():
+    macro = Macro(id="a", text="Hi {{  name\n}}, it is in {city}.")
+    assert filled(macro, known_values([], {"#": "7", "name": "Ann"}), {}) == ("Hi Ann, it is in ____.", 1)
+    assert values_in("Hi Ann, it is in Leeds.", macro) == ["Ann", "Leeds"]

@@ -158,6 +158,14 @@ def test_a_length_that_the_encoder_cannot_read_is_refused(selection_job, toy_job
         offrl.run(selection_job | {"out": str(tmp_path), "length": 512})
 
 
+@pytest.mark.parametrize("bad", ["[1]", '{"utterance": "no", "label": 0}'])
+def test_an_ubuntu_row_without_a_context_is_a_bad_row(tmp_path, bad):
+    (tmp_path / "a.jsonl").write_text(f'{{"context": "hi __eou__", "utterance": "yes", "label": 1}}\n{bad}\n')
+    with pytest.raises(offrl.UserError, match="line 2"):
+        list(offrl.read(tmp_path / "a.jsonl"))
+    assert len(list(offrl.read(tmp_path / "a.jsonl", bad_rows="skip"))) == 1
+
+
 def test_ubuntus_tables_give_the_same_groups_as_the_tab_layout(tmp_path):
     context = "hi __eou__ __eot__ yes ? __eou__ __eot__"
     files = {

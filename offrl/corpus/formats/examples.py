@@ -11,13 +11,12 @@ from offrl.corpus.formats.fields import record_fields
 from offrl.corpus.formats.json_files import Record
 from offrl.corpus.formats.markup import as_text
 from offrl.corpus.formats.messages import parse_messages
-from offrl.corpus.formats.names import Reader, identifier, plain, truth
+from offrl.corpus.formats.names import LABEL_COLUMNS, Reader, identifier, plain, truth
 from offrl.corpus.formats.rows import MessageTable, cell_text, exact_id
 from offrl.errors import UserError
 from offrl.storage.stage import fingerprint
 
 _SPEAKER_LINE = re.compile(r"\n\n(Human|Assistant): ?")
-_LABELS = ("label", "ktotag")
 
 
 def messages_in(value: Any, role: str, where: str, reader: Reader) -> tuple[Message, ...]:
@@ -91,7 +90,7 @@ def pair_of(record: Record, file: str, reader: Reader) -> Dialogue:
 
 
 def has_label(header: Sequence[str]) -> bool:
-    return any(plain(key) in _LABELS for key in header)
+    return any(plain(key) in LABEL_COLUMNS for key in header)
 
 
 def label_key(records: Sequence[Record], reader: Reader) -> str | None:
@@ -99,7 +98,7 @@ def label_key(records: Sequence[Record], reader: Reader) -> str | None:
     rows = [record.value for record in records if isinstance(record.value, dict)]
     if reader.options.columns.reward:
         return next((key for row in rows for key in reader.matches(row, "reward")), None)
-    for key in dict.fromkeys(key for row in rows for key in row if plain(key) in _LABELS):
+    for key in dict.fromkeys(key for row in rows for key in row if plain(key) in LABEL_COLUMNS):
         values = {identifier(row.get(key)).lower() for row in rows} - {""}
         if values and all(truth(value) is not None for value in values):
             if values <= {"true", "false"} or plain(key) == "ktotag":

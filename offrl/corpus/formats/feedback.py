@@ -10,7 +10,7 @@ from offrl.corpus.formats.chats import unpacked
 from offrl.corpus.formats.fields import flattened
 from offrl.corpus.formats.json_files import Record, parse_json
 from offrl.corpus.formats.messages import parse_messages
-from offrl.corpus.formats.names import Reader, identifier, plain, truth
+from offrl.corpus.formats.names import LABEL_COLUMNS, Reader, identifier, plain, truth
 from offrl.corpus.formats.rows import cell_text, exact_id
 from offrl.errors import UserError
 from offrl.storage.stage import fingerprint
@@ -31,6 +31,8 @@ class Feedback:
         self._columns = {
             purpose: reader.column(header, purpose, where) for purpose in (*_NEEDED, "sent", "conversation")
         }
+        if reader.options.splits_by_date:
+            self._columns["time"] = next(iter(reader.matches(header, "time")), None)
         reader.note_unused(name for name in header if name.strip() and name not in self._columns.values())
         reader.applied.add("rating_scale")
 
@@ -96,8 +98,8 @@ class Feedback:
             reply = Message(ASSISTANT, text, {SHOWN: shown, UNSENT: True})
         name = exact_id(cells["conversation"], where)
         context = self._context(cells["context"], where)
-        if is_our_log and self._reader.options.splits_by_date:
-            reply.extra["time"] = row.get("time")
+        if self._columns.get("time"):
+            reply.extra["time"] = cells["time"]
         fields = flattened(row[FIELDS]) if is_our_log and isinstance(row.get(FIELDS), dict) else {}
         return name, Dialogue(name or record.name or f"{file}:{record.number}", (*context, reply), fields)
 
@@ -110,7 +112,7 @@ class Feedback:
             known = turns.setdefault((name, tuple((m.role, m.content) for m in context), sent), row)
             if known is not row:
                 known.messages[-1].extra[SHOWN].extend(reply.extra[SHOWN])
-        is_labelled = plain(self._columns["reward"] or "") in ("label", "ktotag")
+        is_labelled = plain(self._columns["reward"] or "") in LABEL_COLUMNS
         if self._good_is_gold or (is_labelled and not any(dialogue.agent_turns for dialogue in turns.values())):
             turns = {key: _with_good_reply_as_gold(dialogue) for key, dialogue in turns.items()}
         seen: set[str] = set()

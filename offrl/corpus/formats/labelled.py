@@ -67,7 +67,10 @@ def _response(cell: Any) -> str:
 
 def ubuntu_rows(records: Iterable[Record], reader: Reader) -> Iterator[Sample]:
     for where, number, row, *_ in records:
-        cells = {plain(name): cell for name, cell in row.items()}
+        cells = {plain(name): cell for name, cell in row.items()} if isinstance(row, dict) else {}
+        if "context" not in cells:
+            reader.bad_record(UserError(f"{where}: the row lacks a context."), row)
+            continue
         labels: dict[str, bool | None] = {"utterance": truth(cells.get("label"))}
         if _TRUTH in cells:
             labels = {name: name == _TRUTH for name in [_TRUTH, *cells] if name.startswith(("distractor", _TRUTH))}

@@ -85,7 +85,7 @@ def _messages(given: dict[str, Any], what: str, reader: Reader) -> Iterator[Mess
         reader.applied.add("columns.speaker")
     if columns.text and plain(columns.text) == plain(text or ""):
         reader.applied.add("columns.text")
-    if len(given) <= 2 or not is_note(given, what, reader):
+    if not is_note(given, what, reader):
         role = reader.role(_speaker(given[speaker]), what, speaker)
     elif reader.options.notes:
         role = "system"

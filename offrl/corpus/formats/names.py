@@ -26,6 +26,7 @@ _FLAGS = ("inbound", "isinbound", "iscustomer", "fromcustomer", "isagent", "from
 _LATER_FLAGS = ("incoming", "isincoming")
 _GROUPS = ("conversation", "dialogue", "dialog", "chat", "ticket", "thread", "session", "case", "convo", "conv")
 _PEOPLE = ("sender", "author", "speaker", "user", "participant", "actor")
+LABEL_COLUMNS = ("label", "ktotag")
 CLOCKS = ("time", "createdtime", "senttime", "timesent", "timecreated")
 DAYS = ("date", "createddate", "sentdate", "datesent", "datecreated", "messagedate")
 COLUMNS: dict[str, list[tuple[str, ...]]] = {

@@ -179,7 +179,7 @@ def xlsx_records(source: Source, is_header: IsHeader, reader: Reader) -> Iterato
         try:
             parts = zipfile.ZipFile(stream).infolist()
             if any(part.file_size > max(limits.RECORD, limits.EXPANSION * part.compress_size) for part in parts):
-                raise UserError(f"{source.uri} expands past the limit of {limits.EXPANSION} times its size.")
+                raise limits.expands_too_far(source.uri)
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             sheet = _sheet(book, source, is_header, reader.options.sheet)
             reader.applied.add("sheet")
