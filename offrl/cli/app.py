@@ -20,7 +20,7 @@ from offrl.cli.arguments import (
     emit,
 )
 from offrl.cli.output import log_to_terminal, print_examples, print_results
-from offrl.distributed.environment import collect_seldom
+from offrl.distributed.environment import collect_seldom, restore_encoded
 from offrl.errors import UserError, WorkerError
 from offrl.redaction import redacted
 
@@ -133,6 +133,7 @@ for command in (*measuring.COMMANDS, *live.COMMANDS, *cluster.COMMANDS, *removin
 
 def main() -> None:
     sys.excepthook = lambda _, error, __: sys.stderr.write(redacted("".join(traceback.format_exception(error))))
+    restore_encoded()
     log_to_terminal()
     collect_seldom()
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,6 +1,7 @@
 """A job's hours and cost, from running a small sample of it on one device."""
 
 import math
+import os
 import re
 import tempfile
 import time
@@ -15,6 +16,7 @@ from offrl.config.methods import Click, OnPolicy, Quark
 from offrl.corpus.formats.names import Reader
 from offrl.corpus.public import read_named
 from offrl.distributed.runner import InProcess, Pool
+from offrl.distributed.startup import SUBMISSION
 from offrl.errors import UserError
 from offrl.pipeline.graph import Stage
 from offrl.pipeline.recipes.generate import run_regeneration
@@ -179,6 +181,10 @@ def estimate(source: JobSource, overrides: Sequence[str], dialogues: int) -> Est
     job = load_job(source, overrides)
     if isinstance(job, Selection) or (isinstance(job, Job) and job.sweep):
         raise UserError("Only a generating job, or a training job without a sweep, can be estimated. Try sweep={}.")
+    if SUBMISSION in os.environ:
+        from offrl.distributed.cluster import check_client
+
+        check_client()
     devices = job.compute.gpus or 1
     _as_a_worker()
     with trusting(job), tempfile.TemporaryDirectory(prefix="offrl-") as out:

@@ -17,6 +17,8 @@ DEATHS = (
     ray.exceptions.WorkerCrashedError,
     ray.exceptions.ActorUnschedulableError,
 )
+ACTOR_MEMORY = "compute.actors or data.shard_size"
+"""The settings to lower when an actor runs out of memory."""
 _FOR_THE_DRIVER = UserError | WorkerError | PackTooBig | MetricUnavailable
 _PEER_GONE = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Connection was likely closed", re.IGNORECASE
@@ -35,7 +37,7 @@ def reported(error: Exception, who: str) -> Exception:
         return error
     where = f"{who} on node {ray.util.get_node_ip_address()}"
     if isinstance(error, DEATHS):
-        return lost("An actor", "compute.actors or data.shard_size", error)
+        return lost("An actor", ACTOR_MEMORY, error)
     if not isinstance(error, OSError) and _PEER_GONE.search(str(error)):
         return Lost("A worker", f"{where} reports {_cause(error)}")
     if isinstance(error, OSError):

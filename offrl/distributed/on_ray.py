@@ -20,7 +20,7 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedErr
 from ray.train.torch import TorchTrainer
 
 from offrl.config.parts import Compute
-from offrl.distributed.failures import DEATHS, first_cause, lost
+from offrl.distributed.failures import ACTOR_MEMORY, DEATHS, first_cause, lost
 from offrl.distributed.ray_internals import stopper_of
 from offrl.distributed.rendezvous import BoundTorchConfig, RayMeeting
 from offrl.distributed.resources import Role
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
     from offrl.training.worker_group import WorkerGroup
 
 _RETRIES = 3
-_ACTOR_MEMORY = "compute.actors or data.shard_size"
 _ANSWER_MINUTES = 24 * 60
 """A batch may rightly take hours on a CPU."""
 _SHORTEST_COLLECTIVE_SECONDS = 300
@@ -155,7 +154,7 @@ class OnRay:
                 for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0):
                     yield from (_raised(pickle.loads(result)) for result in batch["item"])
         except DEATHS as error:
-            raise lost("An actor", _ACTOR_MEMORY, error) from error
+            raise lost("An actor", ACTOR_MEMORY, error) from error
 
     def train(self, role: Role, work: Callable[["WorkerGroup"], None]) -> None:
         wait = Wait(f"room for the training workers, {role}", self._wait_minutes)
@@ -222,7 +221,7 @@ class OnRay:
                 wait.check()
             return list(ray.get(nodes))
         except DEATHS as error:
-            raise lost("An actor", _ACTOR_MEMORY, error) from error
+            raise lost("An actor", ACTOR_MEMORY, error) from error
 
     @contextmanager
     def actors(self, role: Role, build: Callable[[], Any]) -> Iterator[list["Remote"]]:

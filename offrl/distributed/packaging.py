@@ -1,4 +1,4 @@
-"""What goes to a cluster with a job: the job file, the user's reward modules, and small local data."""
+"""What goes to a cluster with a job: the job file, the user's own modules, and small local data."""
 
 import json
 import os
@@ -6,8 +6,9 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import reduce
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from offrl.distributed.startup import SUBMISSION
 from offrl.errors import UserError
 from offrl.redaction import NAMED
 from offrl.rewards.functions import RewardFunction
+from offrl.rewards.imports import user_function
 from offrl.rewards.rule import RewardRule
 
 _MOST_BYTES = 64 << 20
@@ -39,6 +41,7 @@ _MAYBE_PATHS = (
     "tracker.model",
     "tracker.slots",
 )
+_SIDE_FILES = ("suggest.macros", "grounding.articles", "reward.outcome.table")
 JOB_FILE = "offrl-job.yaml"
 
 
@@ -52,15 +55,20 @@ class Package:
     out: str
 
 
-def _reward_files(job: AnyJob, roots: list[Path]) -> dict[str, Path]:
-    """The reward functions' modules and whatever they import, where those are the user's own."""
+def _own_modules(job: AnyJob, roots: list[Path]) -> dict[str, Path]:
+    """Those of the reward functions and the retriever, and whatever they import, where those are the user's own."""
     if not isinstance(job, Job):
         return {}
     jobs = [job, *(varied(job, changes, "sweep") for changes in sweep_changes(job))]
+    folders = tuple(map(str, roots))
     names = {name for each in jobs for name in RewardRule(each.reward.kind, each.reward.threshold).functions}
-    functions = [RewardFunction(name, tuple(map(str, roots))) for name in names]
-    if not functions:
+    functions = [RewardFunction(name, folders) for name in names]
+    retrievers = {each.grounding.retriever for each in jobs if each.grounding.retriever}
+    if not functions and not retrievers:
         return {}
+    for name in retrievers:
+        with suppress(UserError):  # it may be installed on the cluster alone
+            user_function(name, folders, "retriever")
     # A reward's sources include what it imports only when it is called.
     modules = [module for function in functions for module in function.sources().items()]
     modules += [(name, Path(getattr(module, "__file__", None) or "")) for name, module in list(sys.modules.items())]
@@ -97,6 +105,19 @@ def _data_files(place: str | None) -> dict[str, Path]:
     if (schema := Path(place, "schema.json").expanduser()).is_file():
         files[f"{_DATA}/{schema.name}"] = schema
     return files if sum(path.stat().st_size for path in files.values()) <= _MOST_BYTES else {}
+
+
+def _side_files(job: dict[str, Any]) -> dict[str, Path]:
+    """Macros, articles and outcomes that are small files on this machine. The job is pointed at their copies."""
+    files = {}
+    for key in _SIDE_FILES:
+        *parents, name = key.split(".")
+        section = reduce(lambda outer, part: outer.get(part) or {}, parents, job)
+        path = Path(section.get(name) or "").expanduser()
+        if path.is_file() and path.stat().st_size <= _MOST_BYTES:
+            section[name] = f"offrl-{name}/{path.name}"
+            files[section[name]] = path
+    return files
 
 
 def _places(job: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
@@ -143,13 +164,12 @@ def package(job: AnyJob, source: str, extras: Sequence[Path], passed: Sequence[s
     data = _data_files(job.data.path)
     if data:
         given["data"]["path"] = next(iter(data)) if Path(job.data.path or "").expanduser().is_file() else _DATA
-    own = _reward_files(job, [Path.cwd(), Path(source).resolve().parent]) | _extra_files(extras)
+    own = _own_modules(job, [Path.cwd(), Path(source).resolve().parent]) | _extra_files(extras)
     if isinstance(job, Job) and job.suggest.macros:
         checked(MacroList, {"macros": job.suggest.macros}, "suggest")
-        given["suggest"]["macros"] = f"offrl-macros{Path(job.suggest.macros).suffix}"
-        own[given["suggest"]["macros"]] = Path(job.suggest.macros)
     if sum(path.stat().st_size for path in own.values()) > _MOST_BYTES:
         raise UserError(f"--with: the files are larger than the limit of {_MOST_BYTES >> 20} MB.")
+    side_files = _side_files(given)
     client = {"version": version("offrl")}
     with ExitStack() as stack:
         for key, section, name in _places(given):
@@ -159,6 +179,6 @@ def package(job: AnyJob, source: str, extras: Sequence[Path], passed: Sequence[s
                     witness = stack.enter_context(tempfile.NamedTemporaryFile(dir=Path.cwd(), prefix=".offrl-"))
                     client |= {"witness": witness.name, "relative": f"{key}: {section[name]}"}
         archive = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="offrl-")), "job.zip")
-        _zip(archive, own | data, given)
+        _zip(archive, own | side_files | data, given)
         variables = {name: os.environ[name] for name in passed}
         yield Package(archive, variables | {NAMED: ",".join(passed), SUBMISSION: json.dumps(client)}, given["out"])

@@ -12,6 +12,9 @@ from offrl.errors import UserError
 from offrl.generation.interface import TREE, VLLM, EngineConfig, EngineKind, SamplingParams
 from offrl.models.devices import DeviceSpec
 
+_CORES_FOR_EACH_GPU = 8
+"""On a cluster that is only supposed."""
+
 
 @dataclass(frozen=True)
 class Role:
@@ -93,6 +96,10 @@ class ClusterResources:
     gpus: int
     supposed: bool = False
     """It stands for a cluster that is elsewhere, and so may have what this machine lacks."""
+
+    @classmethod
+    def supposing(cls, gpus: int) -> "ClusterResources":
+        return cls((_CORES_FOR_EACH_GPU,) * gpus, gpus, supposed=True)
 
     def threads(self, workers: int) -> int:
         """The most for each worker such that all find a place."""

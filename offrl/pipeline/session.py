@@ -44,7 +44,7 @@ class Session:
         if wanted <= local_resources(job.compute).gpus:
             return cls.of(job)
         log.warning("compute.gpus asks for %d GPU(s), which this machine lacks. The plan supposes a cluster", wanted)
-        cluster = ClusterResources((8,) * wanted, wanted, supposed=True)
+        cluster = ClusterResources.supposing(wanted)
         return cls(True, cluster, plan_resources(job.compute, cluster, job.task == "generate"))
 
     @contextmanager

@@ -6,22 +6,19 @@ from typing import Any
 
 from tabulate import tabulate
 
-from offrl.config.job import Job, Regeneration
+from offrl.config.job import BASE, VALUE, Job, Regeneration
 from offrl.config.loading import varied
 from offrl.distributed.resources import ClusterResources, ResourcePlan, plan_resources
 from offrl.errors import UserError
-from offrl.rehearsal.memory_plan import GB, MemoryPlan, MemoryPlanner, ModelShape
+from offrl.rehearsal.memory_plan import GB, MemoryPlan, MemoryPlanner, ModelShape, trained_models
 
-_CORES_FOR_EACH_GPU = 8
+_SECTIONS = {BASE: "base", VALUE: "value"}
 _MOST_CHANGES = 8
 
 
 def supposed_resources(job: Any) -> ResourcePlan:
     """The plan on a cluster that has the GPUs which the job asks for."""
-    gpus = job.compute.gpus
-    return plan_resources(
-        job.compute, ClusterResources((_CORES_FOR_EACH_GPU,) * gpus, gpus, True), job.task == "generate"
-    )
+    return plan_resources(job.compute, ClusterResources.supposing(job.compute.gpus), job.task == "generate")
 
 
 def _remedies(job: Job | Regeneration) -> Iterator[dict[str, Any]]:
@@ -41,8 +38,8 @@ def _remedies(job: Job | Regeneration) -> Iterator[dict[str, Any]]:
     yield {"compute.gpus": 2 * gpus}
     if isinstance(job, Job):
         yield {"compute.offload": True}
-        whole = [f"methods.{label}" for label, settings in job.methods.items() if not settings.lora]
-        yield {f"{key}.lora": {} for key in [*whole, *(["base"] if job.base and not job.base.lora else [])]}
+        whole = [label for label, settings in trained_models(job).items() if not settings.lora]
+        yield {f"{_SECTIONS.get(label, f'methods.{label}')}.lora": {} for label in whole}
     yield {"compute.precision": "bf16"}
 
 

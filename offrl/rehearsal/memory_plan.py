@@ -9,7 +9,7 @@ from transformers import AutoModel
 from transformers.pytorch_utils import Conv1D
 
 from offrl.config import methods as config
-from offrl.config.job import BASE, Job, Regeneration
+from offrl.config.job import BASE, VALUE, Job, Regeneration
 from offrl.distributed.resources import ResourcePlan, Role
 from offrl.generation.interface import SamplingParams
 from offrl.models import memory
@@ -168,7 +168,7 @@ class MemoryPlanner:
     def _of_training(self, job: Job) -> list[GpuUse]:
         resources = self.resources
         uses = []
-        for label, settings in _trained(job).items():
+        for label, settings in trained_models(job).items():
             if sampling := rollout_sampling(job, settings, 0):
                 name, size = self._generator(resources.generator, sampling)
                 workers = resources.loop_learner.workers
@@ -194,7 +194,7 @@ class MemoryPlanner:
             return MemoryPlan(self._of_regeneration(), loading, in_fp32)
         if self.resources.zero == 3 and not self._runs_whole_models(self.job):
             loading = in_fp32 + processes * _PROCESS  # its workers share one copy, mapped from its files
-        all_settings = _trained(self.job).values()
+        all_settings = trained_models(self.job).values()
         trained = max((self.model.trained(each) + self.model.heads(each) for each in all_settings), default=0)
         offloaded = 16 * trained * processes // self.resources.learner.workers if self.job.compute.offload else 0
         # The first worker gathers a whole model to export it or to sync it.
@@ -202,9 +202,9 @@ class MemoryPlanner:
         return MemoryPlan(self._of_training(self.job), host, 2 * in_fp32 + 12 * trained)
 
 
-def _trained(job: Job) -> dict[str, config.Training]:
+def trained_models(job: Job) -> dict[str, config.Training]:
     base: dict[str, config.Training] = {BASE: job.base} if job.base else {}
-    return base | job.methods
+    return base | job.methods | ({VALUE: job.value} if job.reward.outcome else {})
 
 
 def encoder_weights(encoder_config: Any, layer: int) -> int:

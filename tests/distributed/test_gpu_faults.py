@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+import yaml
 from safetensors.torch import load_file, save_file
 
 import offrl
@@ -194,6 +195,22 @@ def test_what_is_shipped_is_whole_or_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(packaging, "_MOST_ARCHIVE_BYTES", 100)
     with pytest.raises(UserError, match="Ray takes"), packaging.package(job, "job.yaml", [tmp_path / "extra"], []):
         pass
+
+
+def test_articles_outcomes_and_a_retriever_are_shipped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files = {"help.jsonl": "articles", "csat.csv": "ratings", "shipped_search.py": "def find(*_): return []"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    job = {"out": "unopened://b/run", "data": {"path": "/logs/on/the/cluster"}}
+    job["reward"] = {"outcome": {"field": "csat", "table": "csat.csv"}}
+    with packaging.package(load_job(job, ["grounding.articles=help.jsonl"]), "job.yaml", [], []) as ready:
+        archive = zipfile.ZipFile(ready.archive)
+        sent = yaml.safe_load(archive.read(packaging.JOB_FILE))
+        assert archive.read(sent["grounding"]["articles"]) == b"articles"
+        assert archive.read(sent["reward"]["outcome"]["table"]) == b"ratings"
+    with packaging.package(load_job(job, ["grounding.retriever=shipped_search:find"]), "job.yaml", [], []) as ready:
+        assert "shipped_search.py" in zipfile.ZipFile(ready.archive).namelist()
 
 
 def test_a_stores_host_is_no_part_of_the_path():

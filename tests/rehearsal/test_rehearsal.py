@@ -78,6 +78,14 @@ def test_a_70b_model_with_lora_and_a_7b_one_trained_whole_each_fit_16_gpus():
     print(large.describe(job), fit().describe(whole), sep="\n")
 
 
+def test_the_value_model_must_fit_too():
+    job = ROOT / "jobs/qwen-7b.yaml"
+    fit().check(load_job(job, ["compute.zero=0"]))
+    with pytest.raises(UserError, match="`train value` needs"):
+        fit().check(load_job(job, ["compute.zero=0", "reward.outcome=csat"]))
+    fit().check(load_job(job, ["compute.zero=0", "reward.outcome=csat", "value.lora={}"]))
+
+
 def test_a_model_that_no_setting_fits_is_called_too_large():
     with pytest.raises(UserError, match="choose a smaller `model`"):
         fit(12).check(load_job(ROOT / "jobs/qwen-7b.yaml"))
