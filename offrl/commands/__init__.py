@@ -1,1 +1,1 @@
-"""Commands that read or plan, and run no stage of their own."""
+"""Commands that do more than run a job."""

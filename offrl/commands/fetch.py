@@ -20,7 +20,8 @@ def fetch(run: Folder, target: Folder, labels: Sequence[str] | None) -> list[str
         raise UserError(f"The run in {run} has not finished.")
     if not target.has(_MARK) and (taken := {*_RESULTS, "models", "figures", "tables"} & set(target.children())):
         raise UserError(f"{target}/{min(taken)} would be overwritten. Choose another --to.")
-    known = list(RunFile.read(run).models)
+    run_file = RunFile.read(run)
+    known = [label for label in run_file.models if not run_file.usage or label in run_file.usage.models]
     if unknown := [label for label in labels or () if label not in known]:
         raise UserError(f"{run} has no model {unknown[0]}. It has {', '.join(known)}.")
     write_versioned(target, _MARK, {"from": run.uri})
@@ -31,6 +32,9 @@ def fetch(run: Folder, target: Folder, labels: Sequence[str] | None) -> list[str
         copy.remove("")
         source.copy_to(copy, sorted(source.sizes(), key=METADATA.__eq__))  # a folder that has its metadata is whole
     for name in ("figures", "tables"):
+        target.remove(name)
         (run / name).copy_to(target / name)
-    run.copy_to(target, list(reversed(_RESULTS)))
+    for name in _RESULTS:
+        target.remove(name)
+    run.copy_to(target, list(filter(run.has, reversed(_RESULTS))))  # `offrl forget` removes those that quote chats
     return chosen

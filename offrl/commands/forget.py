@@ -13,7 +13,7 @@ from offrl.corpus.dataset import StoredCandidates
 from offrl.corpus.forgotten import conversation_names, digests_of
 from offrl.corpus.shards import write_candidates
 from offrl.errors import UserError
-from offrl.evaluation.turns import TURNS
+from offrl.evaluation.turns import RESULTS, TURNS
 from offrl.models.metadata import CHECKSUMS, MACROS, METADATA, SUGGESTIONS, ModelMetadata
 from offrl.pipeline.stages.dataset_manifest import UNSCORED, DatasetManifest
 from offrl.pipeline.stages.ingest_dataset import QUARANTINE
@@ -25,7 +25,7 @@ from offrl.storage.run_file import RunFile
 from offrl.storage.stage import RUN, read_versioned, write_versioned
 
 log = logging.getLogger(__name__)
-_QUOTING = ("report.html", TURNS)
+_QUOTING = ("report.html", TURNS, *(f"tables/favoured.{kind}" for kind in ("csv", "md", "tex")))
 
 
 @dataclass
@@ -52,6 +52,13 @@ def _drop_suggestions(model: Folder) -> None:
             kept = {name: digest for name, digest in known.items() if not name.startswith(f"{SUGGESTIONS}/")}
             write_versioned(model, CHECKSUMS, {"sha256": kept})
         model.remove(SUGGESTIONS)
+
+
+def _drop_favoured_replies(run: Folder) -> None:
+    results = read_versioned(run, RESULTS) if run.has(RESULTS) else {}
+    if results.get("outcomes", {}).get("favoured"):
+        results["outcomes"]["favoured"] = []
+        write_versioned(run, RESULTS, results)
 
 
 def _from_run(run: Folder, names: Collection[str]) -> Forgotten:
@@ -86,6 +93,7 @@ def _from_run(run: Folder, names: Collection[str]) -> Forgotten:
             ]
         earlier = {path.split("/")[1] for path in stored if "/model" in path} - set(usage.stages if usage else ())
         result.models += [f"{run}/stages/{key}" for key in sorted(earlier)]
+    _drop_favoured_replies(run)
     # The dialogues go last, so that this can be run again if it is stopped.
     remove_from_run(run, [*_QUOTING, *doomed])
     for shard in shards:

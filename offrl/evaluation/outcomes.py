@@ -7,13 +7,12 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from offrl.corpus.dialogue import ASSISTANT, USER, VALUE_AFTER, VALUE_BEFORE, Example, by_conversation
 from offrl.corpus.outcomes import OutcomeScale
 from offrl.corpus.words import words
 from offrl.evaluation.measuring import Measured
-from offrl.evaluation.statistics import LEVEL, Bootstrap, Interval, Values
+from offrl.evaluation.statistics import LEVEL, Bootstrap, Interval, Values, auc
 from offrl.suggestion.recurring import LEAST_DIALOGUES
 from offrl.suggestion.wording import plainly
 
@@ -29,14 +28,6 @@ _LISTED = 5
 
 Turn = tuple[Example, int]
 Conversation = list[Turn]
-
-
-def auc(scores: Values, good: Any) -> float:
-    """The chance that a good outcome scores above a bad one. NaN without both."""
-    wins = int(good.sum())
-    if not 0 < wins < len(good):
-        return np.nan
-    return float((stats.rankdata(scores)[good].sum() - wins * (wins + 1) / 2) / (wins * (len(good) - wins)))
 
 
 def _at(conversations: Sequence[Conversation], share: float) -> list[Turn]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from offrl.corpus.dialogue import LOGGED, RANK_SCORE, Candidate, Dialogue, Example, by_conversation
 from offrl.errors import UserError
-from offrl.evaluation.statistics import MetricColumns, Values
+from offrl.evaluation.statistics import MetricColumns, Values, auc
 from offrl.tokens.pairs import spoken_before
 
 _DEPTHS = (1, 2, 5)
@@ -96,9 +96,7 @@ def calibration_bands(chances: Values, clicks: Values) -> list[dict[str, float]]
 
 
 def as_a_reward(chances: Values, clicks: Values) -> dict[str, Any]:
-    from sklearn.metrics import roc_auc_score
-
     bands = calibration_bands(chances, clicks)
     error = sum(band["suggestions"] * abs(band["confidence"] - band["clicks"]) for band in bands) / len(clicks)
-    auc = float(roc_auc_score(clicks, chances)) if 0 < clicks.mean() < 1 else None
-    return {"auc": auc, "calibration_error": float(error), "calibration": bands}
+    area = auc(chances, clicks > 0) if 0 < clicks.mean() < 1 else None
+    return {"auc": area, "calibration_error": float(error), "calibration": bands}

@@ -15,7 +15,7 @@ from offrl.corpus.formats.names import Reader, identifier, plain
 from offrl.corpus.formats.table_files import NoHeader, delimited_records, xlsx_records
 from offrl.errors import UserError
 from offrl.evaluation.sheets import KEY, SCALES
-from offrl.evaluation.statistics import Bootstrap, Values, holm
+from offrl.evaluation.statistics import Bootstrap, Values, with_holm
 from offrl.evaluation.table import Cell, Table, estimate, number
 from offrl.storage.folder import Folder
 from offrl.storage.stage import read_versioned
@@ -121,9 +121,7 @@ def summarise_ratings(folder: str, reader: Reader) -> dict[str, Any]:
             scores[item["turn"], tuple(item["labels"])] = item["bertscore"]
         means = {(turn, label): np.mean(given) for (turn, wrote), given in replies.items() for label in wrote}
         columns = {label: np.array([means.get((turn, label), np.nan) for turn in owner]) for label in labels}
-        gaps = bootstrap.differences(columns, {label: columns[BASE] for label in labels if label != BASE})
-        for label, adjusted in holm({label: gap["p"] for label, gap in gaps.items()}).items():
-            gaps[label]["holm_p"] = adjusted
+        gaps = with_holm(bootstrap.differences(columns, {label: columns[BASE] for label in labels if label != BASE}))
         agreement = _agreement(list(replies.values()))
         found[scale] = {"methods": bootstrap.intervals(columns), "differences": gaps, "agreement": agreement}
         if scale == "similarity" and replies:

@@ -15,7 +15,7 @@ from offrl.corpus.formats.times import aware, parse_time
 from offrl.errors import UserError
 from offrl.evaluation.off_policy import ClickEstimator, Draw
 from offrl.evaluation.served_log import ServedTurn, served_turns
-from offrl.evaluation.statistics import Bootstrap, Interval
+from offrl.evaluation.statistics import Bootstrap, Interval, in_words
 from offrl.storage.folder import Folder
 from offrl.storage.run_file import RunFile
 from offrl.suggestion.request import SuggestRequest
@@ -141,7 +141,7 @@ def _verdict(draws: Sequence[Draw], gaps: dict[str, Interval], diagnostics: dict
     """A model is better or worse only if that holds however its new replies would have fared."""
     gap = gaps["estimate"]
     doubts = _doubts(draws, diagnostics)
-    span = f"{gap['mean']:+.3f}, 95% interval {gap['low']:+.3f} to {gap['high']:+.3f}"
+    span = in_words(gap)
     if not doubts and gaps["least"]["low"] > 0:
         return BETTER, f"The model is better than the live one ({span})."
     if not doubts and gaps["most"]["high"] < 0:
@@ -164,6 +164,8 @@ def compare_lists(draws: Sequence[Draw], lists: Sequence[Sequence[str]], resampl
     numbers: dict[str, int] = {}
     bootstrap = Bootstrap([numbers.setdefault(draw.conversation, len(numbers)) for draw in draws], resamples, 0)
     rates = bootstrap.intervals({"model": model.click_rates, "live": live, "logged": logged})
+    for rate in rates.values():  # a rare list's weight can carry an estimate past what a rate can be
+        rate.update({end: min(1.0, max(0.0, rate[end])) for end in ("mean", "low", "high")})
     columns = {"estimate": model.click_rates - live, "least": model.least_click_rates - live, "cost": live - logged}
     columns["most"] = model.most_click_rates - live
     gaps = bootstrap.intervals(columns)

@@ -11,7 +11,7 @@ from offrl.config.job import BASELINES
 from offrl.evaluation.breakdowns import histograms, slices, survival
 from offrl.evaluation.metrics import FEWEST_DIALOGUES, NAMES
 from offrl.evaluation.schema import Results, Verdict
-from offrl.evaluation.statistics import LEVEL, Bootstrap, Interval, MetricColumns, holm
+from offrl.evaluation.statistics import LEVEL, Bootstrap, Interval, MetricColumns, in_words, with_holm
 from offrl.evaluation.text_metrics import diversity
 from offrl.evaluation.turns import Turns
 from offrl.storage.stage import FORMAT
@@ -33,10 +33,6 @@ class Comparison:
         return Bootstrap(turns.about["dialogue"], self.resamples, self.seed)
 
 
-def _span(gap: Interval) -> str:
-    return f"{gap['mean']:+.3f}, 95% interval {gap['low']:+.3f} to {gap['high']:+.3f}"
-
-
 def _verdict(
     values: MetricColumns, gains: dict[str, Interval], comparison: Comparison, bootstrap: Bootstrap
 ) -> Verdict:
@@ -52,12 +48,12 @@ def _verdict(
     better = [label for label in order if gains[label]["mean"] > 0 and gains[label]["holm_p"] < LEVEL]
     if not better:
         text = f"No method beats {reference} on {name} by more than chance, allowing for {len(gains)} comparison(s). "
-        return verdict(text=f"{text}The nearest is {order[0]} ({_span(gains[order[0]])}).")
+        return verdict(text=f"{text}The nearest is {order[0]} ({in_words(gains[order[0]])}).")
     best = better[0]
     rivals = [label for label in values if label not in (best, reference)]
     leads = bootstrap.differences(dict.fromkeys(rivals, values[best]), values)
     close = [label for label, lead in leads.items() if lead["low"] <= 0]
-    text = f"{best} beats {reference} on {name} ({_span(gains[best])})"
+    text = f"{best} beats {reference} on {name} ({in_words(gains[best])})"
     if close:
         return verdict(beat_tf=better, text=f"{text}, but is not clearly ahead of {', '.join(close)}.")
     return verdict(beat_tf=better, winner=best, text=f"{text}, and every other method." if rivals else f"{text}.")
@@ -100,9 +96,7 @@ def summarise(turns: Turns, comparison: Comparison) -> Results:
     groups = {label: [label] for label in columns if label not in repeats} | comparison.tried
     main = {label: np.mean([columns[one][comparison.metric] for one in group], 0) for label, group in groups.items()}
     tried = {label: main[label] for label in comparison.tried}
-    gains = bootstrap.differences(tried, dict.fromkeys(tried, main[reference]))
-    for label, adjusted in holm({label: gain["p"] for label, gain in gains.items()}).items():
-        gains[label]["holm_p"] = adjusted
+    gains = with_holm(bootstrap.differences(tried, dict.fromkeys(tried, main[reference])))
     gaps = {label: bootstrap.differences(c, columns[reference]) for label, c in columns.items() if label != reference}
     return {
         "format": FORMAT,

@@ -1,6 +1,7 @@
 """Intervals and tests. Turns of one dialogue are alike, so whole dialogues are resampled."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,3 +94,20 @@ def holm(p_values: dict[str, float]) -> dict[str, float]:
     for place, name in enumerate(sorted(p_values, key=p_values.__getitem__)):
         adjusted[name] = floor = max(floor, min(1.0, (len(p_values) - place) * p_values[name]))
     return adjusted
+
+
+def with_holm(gaps: dict[str, Interval]) -> dict[str, Interval]:
+    adjusted = holm({label: gap["p"] for label, gap in gaps.items()})
+    return {label: gap | {"holm_p": adjusted[label]} for label, gap in gaps.items()}
+
+
+def in_words(gap: Interval) -> str:
+    return f"{gap['mean']:+.3f}, 95% interval {gap['low']:+.3f} to {gap['high']:+.3f}"
+
+
+def auc(scores: Values, good: Any) -> float:
+    """The chance that a good case scores above a bad one. NaN without both."""
+    wins = int(good.sum())
+    if not 0 < wins < len(good):
+        return np.nan
+    return float((stats.rankdata(scores)[good].sum() - wins * (wins + 1) / 2) / (wins * (len(good) - wins)))

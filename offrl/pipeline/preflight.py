@@ -18,14 +18,24 @@ from offrl.evaluation.served_log import served_turns
 from offrl.models.sources import folder_of, local_source, require_model
 from offrl.pipeline.session import Session
 from offrl.pipeline.stages.ingest import Data
-from offrl.storage.folder import Folder
+from offrl.storage.folder import WEB, Folder
 from offrl.storage.stage import RUN, read_versioned
 
 if TYPE_CHECKING:
     from offrl.pipeline.run import Plan
 
 log = logging.getLogger(__name__)
-_WRITTEN = {"job.yaml", "models", "results.json", "report.html", "figures", "tables"}
+_WRITTEN = {
+    "job.yaml",
+    "models",
+    "results.json",
+    "report.html",
+    "turns.parquet",
+    "figures",
+    "tables",
+    "stages",
+    "sweep",
+}
 
 
 def check_cluster(job: AnyJob) -> None:
@@ -46,8 +56,14 @@ def check_cluster(job: AnyJob) -> None:
 def check_apart(job: AnyJob) -> None:
     out = Folder.at(job.out)
     path = job.data.path
-    if path and not path.startswith(("http://", "https://")) and f"{out}/".startswith(f"{Folder.at(path)}/"):
+    if path and not path.startswith(WEB) and f"{out}/".startswith(f"{Folder.at(path)}/"):
         raise UserError(f"out: {out} lies inside data.path, where its files would be read as chats. Choose another.")
+
+
+def _at_risk(out: Folder) -> set[str]:
+    """What a run in this folder would replace, or `offrl prune` would take for its leftovers."""
+    has_shards = any(name.endswith(".parquet") for name in (out / "dialogues").sizes())
+    return (_WRITTEN | ({"dialogues"} if has_shards else set())) & set(out.children())
 
 
 def check_folders(job: Job | Selection) -> None:
@@ -56,7 +72,7 @@ def check_folders(job: Job | Selection) -> None:
         raise UserError(f"out: {out} is a file, not a folder.")
     if out.has(RUN):
         read_versioned(out, RUN)
-    elif taken := _WRITTEN & set(out.children()):
+    elif taken := _at_risk(out):
         raise UserError(f"out: {out} is not a run folder, and a run would overwrite its {min(taken)}. Choose another.")
     check_apart(job)
     for other in map(Folder.at, job.reuse):

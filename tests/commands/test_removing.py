@@ -54,6 +54,14 @@ def test_prune_removes_the_unmasked_text_and_its_models_and_nothing_that_is_used
     assert said("prune", out).startswith("Removed 0 ")
 
 
+@pytest.mark.parametrize("name", ["dialogues/chats.parquet", "stages/notes.txt", "sweep/old/notes.txt"])
+def test_a_run_refuses_a_folder_whose_own_files_prune_would_remove(toy_job, tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match=f"would overwrite its {name.split('/')[0]}"):
+        offrl.run(toy_job(tmp_path))
+
+
 def test_prune_keeps_what_a_sweep_uses_and_refuses_an_unfinished_run(toy_copy):
     job, out = toy_copy / "job.yaml", f"out={toy_copy}"
     offrl.run(job, [out, "methods={}", "sweep={evaluate.top_k: [1, 2]}"])

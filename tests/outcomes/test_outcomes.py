@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from offrl.corpus.dialogue import OUTCOME, Dialogue
 from offrl.corpus.formats.names import Reader
 from offrl.corpus.outcomes import Outcomes, outcome_number
 from offrl.errors import UserError
-from offrl.evaluation.outcomes import auc
+from offrl.evaluation.statistics import auc
 from offrl.methods.awr import advantage_weight
 from offrl.rewards.returns import discounted
 from tests.support import desk, toy
+from tests.support.commands import said
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +60,20 @@ def test_the_report_shows_what_the_value_predicts_and_favours_and_that_it_is_an_
     assert found["differences"]["awr"]["low"] > 0.1
     page = (out / "report.html").read_text()
     assert "estimates from logs" in page and "The value model" in page
+
+
+def test_forget_removes_the_favoured_replies_and_the_run_can_still_be_fetched(run, tmp_path):
+    out, _, data, results = run
+    copy = shutil.copytree(out, tmp_path / "run")
+    assert results["outcomes"]["favoured"]
+    assert len(list(copy.glob("tables/favoured.*"))) == 3
+    said("fetch", copy, "--to", tmp_path / "fetched", "--no-models")
+    said("forget", data["test"][0]["id"], "--from", copy)
+    said("fetch", copy, "--to", tmp_path / "fetched", "--no-models")
+    for folder in (copy, tmp_path / "fetched"):
+        left = json.loads((folder / "results.json").read_text())
+        assert (left["outcomes"]["favoured"], left["verdict"]) == ([], results["verdict"])
+        assert not [*folder.glob("tables/favoured.*"), *folder.glob("report.html")]
 
 
 def test_the_value_ranks_candidates_and_writes_none(run):
