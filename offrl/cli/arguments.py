@@ -18,6 +18,7 @@ Encoder = Annotated[str | None, typer.Option(help="BERTScore's encoder: a hub na
 Layer = Annotated[int | None, typer.Option(help="The encoder's layer, if BERTScore has none tuned for it.")]
 Baseline = Annotated[float | None, typer.Option(help="The raw F that is rescaled to 0.")]
 Threshold = Annotated[float | None, typer.Option(help="A BERTScore above this is a click.")]
+AsJson = Annotated[bool, typer.Option("--json")]
 Precision = Annotated[str, typer.Option(help="auto, fp32 or bf16.")]
 
 

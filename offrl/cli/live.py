@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from offrl.cli.arguments import Data, Model, Options, emit, reader_for
+from offrl.cli.arguments import AsJson, Data, Model, Options, emit, reader_for
 from offrl.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -23,7 +23,6 @@ Ranker = Annotated[
 Aim = Annotated[str | None, typer.Option(help="What to show replies for: clicks or keystrokes.")]
 Retriever = Annotated[str | None, typer.Option(metavar="MODULE:FUNCTION", help="Your own retriever of articles.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-AsJson = Annotated[bool, typer.Option("--json")]
 _EXIT_STATUS = {"better": 0, "worse": 3}
 _NO_VERDICT = 4
 

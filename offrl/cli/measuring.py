@@ -5,7 +5,19 @@ from typing import Annotated, Any
 
 import typer
 
-from offrl.cli.arguments import Baseline, Data, Encoder, Layer, Model, Options, Precision, Threshold, emit, reader_for
+from offrl.cli.arguments import (
+    AsJson,
+    Baseline,
+    Data,
+    Encoder,
+    Layer,
+    Model,
+    Options,
+    Precision,
+    Threshold,
+    emit,
+    reader_for,
+)
 from offrl.cli.output import print_results, print_table
 
 log = logging.getLogger(__name__)
@@ -103,7 +115,7 @@ def ratings(
         str, typer.Argument(metavar="DIR", help="The folder of `offrl sheets`, with the returned sheets.")
     ],
     options: Options = None,
-    as_json: Annotated[bool, typer.Option("--json")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Report raters' means, paired tests and agreement, and how well the click threshold matches them."""
     from offrl.evaluation.ratings import rating_tables, summarise_ratings

@@ -34,14 +34,13 @@ def print_results(results: Any) -> None:
     if "shards" in results:
         print(", ".join(f"{count:,} {name}" for name, count in results["counts"].items()))
         return
+    from offrl.evaluation.labels import meanings
     from offrl.evaluation.tables import headline
 
     for table in headline(results):
         print_table(table)
-    legend = "Brackets hold 95% intervals."
-    if "commonest" in results["methods"]:
-        legend = f"tf is the base model, and commonest and tfidf pick a reply from the logs without one. {legend}"
-    print(f"\n{legend}")
+    explained = {label: text for label, text in meanings(results).items() if label in results["methods"]}
+    print("", *(f"{label}: {text}" for label, text in explained.items()), "Brackets hold 95% intervals.", sep="\n")
     print(f"\n{results['verdict']['text']}")
 
 

@@ -5,10 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 
-from offrl.corpus.dialogue import Candidate, Dialogue, Example
+from torch import Tensor
+
+from offrl.corpus.dialogue import Dialogue, Example
 from offrl.corpus.shards import Shard, examples_of
 from offrl.rewards.bertscore import BertScore
 from offrl.rewards.contradiction import contradiction
+from offrl.rewards.stock import with_replies
 from offrl.storage.stage import stable_seed
 from offrl.suggestion.facts import drafted_guard
 from offrl.suggestion.recurring import LEAST_DIALOGUES, prune, recurring_replies
@@ -51,15 +54,9 @@ def with_bank_scores(
     examples: Sequence[Example], replies: Sequence[str], metric: BertScore, threshold: float, rough: bool
 ) -> list[Example]:
     """Each turn gets the replies that would have been a strict click there, or nearly. All the others would not."""
-    golds = [e.dialogue.messages[turn].content.strip() for e in examples for turn in e.dialogue.agent_turns]
-    columns = zip(golds, metric.table(replies, golds).T, strict=True)
 
-    def near(turn: int) -> list[Candidate]:
-        gold, scores = next(columns)
-        return [
-            Candidate(turn, index, replies[index], bertscore=float(scores[index]), approximate=rough)
-            for index in (scores > threshold - _NEAR_MISS).nonzero()[:, 0].tolist()
-            if not contradiction(replies[index], gold)
-        ]
+    def near(gold: str, scores: Tensor) -> list[tuple[int, int]]:
+        close = (scores > threshold - _NEAR_MISS).nonzero()[:, 0].tolist()
+        return [(index, index) for index in close if not contradiction(replies[index], gold)]
 
-    return [example.dialogue.answered(near).with_gold_scored() for example in examples]
+    return with_replies(examples, replies, metric, near, rough)

@@ -221,7 +221,7 @@ class Selection(Experiment):
 
 
 class Regeneration(Section):
-    """A job that only generates and scores candidates. The model's card gives the window and the cleaning."""
+    """A job that only generates and scores candidates. The model's metadata gives the window and the cleaning."""
 
     task: Literal["generate"]
     out: Location

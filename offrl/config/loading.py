@@ -129,7 +129,7 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequ
 def as_given(job: AnyJob) -> dict[str, Any]:
     """The job as plain values that load to an equal job."""
     given = job.model_dump(mode="json")
-    if isinstance(job, Regeneration):  # what is left out comes from the model's card
+    if isinstance(job, Regeneration):  # what is left out comes from the model's metadata
         given["reward"] = job.reward.model_dump(mode="json", exclude_unset=True)
     return given
 

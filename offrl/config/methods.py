@@ -90,7 +90,7 @@ class Supervised(Training):
 
 
 class Base(Supervised, InEpochs):
-    """The base model: teacher forcing on the agents' replies."""
+    """The base model: teacher forcing on the whole dialogues."""
 
     epochs: Count = 3
     lr: NotNegative = 5e-4

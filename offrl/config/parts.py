@@ -151,7 +151,7 @@ class Evaluate(HeldOut):
 
 
 class Tracker(Optimising):
-    """A dialogue state tracker, whose output the reply model sees."""
+    """A dialogue state tracker, which judges the models' replies by the state that it reads from them."""
 
     model: Location = "google-t5/t5-base"
     slots: Location | None = None
@@ -186,7 +186,7 @@ class Suggest(Section):
 
 
 class Compute(Section):
-    """Where and how a job runs. Only `precision` changes results."""
+    """Where and how a job runs. Only `precision` and `engine` change results."""
 
     runner: Literal["ray", "in-process"] = "ray"
     gpus: Annotated[int, Field(ge=0, strict=True)] | None = None

@@ -34,11 +34,9 @@ class AwrMethod(Method["config.Awr"]):
         assert self.rule.returns
         returns = self.rule.returns.of(dialogue)
         outcome = self.rule.returns.scale.of(dialogue)
-        contexts = self.builder.renderer.contexts(dialogue.messages, dialogue.grounding)
         replies = example.candidates or dialogue.answered(lambda _: []).candidates
         weighted = ((reply, self._weight(reply, returns, outcome)) for reply in replies)
-        samples = (self.builder.sample(contexts[reply.turn], reply, weight) for reply, weight in weighted if weight)
-        return [[sample] for sample in self.builder.group(samples)]
+        return self.builder.separately(dialogue, ((reply, weight) for reply, weight in weighted if weight))
 
     def loss(self, inputs: LossInputs) -> Loss:
         weights = inputs.pack.rewards[inputs.pack.sample]

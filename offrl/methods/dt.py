@@ -56,7 +56,7 @@ class DtMethod(Method[Settings]):
         if not any(score > self.edges[-1] for score in scores):
             raise UserError(
                 f"No reply scores above {self.edges[-1]:g}, so the top reward token would never be trained. "
-                "Lower `threshold`, or set `edges: quantile`."
+                f"Lower `{'threshold' if bins == 2 else 'bins'}`, or set `edges: quantile`."
             )
 
     def _bin_from_top(self, candidate: Candidate) -> int:

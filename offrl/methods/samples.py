@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from offrl.corpus.dialogue import Candidate
+from offrl.corpus.dialogue import Candidate, Dialogue
 from offrl.corpus.shards import Shard, examples_of
 from offrl.tokens.packing import SampleGroup
 from offrl.tokens.prompt_format import Renderer
@@ -25,6 +25,12 @@ class SampleBuilder:
         given = list(samples)
         self.dropped += given.count(None)
         return [sample for sample in given if sample]
+
+    def separately(self, dialogue: Dialogue, rewarded: Iterable[tuple[Candidate, float]]) -> list[SampleGroup]:
+        """A group of one for each reply in the dialogue."""
+        contexts = self.renderer.contexts(dialogue.messages, dialogue.grounding)
+        samples = (self.sample(contexts[reply.turn], reply, reward) for reply, reward in rewarded)
+        return [[sample] for sample in self.group(samples)]
 
 
 def measure_all(

@@ -30,10 +30,7 @@ class ControlMethod(Method["config.Control"]):
 
     def groups(self, example: Example) -> list[SampleGroup]:
         dialogue = example.dialogue
-        contexts = self.builder.renderer.contexts(dialogue.messages, dialogue.grounding)
-        replies = dialogue.answered(lambda _: []).candidates
-        samples = (self.builder.sample(contexts[reply.turn], reply, 1.0) for reply in replies)
-        return [[sample] for sample in self.builder.group(samples)]
+        return self.builder.separately(dialogue, ((reply, 1.0) for reply in dialogue.answered(lambda _: []).candidates))
 
 
 class TfAllMethod(Method["config.TfAll"]):

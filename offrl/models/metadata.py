@@ -28,7 +28,7 @@ def read_metadata(folder: "Folder | Path") -> dict[str, Any]:
     if not ((folder / METADATA).is_file() if isinstance(folder, Path) else folder.has(METADATA)):
         exists = folder.is_dir() if isinstance(folder, Path) else folder.is_folder()
         cause = f"it has no {METADATA}" if exists else "there is no such folder"
-        raise UserError(f"{folder} is not an offrl model: {cause}. A run's models are in models/<label>.")
+        raise UserError(f"{folder} is not an offrl model: {cause}. A run puts its models in models/<label> as it ends.")
     return read_versioned(folder, METADATA)
 
 

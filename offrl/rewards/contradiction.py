@@ -34,7 +34,8 @@ _NO_NAME = frozenset(
     "|then|first|next|certainly|absolutely|awesome|actually|however|lastly|finally|yeah|too|bye|goodbye".split("|")
 )
 _COURTESY = re.compile(
-    r"no (?:problem|worries|trouble)|not (?:a problem|to worry)|(?:don't|do not) (?:worry|mind|hesitate)|or not|if not"
+    r"\b(?:no (?:problem|worries|trouble)|not (?:a problem|to worry)|(?:don't|do not) (?:worry|mind|hesitate)"
+    r"|or not|if not)"
 )
 _NEGATION = re.compile(
     r"\b(?:no|not|never|none|nothing|nope|cannot|unable|unavailable|ineligible|invalid)\b|n't\b"

@@ -4,7 +4,8 @@ Agents say one thing in many ways, so greedy decoding finds the likeliest wordin
 Training on one stock reply for all those ways gathers their probability in the wording that most of them would click.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice
 
 import torch
@@ -18,10 +19,29 @@ from offrl.rewards.contradiction import stands_for
 
 _SAMPLED = 3000
 """Replies that are compared with one another. The work grows with its square."""
+Choose = Callable[[str, Tensor], Iterable[tuple[int, int]]]
+"""From a gold reply and each reply's score against it, to the rank and index of those that become candidates."""
 
 
 def _golds(example: Example) -> list[str]:
     return [example.dialogue.messages[turn].content.strip() for turn in example.dialogue.agent_turns]
+
+
+def with_replies(
+    examples: Sequence[Example], replies: Sequence[str], metric: BertScore, choose: Choose, rough: bool
+) -> list[Example]:
+    """Each turn gets some of `replies` as candidates, with their scores, which `rough` marks as approximate."""
+    golds = [gold for example in examples for gold in _golds(example)]
+    columns = zip(golds, metric.table(replies, golds).T, strict=True)
+
+    def candidates(turn: int) -> list[Candidate]:
+        gold, scores = next(columns)
+        return [
+            Candidate(turn, rank, replies[index], bertscore=float(scores[index]), approximate=rough)
+            for rank, index in choose(gold, scores)
+        ]
+
+    return [example.dialogue.answered(candidates).with_gold_scored() for example in examples]
 
 
 def sampled_replies(shards: Sequence[Shard]) -> list[tuple[int, str]]:
@@ -60,15 +80,5 @@ class StockReplies:
         return [*islice(clicks, max(1, count - 1)), *misses[:count].tolist()][:count]
 
     def offer(self, examples: Sequence[Example], count: int, rough: bool) -> list[Example]:
-        """With their scores, which `rough` marks as approximate."""
-        golds = [gold for example in examples for gold in _golds(example)]
-        columns = zip(golds, self._metric.table(self.replies, golds).T, strict=True)
-
-        def candidates(turn: int) -> list[Candidate]:
-            gold, scores = next(columns)
-            return [
-                Candidate(turn, rank, self.replies[index], bertscore=float(scores[index]), approximate=rough)
-                for rank, index in enumerate(self._best(gold, scores, count))
-            ]
-
-        return [example.dialogue.answered(candidates).with_gold_scored() for example in examples]
+        best = partial(self._best, count=count)
+        return with_replies(examples, self.replies, self._metric, lambda *column: enumerate(best(*column)), rough)

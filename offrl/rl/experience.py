@@ -18,13 +18,13 @@ Experience = list[list[RolloutGroup]]
 
 
 def rollouts_of(
-    method: OnPolicyMethod[Any], example: Example, policy_version: int, sampled: Mapping[Sample, Sequence[float]]
+    method: OnPolicyMethod[Any], example: Example, sampled: Mapping[Sample, Sequence[float]]
 ) -> list[RolloutGroup]:
     """`sampled` has the sampler's log-probabilities, if the round needs them."""
 
     def rollout(sample: Sample) -> Rollout:
         logprobs = sampled[Sample(sample.prompt, sample.reply)] if sampled else ()
-        return Rollout(sample.prompt, sample.reply, sample.reward, policy_version, logprobs)
+        return Rollout(sample.prompt, sample.reply, sample.reward, logprobs)
 
     return [list(map(rollout, group)) for group in method.groups(example)]
 

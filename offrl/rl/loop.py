@@ -145,7 +145,7 @@ class RlLoop:
         experience = []
         for example, batch in self._received(answers, "collection"):
             assert index - overlap <= batch.policy_version <= index
-            experience.append(rollouts_of(method, example, batch.policy_version, batch.sampler_logprobs))
+            experience.append(rollouts_of(method, example, batch.sampler_logprobs))
         return experience
 
     def _stored_candidates(self, index: int) -> Dataset:

@@ -1,1 +1,1 @@
-"""The only owner of dialogue-to-token conversion: markup, windows, trees and packing."""
+"""The only owner of dialogue-to-token conversion: prompt formats, chat templates, windows, trees and packing."""

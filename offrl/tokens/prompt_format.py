@@ -52,7 +52,7 @@ class PromptFormat:
 
 
 def plain_tokenizer(tokenizer: Any, matches_special: bool = False) -> Tokenizer:
-    """A private copy that never matches a special token, so that users' text cannot become one."""
+    """A private copy. Unless `matches_special`, users' text cannot become a special token in it."""
     copy = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     copy.encode_special_tokens = not matches_special
     copy.no_truncation()

@@ -10,8 +10,6 @@ from offrl.tokens.tree import Sample
 class Rollout(Sample):
     """A prompt, the tokens sampled after it, and their reward. Each sequence below has a value for each such token."""
 
-    policy_version: int = 0
-    """How many rounds had trained the weights that sampled it."""
     sampler_logprobs: Sequence[float] = ()
     """The engine's own, if it may have been a version behind."""
     old_logprobs: Sequence[float] = ()

@@ -44,6 +44,7 @@ from tests.support.tiny import chat
         ("May I have your name?", "Can I have your name today?", None),
         ("I can't do that.", "I am unable to do that.", None),
         ("", "Hello", None),
+        ("Sorry for not refunding it", "Sorry for refunding it", "polarity"),
         ("It doesnt ship", "It does ship", "polarity"),
         ("twenty dollars", "twenty thousand dollars", "number"),
         ("twenty-five, or two hundred", "25, or 200", None),

@@ -120,7 +120,7 @@ def dataset_of(task):
     stored = task.dataset(0)
     if not isinstance(task.method, OnPolicyMethod):
         return Dataset.in_memory([stored.get(*index) for index in stored.indices()])
-    experience = [rollouts_of(task.method, example, 0, {}) for example in task.train[0].read()]
+    experience = [rollouts_of(task.method, example, {}) for example in task.train[0].read()]
     return Dataset.in_memory(with_advantages(task.method, with_old_logprobs(task.learner, experience))[0])
 
 
