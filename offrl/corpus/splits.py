@@ -11,7 +11,7 @@ from offrl.corpus.dialogue import GROUP, Dialogue
 from offrl.corpus.files import sources
 from offrl.corpus.forgotten import LEFT_OUT, is_forgotten
 from offrl.corpus.formats.names import Reader, plain
-from offrl.corpus.formats.times import aware, day_first_readings, parse_time
+from offrl.corpus.formats.times import aware, counts_days, day_first_readings, parse_time
 from offrl.corpus.public import read_named
 from offrl.corpus.reading import read_corpus
 from offrl.errors import UserError
@@ -71,7 +71,7 @@ class Splitter:
                 stamp = message.extra[keys[0]]
                 self.reader.applied.update(("dates", "columns.time"))
                 (day_first,), _ = day_first_readings([(f"Dialogue {dialogue.id}", stamp)], self._data.dates)
-                return parse_time(stamp, day_first)
+                return parse_time(stamp, day_first, counts_days([stamp]))
         raise ValueError
 
     def _began(self, dialogue: Dialogue) -> datetime:

@@ -37,8 +37,9 @@ def test_a_suggestion_with_a_blank_is_learnt_only_as_it_was_sent(tmp_path):
     assert [(c.text, c.measures["logged"]) for c in dialogues(tmp_path / "a.json")[0].logged] == [("1 day", 1)]
 
 
-def test_any_table_of_feedback_can_be_split_by_date(tmp_path):
-    rows = [f"late {month},sorry,1,sorry,2026-0{month}-15" for month in (1, 2, 3)]
+@pytest.mark.parametrize("dates", [("2026-01-15", "2026-02-15", "2026-03-15"), (46037, 46068, 46096)])
+def test_any_table_of_feedback_can_be_split_by_date(tmp_path, dates):
+    rows = [f"late {date},sorry,1,sorry,{date}" for date in dates]
     (tmp_path / "a.csv").write_text("\n".join(["Context,Suggestion,Used,Sent Reply,Date", *rows]))
     data = Data(path=str(tmp_path / "a.csv"), dev_from="2026-02-01", test_from="2026-03-01")
     assert [split for split, _ in Splitter(data, Cleaning())] == ["train", "dev", "test"]
