@@ -1,5 +1,6 @@
 """The runner on Ray: Data for fan-out, Train for process groups, and plain actors for the online loop."""
 
+import gc
 import logging
 import pickle
 import signal
@@ -46,6 +47,14 @@ def _raised(result: Any) -> Any:
     if isinstance(result, Exception):
         raise result
     return result
+
+
+def _release_earlier_actors() -> None:
+    """Ray Data ends an actor by dropping its handle, which the traceback of a failed pool keeps in a reference cycle.
+
+    A driver that only waits collects no garbage, so those actors would hold the room that it waits for.
+    """
+    gc.collect()
 
 
 @dataclass(frozen=True)
@@ -124,6 +133,7 @@ class OnRay:
             logging.getLogger(name).setLevel(logging.INFO if compute.verbose else logging.CRITICAL)
 
     def pipe(self, pools: Sequence[Pool], items: Sequence[Any]) -> Iterator[Any]:
+        _release_earlier_actors()
         # One block for each item, or a small job would reach only one actor.
         dataset = ray.data.from_items([pickle.dumps(item) for item in items], override_num_blocks=len(items))
         multiplies = any(role.reads for role, _ in pools)
@@ -157,6 +167,7 @@ class OnRay:
             raise lost("An actor", ACTOR_MEMORY, error) from error
 
     def train(self, role: Role, work: Callable[["WorkerGroup"], None]) -> None:
+        _release_earlier_actors()
         wait = Wait(f"room for the training workers, {role}", self._wait_minutes)
         while not self._fit(role, work):
             self._check_shared_nodes()
@@ -226,6 +237,7 @@ class OnRay:
     @contextmanager
     def actors(self, role: Role, build: Callable[[], Any]) -> Iterator[list["Remote"]]:
         """None is restarted, since it would have lost its weights: its death restarts the stage."""
+        _release_earlier_actors()
         host = ray.remote(num_cpus=role.cpus, num_gpus=role.gpus)(Host)
         # Left to Ray, the later roles would crowd onto an idle GPU, and NCCL refuses two workers on one.
         leads = not self._shared_nodes

@@ -1,5 +1,6 @@
 """Real Ray and DeepSpeed against plain torch in one process."""
 
+import gc
 import json
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -234,3 +235,24 @@ def test_every_wait_for_room_ends_and_says_what_it_was_for(cluster, tmp_path):
             pass
         with pytest.raises(UserError, match="waiting for room for the training workers"):
             runner.train(huge, print)
+
+
+@pytest.mark.long
+def test_an_actor_that_only_garbage_refers_to_gives_up_its_room(cluster, tmp_path):
+    """So does a pool that lost a node, through the traceback of that loss."""
+    whole_cluster = int(ray.cluster_resources()["CPU"])
+
+    @ray.remote(num_cpus=whole_cluster)
+    class Holder:
+        pass
+
+    gc.disable()
+    try:
+        cycle = [Holder.remote()]
+        cycle.append(cycle)
+        ray.get(cycle[0].__ray_ready__.remote())
+        del cycle
+        with on_ray(tmp_path, wait_minutes=2) as runner:
+            assert list(runner.pipe([(Role(1, 1), lambda: str)], [1])) == ["1"]
+    finally:
+        gc.enable()

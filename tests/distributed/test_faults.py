@@ -99,8 +99,8 @@ def test_a_job_killed_thirty_times_equals_an_unbroken_one(stored_job, tmp_path):
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
     ledger = tmp_path / "ledger"
     cluster = Cluster(LEDGER=str(ledger), PYTHONPATH=f"{ROOT}/tests/support/ledger:{ROOT}")
+    chaos = Chaos(cluster, ledger, tmp_path / "job.yaml")
     try:
-        chaos = Chaos(cluster, ledger, tmp_path / "job.yaml")
         chaos.submit("s3://bucket/unbroken")
         chaos.finish()
         work = Counter(chaos.begun())
@@ -119,6 +119,9 @@ def test_a_job_killed_thirty_times_equals_an_unbroken_one(stored_job, tmp_path):
             assert all(count <= {"step": 1, "shard": 2}[kind] for (_, kind), count in lost.items()), lost
         assert set(chaos.kills) == {"driver", "actor", "worker", "node"}
     finally:
+        if chaos.client.poll() is None:  # the job is stuck, and its log says what it waits for
+            chaos.client.kill()
+            print(*chaos.client.communicate())
         cluster.stop()
 
 
