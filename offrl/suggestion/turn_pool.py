@@ -1,6 +1,7 @@
 """The searches for one turn's pool, once its prompt has been read."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,7 @@ import torch
 
 from offrl.corpus.dialogue import CLICK_LOGIT, Candidate
 from offrl.generation.branches import Branches, DecodeTask, together
-from offrl.suggestion.bank import Neighbours
+from offrl.suggestion.bank import Bank, Neighbours
 from offrl.suggestion.choosing import BLANKS, FIRST, click_features, covering
 from offrl.suggestion.searches import Reply, Searches
 from offrl.suggestion.wording import plainly
@@ -23,6 +24,10 @@ _FORKS = 3
 _RETRIEVED = 6
 _LOGGED = 0.1
 """As a draft, what an agent wrote counts this much against what the model did."""
+
+
+def _drafts(bank: Bank | None, expected: dict[Ids, float], end: int, path: Ids, least: float, most: int) -> list[Ids]:
+    return bank.drafter.drafts(path, expected, least, most, end) if bank else []
 
 
 class TurnPool:
@@ -46,8 +51,9 @@ class TurnPool:
             in_chat = torch.tensor([*{*branches.prompt, self._renderer.end}])
             guess = builder.model.best_among(torch.cat([self._bank.drafter.tokens, in_chat]))
         logged = {self._renderer.reply(text): _LOGGED * weight for text, weight in self._near.wide.items()}
-        self._expected = logged | self._near.written
-        self._searches = Searches(branches, builder.spellings, self._drafts, self._renderer.end, limit, guess)
+        # Not a method, or a reference cycle would keep the turn's keys and values until the next garbage collection.
+        drafts = partial(_drafts, self._bank, logged | self._near.written, self._renderer.end)
+        self._searches = Searches(branches, builder.spellings, drafts, self._renderer.end, limit, guess)
 
     def generated(self, count: int, wide: bool) -> DecodeTask[list[Candidate]]:
         """The greedy reply first. Others are looked for if more are wanted, or if it may not be shown."""
@@ -118,9 +124,6 @@ class TurnPool:
         wanted = [[tokens for tokens, text in spelt.items() if text in each] for each in map(set, lists)]
         found = yield from together([self._searches.likeliest(replies, count) for replies in wanted])
         return {spelt[reply.tokens]: reply for each in found for reply in each}
-
-    def _drafts(self, path: Ids, least: float, most: int) -> list[Ids]:
-        return self._bank.drafter.drafts(path, self._expected, least, most, self._renderer.end) if self._bank else []
 
     def _spoken(self, replies: Iterable[Reply | None]) -> list[tuple[str, Reply]]:
         return [(self._renderer.decode(reply.tokens), reply) for reply in replies if reply]

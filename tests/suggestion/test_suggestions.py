@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 
@@ -8,6 +9,7 @@ import offrl
 from offrl.corpus.dialogue import UNGROUNDED
 from offrl.corpus.synthetic import synthetic_dialogues
 from offrl.errors import UserError
+from offrl.generation.branches import Branches
 from offrl.generation.interface import Prompt, SamplingParams
 from offrl.generation.tree_decoder import TreeDecoder
 from offrl.models.hardware import CPU
@@ -102,6 +104,22 @@ def test_a_new_turn_costs_only_its_new_tokens_and_the_cache_stays_bounded(folder
     renderer = warm._pools.renderer
     assert warm._pools.cache.read == sum(len(renderer.prompt(renderer.contexts(chat)[-1])) for chat in CHATS[3::4])
     assert (cold._pools.cache.reused, 0 < small._pools.cache.bytes <= 1 << 20) == (0, True)
+
+
+def test_a_request_frees_its_keys_and_values_without_the_garbage_collector(model):
+    def trees():
+        return sum(type(each) is Branches for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = trees()
+        for options in ({"k": 1}, {"k": 3}, {"k": 8}, {"typed": "I"}, {"macros": ["Sorry.", "Hello."]}):
+            model.suggest(BROKEN, **options)
+        model.complete(BROKEN, "I")
+        assert trees() == before
+    finally:
+        gc.enable()
 
 
 def test_suggestions_differ_and_the_first_does_not_depend_on_how_many(model):
