@@ -17,7 +17,7 @@ from offrl.errors import UserError
 from offrl.storage.folder import Folder
 from offrl.training.learner import Learner
 from tests.support import toy
-from tests.support.cluster import ADDRESS, ROOT, Cluster, until
+from tests.support.cluster import ADDRESS, ROOT, Cluster, private_disk, until
 
 pytestmark = pytest.mark.cluster
 KILLS = 30
@@ -30,6 +30,14 @@ def contents(out):
     names = [name for name in folder.sizes() if name.startswith("stages/") and name.endswith(".parquet")]
     weights = {label: folder.read(f"models/{label}/model.safetensors") for label in ("tf", "dt")}
     return weights | {name: folder.read_table(name).to_pylist() for name in names}
+
+
+class ChangingCluster(Cluster):
+    """Each worker unpacks the job on its own disk, or a new node would delete the folder that the others work in."""
+
+    def _node(self, prefix, *options, **variables):
+        own = private_disk(self._folder / "ray/session_latest/runtime_resources") if prefix else []
+        return super()._node([*own, *prefix], *options, **variables)
 
 
 class Chaos:
@@ -98,7 +106,7 @@ def test_a_job_killed_thirty_times_equals_an_unbroken_one(stored_job, tmp_path):
     job["compute"] |= {"runner": "ray", "workers": 2, "actors": 2, "checkpoint_seconds": 0}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
     ledger = tmp_path / "ledger"
-    cluster = Cluster(LEDGER=str(ledger), PYTHONPATH=f"{ROOT}/tests/support/ledger:{ROOT}")
+    cluster = ChangingCluster(LEDGER=str(ledger), PYTHONPATH=f"{ROOT}/tests/support/ledger:{ROOT}")
     chaos = Chaos(cluster, ledger, tmp_path / "job.yaml")
     try:
         chaos.submit("s3://bucket/unbroken")
