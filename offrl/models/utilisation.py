@@ -1,9 +1,10 @@
 """How much of a device a process is using."""
 
+import resource
+import sys
 import time
 from functools import cache
 
-import psutil
 import torch
 from torch import nn
 
@@ -11,10 +12,11 @@ _SIDE = {"cpu": 512, "cuda": 8192}
 
 
 def memory_gb(device: torch.device) -> float:
-    """What torch holds of a GPU, or the process of the machine."""
-    return (
-        float(torch.cuda.memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss) / 1e9
-    )
+    """What torch holds of a GPU, or the most that the process has held of the machine."""
+    if device.type == "cuda":
+        return float(torch.cuda.memory_reserved(device)) / 1e9
+    unit = 1 if sys.platform == "darwin" else 1024  # not psutil, since the GPU tests run without it
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
 
 
 @cache
