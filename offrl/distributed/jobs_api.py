@@ -18,6 +18,7 @@ from ray.job_submission import JobSubmissionClient
 from offrl.distributed.environment import environment, for_runtime_env
 from offrl.distributed.waiting import Wait
 from offrl.errors import UserError
+from offrl.storage.folder import WEB
 
 log = logging.getLogger(__name__)
 _RECONNECTS = 12
@@ -63,7 +64,7 @@ class JobsApi:
     """A client of Ray's Jobs API."""
 
     def __init__(self, address: str) -> None:
-        if not address.startswith(("http://", "https://")):
+        if not address.startswith(WEB):
             raise UserError(f"--address must be the cluster's dashboard, such as http://head:8265, not {address}.")
         self._address = address
         token = _token()

@@ -5,7 +5,6 @@ Training on one stock reply for all those ways gathers their probability in the 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from itertools import islice
 
 import torch
@@ -80,5 +79,7 @@ class StockReplies:
         return [*islice(clicks, max(1, count - 1)), *misses[:count].tolist()][:count]
 
     def offer(self, examples: Sequence[Example], count: int, rough: bool) -> list[Example]:
-        best = partial(self._best, count=count)
-        return with_replies(examples, self.replies, self._metric, lambda *column: enumerate(best(*column)), rough)
+        def ranked(gold: str, scores: Tensor) -> Iterable[tuple[int, int]]:
+            return enumerate(self._best(gold, scores, count))
+
+        return with_replies(examples, self.replies, self._metric, ranked, rough)

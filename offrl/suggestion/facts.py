@@ -25,6 +25,7 @@ _PLACEHOLDER = re.compile(r"\[\w{1,40}\]|_{4,}")
 """A model that was trained on masked logs writes [email] itself."""
 _WORD = r"[^\W\d_]+(?:['’-][^\W\d_]+)*"
 _ADDRESSING = "thanks|thank you|hi|hello|hey|dear|ok|okay|sorry|welcome|great|perfect|alright|day|much|that|problem"
+_TITLES = "mr|mrs|ms|miss|dr"
 _SUSPECTS = [
     re.compile(pattern)
     for pattern in (
@@ -33,11 +34,11 @@ _SUSPECTS = [
         rf"(?i)\b(?:{_ADDRESSING}),? ({_WORD}(?: {_WORD})?)(?= ?(?:[.,!?]|$))",
         rf", ?({_WORD})(?=[.!?]|$)",
         rf"(?:^|[.!?] )({_WORD}),",
-        rf"(?i)\b(?:mr|mrs|ms|miss|dr)\.? ({_WORD})",
+        rf"(?i)\b(?:{_TITLES})\.? ({_WORD})",
         r"(?i)\b(?:name|password|code|pin|id|username)(?: is\b| will be\b| to\b|:) ?:? *[\"']?([^\s\"']*[^\s\"'.,!?])",
     )
 ]
-_ADDRESSED = re.compile(rf"\b(?i:(?:{_ADDRESSING}),?|(?:mr|mrs|ms|miss|dr)\.?) (?=[A-ZÀ-Þ])({_WORD})(?= ?(?:[.,!?]|$))")
+_ADDRESSED = re.compile(rf"\b(?i:(?:{_ADDRESSING}),?|(?:{_TITLES})\.?) (?=[A-ZÀ-Þ])({_WORD})(?= ?(?:[.,!?]|$))")
 """A help desk shows agents the customer's name, so they use it though the chat never gave it."""
 _CODES = _SUSPECTS[1:2]
 CAPITALISING_NOUNS = ("de", "lb")

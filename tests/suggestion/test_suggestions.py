@@ -133,10 +133,10 @@ def test_three_suggestions_take_about_one_pass_more_than_one(folder):
     model, counts = offrl.load(folder), []
     passes = count_passes(model)
     for k in (1, 3, 4):
+        passes.clear()
         for chat in CHATS:
             model.suggest(plain(chat), k)
-        counts.append((len(passes) - sum(counts) * len(CHATS)) / len(CHATS))
-    print(counts)
+        counts.append(len(passes) / len(CHATS))
     assert counts[1] < counts[0] + 2 < counts[2]
 
 
