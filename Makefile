@@ -11,7 +11,7 @@ PEERS := .venv-peers
 # Imports take several times longer without cached bytecode, and every worker repeats them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo models test test-long test-vllm test-rehearsals test-real-job test-cluster test-install test-gpu schema lock lint bench bench-gpu
+.PHONY: install demo models test test-kernels test-long test-vllm test-rehearsals test-real-job test-cluster test-install test-gpu schema lock lint bench bench-gpu
 
 install: $(READY)
 
@@ -32,6 +32,9 @@ models: install
 # The models are tiny, so two processes of one thread finish sooner than one of two.
 test: models
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
+test-kernels: install
+	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m kernels tests/kernels
 
 test-cluster: install $(S3)/bin/weed
 	bash tests/support/isolated.sh $(BIN)/pytest -q -m 'cluster and not long and not real_job'
@@ -69,7 +72,7 @@ $(VLLM)/.installed: .ci/install-vllm pyproject.toml constraints.txt
 # These two install and download nothing: any Python with torch and transformers will do.
 test-gpu:
 	mkdir -p $(GPU_FIGURES)
-	set -o pipefail; $(PYTHON) -u -m pytest -v --durations=0 $(ARGS) tests/models/test_gpu.py | tee $(GPU_FIGURES)/tests.txt
+	set -o pipefail; $(PYTHON) -u -m pytest -v --durations=0 -m 'not long' $(ARGS) tests/models/test_gpu.py tests/kernels | tee $(GPU_FIGURES)/tests.txt
 
 bench-gpu:
 	$(PYTHON) -m benchmarks.gpu --out $(GPU_FIGURES)/bench.json $(ARGS)

@@ -8,7 +8,6 @@ from collections import OrderedDict
 from collections.abc import Generator, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -16,26 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.generation.decoding_model import DecodingModel
-from offrl.models.attention import AttentionRule, additive, masked_attention, run_trunk
-from offrl.models.network import flat_forward, stock_logits
-from offrl.tokens.tree import Ids, grow, shared_length
+from offrl.generation.cache import Extension, NodeCache
+from offrl.generation.decoder import Decoder, rounded_rows
+from offrl.generation.flat_rows import FlatRows
+from offrl.tokens.packing import on_device
+from offrl.tokens.tree import Ids, shared_length
 
 T = TypeVar("T")
 _SPARE_SLOTS = 96
 _MOST_ROWS = 384
 """Each is as wide as the vocabulary."""
-Stores = dict[tuple[int, int], Tensor]
-"""For each trunk and layer, keys and values [2, slots, heads, head size]."""
-
-
-def _filled(rows: Tensor) -> Tensor:
-    """Zeros round the rows up to one of a few counts, by at most a quarter when there are many.
-
-    oneDNN compiles and keeps a kernel for each count. With every count, a server would compile for ever, and grow.
-    """
-    step = 1 if len(rows) <= 4 else 2 if len(rows) <= 32 else 1 << (len(rows).bit_length() - 3)
-    return torch.cat([rows, rows.new_zeros(-len(rows) % step, *rows.shape[1:])])
 
 
 @dataclass
@@ -43,66 +32,41 @@ class Branches:
     """One prompt and what has been tried after it. A path is the tokens from the prompt's end to a node."""
 
     prompt: Ids
-    stores: Stores = field(default_factory=dict)
+    cache: NodeCache = field(default_factory=NodeCache)
     used: int = 0
     slots: dict[Ids, list[int]] = field(default_factory=dict)
     """For each path, the slots of its nodes."""
     hidden: dict[Ids, Tensor] = field(default_factory=dict)
     """For each path, [trunks, D]."""
-    positions: list[int] = field(default_factory=list)
-    """Of the slots after the prompt's."""
     crowd: int = 1
     """How many searches shared the last pass."""
+    flat: list[FlatRows] = field(default_factory=list)
+    """In place of `cache`, for a model that cannot run on trees: the prompt, as each trunk has read it."""
 
-    def grow(self, paths: Sequence[Ids]) -> "_Growth":
+    def grow(self, paths: Sequence[Ids], device: torch.device) -> tuple[Extension, dict[Ids, int]] | None:
+        """The tokens that the cache still lacks for `paths`, and the row of each new path. None if it has them all."""
         length = len(self.prompt)
-        start = self.used
-        tokens = list(self.prompt[start:])
-        positions = list(range(start, length))
+        tokens = list(self.prompt[self.used :])
+        positions = list(range(self.used, length))
         new: dict[Ids, int] = {(): len(tokens) - 1} if tokens else {}
         self.slots.setdefault((), [])
-        for path in paths:
-            if path not in self.slots:
-                for prefix in (path[:depth] for depth in range(1, len(path) + 1)):
-                    if prefix not in self.slots:
-                        self.slots[prefix] = [*self.slots[prefix[:-1]], start + len(tokens)]
-                        new[prefix] = len(tokens)
-                        tokens.append(prefix[-1])
-                        positions.append(length + len(prefix) - 1)
-                        self.positions.append(positions[-1])
+        for path in (path for path in paths if path not in self.slots):
+            for prefix in (path[:depth] for depth in range(1, len(path) + 1)):
+                if prefix not in self.slots:
+                    self.slots[prefix] = [*self.slots[prefix[:-1]], self.used + len(tokens)]
+                    new[prefix] = len(tokens)
+                    tokens.append(prefix[-1])
+                    positions.append(length + len(prefix) - 1)
+        if not tokens:
+            return None
         self.used += len(tokens)
-        visible = np.arange(self.used) <= np.minimum(positions, length - 1)[:, None]
+        if self.used > self.cache.capacity:
+            self.cache.capacity = self.used + _SPARE_SLOTS
+        seen = np.tile(np.arange(max(positions) + 1, dtype=np.int32), (len(tokens), 1))
         for path, row in new.items():
-            visible[row, self.slots[path]] = True
-        return _Growth(self, tokens, positions, new, additive(torch.from_numpy(visible))[None, None])
-
-
-@dataclass
-class _Growth:
-    branches: Branches
-    tokens: list[int]
-    positions: list[int]
-    new: dict[Ids, int]
-    mask: Tensor
-
-    def attend(self, place: tuple[int, int], query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-        stores = self.branches.stores
-        end = self.branches.used
-        start = end - len(self.tokens)
-        store = stores.get(place)
-        if store is None or store.shape[1] < end:
-            stores[place] = value.new_empty(2, end + _SPARE_SLOTS, *value.shape[1:])
-            stores[place][:, :start] = 0 if store is None else store[:, :start]
-            store = stores[place]
-        store[0, start:end] = key
-        store[1, start:end] = value
-        self.mask = self.mask.to(value.device)
-        mask = rule.within_window(self.mask, self._distances)
-        return masked_attention(query[None], store[:1, :end], store[1:, :end], mask, rule)[0]
-
-    def _distances(self) -> Tensor:
-        positions = torch.tensor([*range(len(self.branches.prompt)), *self.branches.positions], device=self.mask.device)
-        return positions[-len(self.tokens) :, None] - positions
+            seen[row, length : length + len(path)] = self.slots[path]
+        depths = on_device(positions, device)
+        return Extension(self.cache, on_device(tokens, device), depths, on_device(seen, device), depths), new
 
 
 @dataclass(frozen=True)
@@ -148,25 +112,25 @@ class ConversationCache:
         self.bytes = 0
         self.reused = 0
         self.read = 0
-        self._kept: OrderedDict[Hashable, tuple[Ids, Stores]] = OrderedDict()
+        self._kept: OrderedDict[Hashable, tuple[Ids, NodeCache]] = OrderedDict()
 
-    def _take(self, conversation: Hashable) -> tuple[Ids, Stores]:
-        prompt, stores = self._kept.pop(conversation, ((), {}))
-        self.bytes -= sum(store.nbytes for store in stores.values())
-        return prompt, stores
+    def _take(self, conversation: Hashable) -> tuple[Ids, NodeCache]:
+        prompt, cache = self._kept.pop(conversation, ((), NodeCache()))
+        self.bytes -= cache.nbytes
+        return prompt, cache
 
     def open(self, conversation: Hashable, prompt: Ids) -> Branches:
-        earlier, stores = self._take(conversation)
+        earlier, cache = self._take(conversation)
         shared = min(shared_length(earlier, prompt), len(prompt) - 1)
         self.reused = self.reused + shared
         self.read = self.read + len(prompt) - shared
-        return Branches(prompt, stores, shared)
+        return Branches(prompt, cache, shared)
 
     def keep(self, conversation: Hashable, branches: Branches) -> None:
         self._take(conversation)
-        if branches.stores:
-            self._kept[conversation] = branches.prompt, branches.stores
-            self.bytes += sum(store.nbytes for store in branches.stores.values())
+        if branches.cache.stores:
+            self._kept[conversation] = branches.prompt, branches.cache
+            self.bytes += branches.cache.nbytes
         while self.bytes > self._limit:
             self._take(next(iter(self._kept)))
 
@@ -174,9 +138,9 @@ class ConversationCache:
 class Stepper:
     """Runs the model for many requests' trees in one pass."""
 
-    def __init__(self, model: DecodingModel) -> None:
-        self._model = model
-        self._device = model.banned.device
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._device = decoder.vocabulary.banned.device
         self._running: list[tuple[DecodeTask[Any], Visit, Future[Any]]] = []
 
     def __len__(self) -> int:
@@ -203,8 +167,8 @@ class Stepper:
         self._running = self._running[count:]
         visits = [visit for _, visit, _ in running]
         try:
-            logits = self._flat(visits) if self._model.policy.flat else self._on_trees(visits)
-            rows = logits.log_softmax(1).index_fill_(1, self._model.banned, -torch.inf)
+            logits = self._flat(visits) if self._decoder.policy.flat else self._on_trees(visits)
+            rows = self._decoder.vocabulary.logprobs(logits)
         except Exception as error:
             for *_, result in running:
                 result.set_exception(error)
@@ -215,43 +179,31 @@ class Stepper:
             self._resume(search, own, result)
 
     def _on_trees(self, visits: list[Visit]) -> Tensor:
-        growths = (visit.branches.grow([*visit.paths, *visit.unscored]) for visit in visits)
-        if grown := [growth for growth in growths if growth.tokens]:
-            sizes = [len(growth.tokens) for growth in grown]
-            tokens, positions = (
-                _filled(torch.tensor([v for growth in grown for v in getattr(growth, name)], device=self._device))
-                for name in ("tokens", "positions")
-            )
-
-            sizes.append(len(tokens) - sum(sizes))
-
-            def attend(
-                trunk: int, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule
-            ) -> Tensor:
-                queries, keys, values = (part.split_with_sizes(sizes) for part in (query, key, value))
-                parts = zip(grown, queries, keys, values, strict=False)
-                return torch.cat([*(one.attend((trunk, layer), q, k, v, rule) for one, q, k, v in parts), queries[-1]])
-
-            trunks = enumerate(self._model.trunks)
-            hidden = torch.stack(
-                [run_trunk(t.lm.base_model, tokens, positions, partial(attend, n)) for n, t in trunks], 1
-            )
-            for growth, own in zip(grown, hidden.split_with_sizes(sizes), strict=False):
-                growth.branches.hidden |= {path: own[row] for path, row in growth.new.items()}
+        growths = [(v.branches, v.branches.grow([*v.paths, *v.unscored], self._device)) for v in visits]
+        grown = [(branches, *growth) for branches, growth in growths if growth]
+        if grown:
+            extensions = [extension for _, extension, _ in grown]
+            states = self._decoder.extend(extensions, rounded=True).split([len(each.tokens) for each in extensions])
+            for (branches, _, new), own in zip(grown, states, strict=True):
+                branches.hidden |= {path: own[row] for path, row in new.items()}
         asked = [visit.branches.hidden[path] for visit in visits for path in visit.paths]
         if not asked:
-            return torch.empty(0, self._model.policy.vocabulary, device=self._device)
-        states = _filled(torch.stack(asked))
-        logits = stock_logits(self._model.policy.lm, states[:, 0])
-        return self._model.guided(logits, states[:, -1])[: len(asked)]
+            return torch.empty(0, self._decoder.vocabulary.size, device=self._device)
+        return self._decoder.logits(rounded_rows(torch.stack(asked)))[: len(asked)]
 
     def _flat(self, visits: list[Visit]) -> Tensor:
-        """For models that cannot run on trees, and so keep no cache."""
+        """Each request reads its prompt once, and runs its paths on copies of that cache."""
         parts = []
         for visit in visits:
-            tree = grow([visit.branches.prompt + path for path in [(), *visit.paths]])
-            nodes = torch.tensor(tree.tails, device=self._device)[:, 0]
-            found = [flat_forward(trunk.lm, tree, nodes) for trunk in self._model.trunks]
-            visit.branches.hidden |= zip([(), *visit.paths], torch.stack([h for h, _ in found], 1), strict=True)
-            parts.append(self._model.guided(found[0][1][1:], found[-1][0][1:]))
+            branches = visit.branches
+            branches.flat = branches.flat or [FlatRows.read(t.lm, [branches.prompt]) for t in self._decoder.trunks]
+            paths = [path for path in visit.paths if path]
+            read = [branches.flat]
+            if paths:
+                read.append([rows.copied().extended([0] * len(paths), paths) for rows in branches.flat])
+            hidden = torch.cat([torch.stack([rows.hidden for rows in trunks], 1) for trunks in read])
+            logits = self._decoder.guided(torch.cat([trunks[0].logits for trunks in read]), hidden[:, -1])
+            places = {path: place for place, path in enumerate([(), *paths])}
+            branches.hidden |= {path: hidden[place] for path, place in places.items()}
+            parts.append(logits[[places[path] for path in visit.paths]])
         return torch.cat(parts)

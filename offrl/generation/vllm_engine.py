@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from offrl.errors import UserError
 from offrl.generation.interface import EngineConfig, Prompt, SamplingParams
-from offrl.generation.search import SearchLimits, beam_search
+from offrl.generation.search import Choices, Search, SearchLimits, search_over
 from offrl.generation.vllm_worker import WorkerExtension
 from offrl.models.hardware import Hardware
 from offrl.models.hub import trusts_remote_code
@@ -40,7 +41,8 @@ class _Frontier:
         self._engine = engine
         self._rows = prompts
 
-    def best(self, count: int) -> tuple[Tensor, Tensor]:
+    def choose(self, search: Search, hypotheses: Tensor, rows: Tensor) -> Choices:
+        count = 2 * search.sampling.count
         asked = min(count + 1, self._engine.vocabulary)  # one may stand for the banned tokens
         logprobs = torch.full((len(self._rows), count), -torch.inf)
         tokens = torch.zeros(len(self._rows), count, dtype=torch.long)
@@ -50,7 +52,7 @@ class _Frontier:
             values, ids = zip(*sorted(allowed, reverse=True)[:count], strict=True)
             logprobs[row, : len(ids)] = torch.tensor(values)
             tokens[row, : len(ids)] = torch.tensor(ids)
-        return logprobs, tokens
+        return logprobs[hypotheses], tokens[hypotheses]
 
     def advance(self, parents: Tensor, tokens: Tensor) -> None:
         self._rows = [(*self._rows[p], token) for p, token in zip(parents.tolist(), tokens.tolist(), strict=True)]
@@ -155,7 +157,7 @@ class VllmEngine:
         limits = SearchLimits(self.renderer.end, self.renderer.prompt_format.max_new_tokens, torch.device("cpu"))
         rows = [prompt.tokens for prompt in prompts]
         if sampling.search == "beam":
-            return beam_search(_Frontier(self, rows), len(rows), sampling.count, limits)
+            return list(chain.from_iterable(search_over(_Frontier(self, rows), prompts, sampling, limits)))
         sampled = sampling.search == "sample"
         outputs = self.ask(
             rows,

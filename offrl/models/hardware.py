@@ -55,9 +55,9 @@ class Hardware:
     def is_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def spare_bytes(self, on_cpu: int) -> int:
-        """Working memory for one role: a third of what a GPU has free, since roles may share it."""
-        return free_bytes(self.device) // 3 if self.is_gpu else on_cpu
+    def spare_bytes(self, on_cpu: int, held: int = 0) -> int:
+        """Working memory for one role: a third of what a GPU has free or it has `held`, since roles may share it."""
+        return (free_bytes(self.device) + held) // 3 if self.is_gpu else on_cpu
 
 
 CPU = Hardware(torch.device("cpu"), torch.float32)

@@ -13,12 +13,15 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from offrl.errors import UserError
-from offrl.models.attention import IMPLEMENTATION, AttentionRule, TreeAttention, run_trunk
+from offrl.models.attention import IMPLEMENTATION
 from offrl.models.hardware import CPU, Hardware, fuse_activations
 from offrl.models.hub import REMOTE_CODE, name_and_revision, reason_of, trusts_remote_code
+from offrl.models.linear_attention import adapt_linear_attention
 from offrl.models.lora import Adapter, per_layer_embeddings
 from offrl.models.mapped import Streamed, as_stored
-from offrl.models.network import flat_forward, stock_logits
+from offrl.models.network import flat_forward, stock_logits, tree_forward
+from offrl.models.text_encoder import first_position
+from offrl.models.tree_layout import layout_of
 from offrl.tokens.chat import renderer_for
 from offrl.tokens.prompt_format import PromptFormat, Renderer
 from offrl.tokens.tree import Sample, grow
@@ -47,8 +50,7 @@ def positions_of(config: Any) -> int:
 
 
 def encoder_positions(encoder: Any) -> int:
-    """RoBERTa counts positions from just past its padding id."""
-    return positions_of(encoder.config) - getattr(getattr(encoder, "embeddings", None), "padding_idx", -1) - 1
+    return positions_of(encoder.config) - first_position(encoder)
 
 
 @torch.no_grad()
@@ -63,18 +65,11 @@ def _runs_on_trees(lm: Any, longest: int) -> bool:
         lm.set_attn_implementation("eager")  # the default kernel leaves the cap out
     stock = lm.config._attn_implementation
     expected = flat_forward(lm, tree, nodes)[1]
-    attention = TreeAttention(tree, nodes.device)
-    windows = set()
-
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-        windows.add(rule.window)
-        return attention(layer, query, key, value, rule)
-
     try:
         lm.set_attn_implementation(IMPLEMENTATION)
-        found = stock_logits(lm, run_trunk(lm.base_model, torch.tensor(tree.tokens), torch.tensor(tree.depths), attend))
+        found = stock_logits(lm, tree_forward(lm, tree, nodes))
         window = _sliding_window(lm.config)
-        knows_window = not window or window >= longest or window in windows
+        knows_window = not window or window >= longest or window in layout_of(tree, nodes.device).windows
         if knows_window and (found - expected).abs().max() <= 1e-4 * expected.abs().max():
             return True
     except (TypeError, ValueError, AttributeError, RuntimeError) as error:
@@ -92,6 +87,7 @@ def _load_text_model(source: str | Path, mapped: bool = False) -> Any:
         lm.get_decoder().requires_grad_(True)
         lm.get_output_embeddings().requires_grad_(True)
     fuse_activations(lm)
+    adapt_linear_attention(lm)
     return lm
 
 

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from offrl.models.attention import TreeAttention, run_trunk
+from offrl.models.attention import run_trunk
 from offrl.models.memory import in_halves, pack_budget
 from offrl.models.output_layer import LogitRule, OutputLayer, Reduce, VocabSample, restrict
+from offrl.models.tree_layout import layout_of
 from offrl.tokens.packing import Pack, SampleGroup, pack, partition
 from offrl.tokens.tree import Sample, Tree
 
@@ -55,8 +56,8 @@ def stock_logits(lm: Any, hidden: Tensor) -> Tensor:
 
 
 def tree_forward(lm: Any, tree: Tree, nodes: Tensor) -> Tensor:
-    tokens, depths = (torch.as_tensor(array, device=nodes.device) for array in (tree.tokens, tree.depths))
-    return run_trunk(lm.base_model, tokens, depths, TreeAttention(tree, nodes.device)).index_select(0, nodes)
+    layout = layout_of(tree, nodes.device)
+    return run_trunk(lm.base_model, layout.tokens, layout.positions, layout).index_select(0, nodes)
 
 
 class KeepStates(nn.Module):
@@ -76,6 +77,12 @@ class Network(nn.Module):
         self.flat = flat
         self.head = head
         self.output = OutputLayer(output or lm.get_output_embeddings(), LogitRule.of(lm))
+
+    def prepare(self, packs: Sequence[Pack]) -> None:
+        """Works out ahead of their passes what each pack's attention needs."""
+        if not self.flat:
+            for each in packs:
+                layout_of(each.tree, each.nodes.device).prepare()
 
     def forward(self, pack: Pack, request: ForwardRequest) -> Outputs:
         logprobs = reduced = None

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from offrl.models.fast_paths import has_kernels, noise, padded_vocabulary, proven
+from offrl.tokens.packing import on_device
 
 _CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
 """Logits in one chunk."""
@@ -52,9 +56,9 @@ def chunks(hidden: Tensor, width: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(hidden), step)]
 
 
-def _softmax(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def _plain_softmax(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Unnormalised probabilities, their sums, and the log of the true normaliser."""
-    logits = F.linear(hidden, weight, bias).float()
+    logits = logits.float()
     peak = logits.amax(1, keepdim=True)
     # The floor keeps denormal numbers, which processors handle very slowly, out of the backward products.
     mass = logits.sub_(peak).clamp_(min=-50).exp_()
@@ -62,30 +66,48 @@ def _softmax(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tenso
     return mass, total, peak[:, 0] + total.log()
 
 
+def _fused_softmax(logits: Tensor, vocabulary: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The same for padded logits, by one kernel that leaves the probabilities in their place."""
+    from offrl.models.kernels.logits import softmax_in_place
+
+    normaliser = softmax_in_place(logits, vocabulary)
+    return logits, torch.ones_like(normaliser), normaliser
+
+
+def _fuses_softmax(hidden: Tensor) -> bool:
+    def compare() -> tuple[list[Tensor], list[Tensor]]:
+        logits = 3 * noise(hidden, 3, 5000)
+        found, _, normaliser = _fused_softmax(padded_vocabulary(logits, 1), 5000)
+        return [found, normaliser], [padded_vocabulary(logits.float().softmax(1), 1), logits.float().logsumexp(1)]
+
+    return has_kernels(hidden.device) and proven("the fused loss", (), hidden, compare)
+
+
 class _LogNormaliser(torch.autograd.Function):
     """logsumexp(hidden @ weight.T + bias), with the softmax turned into its gradient in place."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, keep: int) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, keep: int, softmax: Any) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
+        ctx.softmax = softmax
         ctx.kept = {}
         parts = []
         for index, chunk in enumerate(chunks(hidden, len(weight))):
-            mass, total, normaliser = _softmax(hidden[chunk], weight.to(hidden.dtype), bias)
+            mass, total, normaliser = softmax(F.linear(hidden[chunk], weight.to(hidden.dtype), bias))
             parts.append(normaliser)
             if index < keep:
                 ctx.kept[index] = mass, total
         return torch.cat(parts)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None, None]:
         hidden, weight, bias = ctx.saved_tensors
         weight = weight.to(hidden.dtype)
         to_hidden = torch.empty_like(hidden)
         to_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         to_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for index, chunk in enumerate(chunks(hidden, len(weight))):
-            mass, total = ctx.kept.pop(index, None) or _softmax(hidden[chunk], weight, bias)[:2]
+            mass, total = ctx.kept.pop(index, None) or ctx.softmax(F.linear(hidden[chunk], weight, bias))[:2]
             mass = mass.to(hidden.dtype)
             scale = (upstream[chunk] / total)[:, None]
             to_hidden[chunk] = (mass @ weight) * scale
@@ -93,7 +115,18 @@ class _LogNormaliser(torch.autograd.Function):
                 to_weight.addmm_(mass.T, (hidden[chunk] * scale).to(hidden.dtype))
             if to_bias is not None:
                 to_bias += scale[:, 0].to(mass.dtype) @ mass
-        return to_hidden, to_weight, to_bias, None
+        return to_hidden, to_weight, to_bias, None, None
+
+
+def _log_normaliser(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    softmax: Any = _plain_softmax
+    if _fuses_softmax(hidden):
+        softmax = partial(_fused_softmax, vocabulary=len(weight))
+        weight = padded_vocabulary(weight)
+        bias = None if bias is None else padded_vocabulary(bias)
+    keep = _KEPT_CHUNKS if torch.is_grad_enabled() else 0
+    normaliser: Tensor = _LogNormaliser.apply(hidden, weight, bias, keep, softmax)
+    return normaliser
 
 
 def at_targets(hidden: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, target: Tensor) -> Tensor:
@@ -142,7 +175,7 @@ class OutputLayer(nn.Module):
         """Log-probabilities [T], and what `reduce` makes of each state's logits."""
         weight = self.weight
         if self.rows is not None:
-            weight = weight.index_copy(0, target.new_tensor(self._row_ids), self.rows.to(weight.dtype))
+            weight = weight.index_copy(0, on_device(self._row_ids, target.device), self.rows.to(weight.dtype))
         weight, bias = restrict(weight, self.bias, vocab_sample)
         if torch.is_autocast_enabled(hidden.device.type):
             hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
@@ -161,9 +194,7 @@ class OutputLayer(nn.Module):
             weight = weight - weight.detach().mean(0)
         weight = weight.to(hidden.dtype)
         bias = None if bias is None else bias.to(hidden.dtype)
-        keep = _KEPT_CHUNKS if torch.is_grad_enabled() else 0
-        normaliser = _LogNormaliser.apply(hidden, weight, bias, keep)
-        logprobs = at_targets(hidden, weight, bias, state, target) - normaliser[state]
+        logprobs = at_targets(hidden, weight, bias, state, target) - _log_normaliser(hidden, weight, bias)[state]
         return logprobs, reduce_chunks(hidden, weight, bias, reduce) if reduce else None
 
     def _capped(

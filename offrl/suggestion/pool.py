@@ -10,7 +10,7 @@ from typing import Any
 from offrl.corpus.dialogue import Candidate, Dialogue, Example, Grounding, Message
 from offrl.errors import UserError
 from offrl.generation.branches import Branches, ConversationCache, DecodeTask, Stepper, Visit
-from offrl.generation.decoding_model import DecodingModel
+from offrl.generation.decoder import Decoder
 from offrl.models.click_model import ClickModel
 from offrl.models.hardware import Hardware
 from offrl.suggestion.bank import Bank
@@ -62,7 +62,7 @@ class PoolBuilder:
     """A loaded model with its bank and its rules, which builds a pool for any turn."""
 
     def __init__(self, path: Path, bank: Path | None, hardware: Hardware, rules: Rules, cache_bytes: int) -> None:
-        self.model = DecodingModel.load(path, hardware)
+        self.model = Decoder.load(path, hardware)
         self.renderer = self.model.policy.renderer
         self.engine = Stepper(self.model)
         self.cache = ConversationCache(cache_bytes)

@@ -8,10 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offrl.tokens.tree import Sample, Tree, grow
+from offrl.tokens.tree import Sample, Tree, grow, tree_size
 
 SampleGroup = list[Sample]
 """The samples of one agent turn. They always share a pack, so a loss may compare them."""
+
+
+def on_device(values: Any, device: torch.device | str) -> Tensor:
+    """An array as a tensor. A plain copy to a GPU would first wait for all the work that is queued there."""
+    return torch.as_tensor(values).to(device, non_blocking=True)
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Pack:
         return self._floats(list(chain.from_iterable(map(values_of, self.samples))))
 
     def _floats(self, values: list[float]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=self.sample.device)
+        return on_device(torch.tensor(values, dtype=torch.float32), self.sample.device)
 
     @property
     def rewards(self) -> Tensor:
@@ -53,7 +58,7 @@ class Pack:
     @property
     def last(self) -> Tensor:
         """[T] whether a target is the last of its sample."""
-        return torch.diff(self.sample, append=self.sample.new_tensor([-1])) != 0
+        return torch.diff(self.sample, append=self.sample.new_full((1,), -1)) != 0
 
     def sample_sums(self, values: Tensor) -> Tensor:
         return values.new_zeros(len(self.samples)).index_add(0, self.sample, values)
@@ -68,22 +73,17 @@ def padded(sequences: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     return torch.tensor([[*ids, *[-1] * (longest - len(ids))] for ids in sequences], device=device)
 
 
-def _tree(groups: Sequence[SampleGroup]) -> Tree:
-    samples = list(chain.from_iterable(groups))
-    return grow([sample.inputs for sample in samples], [len(sample.reply) for sample in samples])
-
-
 def pack(groups: Sequence[SampleGroup], device: torch.device | str = "cpu") -> Pack:
     samples = list(chain.from_iterable(groups))
-    tree = _tree(groups)
+    tree = grow([sample.inputs for sample in samples], [len(sample.reply) for sample in samples])
     nodes, state = torch.tensor(list(chain.from_iterable(tree.tails))).unique(return_inverse=True)
     target = torch.tensor(list(chain.from_iterable(sample.reply for sample in samples)))
     sample = torch.repeat_interleave(torch.tensor([len(sample.reply) for sample in samples]))
-    return Pack(list(groups), samples, tree, nodes.to(device), state.to(device), target.to(device), sample.to(device))
+    return Pack(list(groups), samples, tree, *(on_device(part, device) for part in (nodes, state, target, sample)))
 
 
 def _pieces(groups: list[SampleGroup], budget: int) -> Iterator[tuple[list[SampleGroup], int]]:
-    size = len(_tree(groups))
+    size = tree_size([sample.inputs for group in groups for sample in group])
     if size <= budget or len(groups) == 1:
         yield groups, size
     else:  # each half repeats the trunk that it needs

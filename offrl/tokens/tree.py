@@ -22,7 +22,7 @@ class Sample:
         return self.prompt + self.reply[:-1]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tree:
     """Node j is visible to node i when j <= i < ends[j]. A node's position is its depth."""
 
@@ -39,6 +39,12 @@ class Tree:
         """The nodes from the root down to `node`."""
         return np.flatnonzero(self.ends[: node + 1] > node)
 
+    def ancestors(self, nodes: NDArray[np.int64], depths: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Each node's ancestor at a depth, which is the last node up to it that has that depth."""
+        order = np.argsort(self.depths, kind="stable")
+        keys = self.depths[order] * len(self) + order
+        return order[np.searchsorted(keys, depths * len(self) + nodes, "right") - 1]
+
 
 def shared_length(left: Ids, right: Ids) -> int:
     """The length of the common prefix, by bisection so that the comparisons run in C."""
@@ -48,6 +54,12 @@ def shared_length(left: Ids, right: Ids) -> int:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if left[low:middle] == right[low:middle] else (low, middle - 1)
     return low
+
+
+def tree_size(sequences: Sequence[Ids]) -> int:
+    """The number of nodes that `grow` would make."""
+    ordered = sorted(sequences)
+    return sum(map(len, ordered)) - sum(map(shared_length, ordered, ordered[1:]))
 
 
 def grow(sequences: Sequence[Ids], tails: Sequence[int] | None = None) -> Tree:

@@ -47,7 +47,7 @@ class Backend(Protocol):
     def backward(self, loss: Tensor) -> None:
         """Gradients add up over calls and over workers."""
 
-    def step(self, rate: float) -> float:
+    def step(self, rate: float) -> Tensor | float:
         """Clip, update and clear. Returns the gradient's norm."""
 
     def discard(self) -> bool:
@@ -83,13 +83,13 @@ class TorchBackend:
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def step(self, rate: float) -> float:
+    def step(self, rate: float) -> Tensor | float:
         (group,) = self._optimiser.param_groups
         norm = nn.utils.clip_grad_norm_(group["params"], self._settings.clip)
         group["lr"] = rate
         self._optimiser.step()
         self._optimiser.zero_grad()
-        return float(norm)
+        return norm
 
     def discard(self) -> bool:
         self._optimiser.zero_grad()

@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import chain
@@ -22,7 +23,7 @@ from offrl.training.backend import Backend
 from offrl.training.dataset import Dataset, DialogueIndex
 from offrl.training.objective import LossInputs, Objective, Predictions, Totals
 from offrl.training.sampled_softmax import VocabSampler
-from offrl.training.worker_group import WorkerGroup
+from offrl.training.worker_group import WorkerGroup, added
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -31,6 +32,29 @@ Dialogues = Sequence[list[SampleGroup]]
 DIVERGED = "The loss is no longer a finite number. Lower `lr`."
 _READ_AT_ONCE = 16
 """Dialogues for each worker in a pass without gradients."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One worker's share of a step, packed and on its device."""
+
+    dialogues: Dialogues
+    packs: list[Pack]
+    pack_tokens: int
+    """The limit that it was packed under."""
+    totals: Totals
+
+
+@dataclass(frozen=True)
+class Update:
+    """A step that a GPU may not have finished. Reading its numbers makes the host wait."""
+
+    sums: dict[str, Tensor]
+    """Of what the loss logs, on this worker."""
+    units: float
+    gradient_norm: Tensor | float
+    rate: float
+    tokens: int
 
 
 @dataclass
@@ -49,59 +73,84 @@ class Learner:
     peak_tokens_per_second: float = math.inf
     """What one worker would train on if its device only ever multiplied matrices."""
     _running: Pack | None = None
-    _tokens: int = 0
+    _training: bool | None = None
+    """The mode that the network was last put in. Setting it walks every module."""
 
     def share(self, dataset: Dataset, indices: Sequence[DialogueIndex]) -> Dialogues:
         """This worker's dialogues among `indices`."""
         return [dataset.get(*index) for index in indices[self.workers.rank :: self.workers.size]]
 
-    def step(self, dialogues: Dialogues, rate: float, seed: int) -> dict[str, float]:
-        """One update. Returns its metrics, which are empty if no worker had a sample."""
-        began = time.perf_counter()
-        metrics = self._within_memory(partial(self.accumulate, dialogues, seed))
-        if not metrics:
-            return {}
-        if not math.isfinite(metrics["loss"]):
-            raise UserError(DIVERGED)
+    def batch(self, dialogues: Dialogues) -> Batch:
+        budget = self.pack_tokens
+        packs = [self.objective.pack(groups, self.device) for groups in self.objective.partition(dialogues, budget)]
+        if isinstance(self.network, Network):
+            self.network.prepare(packs)
+        return Batch(dialogues, packs, budget, self.objective.totals(list(chain.from_iterable(dialogues))))
+
+    def batches(self, dataset: Dataset, steps: Iterable[Sequence[DialogueIndex]]) -> Iterator[Batch]:
+        """This worker's batch for each step. Another thread tokenises and packs the next while this one trains."""
+        with ThreadPoolExecutor(1) as packer:
+            pending = None
+            for indices in steps:
+                ahead = packer.submit(lambda own: self.batch(self.share(dataset, own)), indices)
+                if pending:
+                    yield pending.result()
+                pending = ahead
+            if pending:
+                yield pending.result()
+
+    def update(self, batch: Batch, rate: float, seed: int) -> Update | None:
+        """One optimiser step. None if no worker had a sample."""
+        sums, units = self._within_memory(partial(self.accumulate, batch, seed))
+        if not units:
+            return None
         norm = self.backend.step(rate)
-        if not math.isfinite(norm):
-            raise UserError(DIVERGED)
         self.objective.after_step(self.backend.gathered)
-        return {**metrics, "gradient_norm": norm, "lr": rate, **self._usage(time.perf_counter() - began)}
+        return Update(sums, units, norm, rate, sum(pack.size for pack in batch.packs))
 
-    def _usage(self, seconds: float) -> dict[str, float]:
-        """This worker's."""
-        rate = self._tokens / seconds
-        return {
-            "tokens_per_second": rate,
-            "share_of_peak": rate / self.peak_tokens_per_second,
-            "memory_gb": memory_gb(self.device),
-        }
+    def read(self, updates: Sequence[Update], began: float) -> list[dict[str, float]]:
+        """The metrics of each update, the first of which `began` at that `time.perf_counter()`."""
+        own = [{name: float(total) / update.units for name, total in update.sums.items()} for update in updates]
+        rate = sum(update.tokens for update in updates) / (time.perf_counter() - began)
+        usage = {"tokens_per_second": rate, "share_of_peak": rate / self.peak_tokens_per_second}
+        usage["memory_gb"] = memory_gb(self.device)
+        found = [
+            added(parts) | {"gradient_norm": float(update.gradient_norm), "lr": update.rate} | usage
+            for update, *parts in zip(updates, *self.workers.gather(own), strict=True)
+        ]
+        if not all(math.isfinite(metrics["loss"] + metrics["gradient_norm"]) for metrics in found):
+            raise UserError(DIVERGED)
+        return found
 
-    def accumulate(self, dialogues: Dialogues, seed: int) -> dict[str, float]:
-        """Leaves the gradient of the whole step's mean loss. Returns the means of what the loss logs."""
-        groups = list(chain.from_iterable(dialogues))
-        totals = Totals(**self.workers.sum(asdict(self.objective.totals(groups))))
+    def step(self, dialogues: Dialogues, rate: float, seed: int) -> dict[str, float]:
+        """One update, read at once. Its metrics are empty if no worker had a sample."""
+        began = time.perf_counter()
+        update = self.update(self.batch(dialogues), rate, seed)
+        return self.read([update], began)[0] if update else {}
+
+    def accumulate(self, batch: Batch, seed: int) -> tuple[dict[str, Tensor], float]:
+        """Leaves the gradient of the whole step's mean loss. Returns the sums of what it logs, and the step's units."""
+        totals = Totals(**self.workers.sum(asdict(batch.totals)))
         if not totals.units:
-            return {}
+            return {}, 0
         vocab_sample = None
         if self.vocab_sampler:
-            targets = self.workers.gather({token for group in groups for sample in group for token in sample.reply})
-            vocab_sample = self.vocab_sampler.draw(set().union(*targets), seed, self.device)
-        self.network.train(self.dropout)
+            own = {token for pack in batch.packs for sample in pack.samples for token in sample.reply}
+            vocab_sample = self.vocab_sampler.draw(set().union(*self.workers.gather(own)), seed, self.device)
+        if self._training != self.dropout:
+            self.network.train(self.dropout)
+            self._training = self.dropout
         torch.manual_seed(seed + self.workers.rank)
         sums: dict[str, Tensor] = {}
-        self._tokens = 0
-        for pack, is_real in self._packs(dialogues):
+        for pack, is_real in self._packs(batch):
             request = self.objective.request(pack, vocab_sample, self.ref_model)
             predictions = self._predict(pack, request, self.objective.needs_ref_logprobs)
             loss = self.objective.loss(LossInputs(pack, predictions, totals))
             weight = 1.0 if is_real else 0.0
-            self._tokens += pack.size if is_real else 0
             self.backend.backward(loss.values.sum() * (weight / totals.units))
             for name, values in {"loss": loss.values, **loss.metrics}.items():
                 sums[name] = sums.get(name, 0) + values.detach().sum() * weight
-        return self.workers.sum({name: float(total) / totals.units for name, total in sums.items()})
+        return sums, totals.units
 
     def _predict(self, pack: Pack, request: ForwardRequest, with_ref_logprobs: bool) -> Predictions:
         outputs = self.backend.forward(pack, request)
@@ -111,15 +160,14 @@ class Learner:
         ref_outputs = self.ref_model(pack, ForwardRequest(temperature=request.temperature))
         return Predictions(**outputs, ref_logprobs=ref_outputs["logprobs"])
 
-    def _packs(self, dialogues: Dialogues) -> Iterator[tuple[Pack, bool]]:
+    def _packs(self, batch: Batch) -> Iterator[tuple[Pack, bool]]:
         """Packs, and whether each is real. ZeRO needs every worker to run the same number, so some are filler."""
-        parts = self.objective.partition(dialogues, self.pack_tokens)
-        offers = self.workers.gather((len(parts), parts[0][:1] if parts else []))
+        packs = batch.packs if batch.pack_tokens == self.pack_tokens else self.batch(batch.dialogues).packs
+        offers = self.workers.gather((len(packs), packs[0].groups[:1] if packs else []))
         most, filler = max(offers, key=lambda offer: offer[0])
-        for index, groups in enumerate(parts + [filler] * (most - len(parts))):
-            pack = self.objective.pack(groups, self.device)
-            self._running = pack
-            yield pack, index < len(parts)
+        for index in range(most):
+            self._running = packs[index] if index < len(packs) else self.objective.pack(filler, self.device)
+            yield self._running, index < len(packs)
 
     def _within_memory(self, attempt: Callable[[], T]) -> T:
         """Tries again with packs of half the size, which changes no result."""
@@ -140,11 +188,12 @@ class Learner:
     ) -> Iterator[tuple[Pack, Predictions]]:
         """This worker's packs, in order, with predictions over the whole vocabulary. Read it to its end."""
         self.network.eval()
+        self._training = False
 
         @torch.no_grad()
-        def run(dialogues: Dialogues) -> list[tuple[Pack, Predictions]]:
+        def run(batch: Batch) -> list[tuple[Pack, Predictions]]:
             found = []
-            for pack, is_real in self._packs(dialogues):
+            for pack, is_real in self._packs(batch):
                 # Filler runs the reference too, which under LoRA is the model that ZeRO-3 has partitioned.
                 asked = request or self.objective.request(pack, None, self.ref_model)
                 predictions = self._predict(pack, asked, with_ref_logprobs)
@@ -152,8 +201,8 @@ class Learner:
                     found.append((pack, predictions))
             return found
 
-        for indices in batches(dataset.indices(), _READ_AT_ONCE * self.workers.size):
-            yield from self._within_memory(partial(run, self.share(dataset, indices)))
+        for batch in self.batches(dataset, batches(dataset.indices(), _READ_AT_ONCE * self.workers.size)):
+            yield from self._within_memory(partial(run, batch))
 
     @torch.no_grad()
     def mean_loss(self, dataset: Dataset) -> float | None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from offrl.models.output_layer import VocabSample
+from offrl.tokens.packing import on_device
 from offrl.training.dataset import Dataset
 
 _COUNTED_DIALOGUES = 2000
@@ -35,4 +36,4 @@ class VocabSampler:
         count = min(len(rest), max(self._size - int(exact.sum()), self._size // 4))
         ids = np.union1d(np.flatnonzero(exact), np.random.default_rng(seed).choice(rest, count, replace=False))
         log_weights = np.where(exact[ids], 0, math.log(len(rest) / count) if count else 0).astype(np.float32)
-        return VocabSample(torch.as_tensor(ids, device=device), torch.as_tensor(log_weights, device=device))
+        return VocabSample(on_device(ids, device), on_device(log_weights, device))

@@ -16,14 +16,17 @@ from typing import Protocol
 from torch import Tensor
 
 from offrl.errors import UserError
+from offrl.models.fast_paths import has_kernels
 from offrl.progress import Progress
 from offrl.storage.stage import stable_seed
 from offrl.training.backend import Optimisation
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.dataset import Dataset
-from offrl.training.learner import DIVERGED, Learner
+from offrl.training.learner import DIVERGED, Learner, Update
 
 log = logging.getLogger(__name__)
+_STEPS_BETWEEN_READS = 8
+"""On a GPU, where the host can queue the next step only if it does not wait for this one's loss."""
 _USAGE = re.compile("second|idle|memory|bytes|tokens")
 """Figures for the charts, which would crowd a line of the log."""
 Export = Callable[[dict[str, Tensor], Path], None]
@@ -111,20 +114,30 @@ class Trainer:
         length = dataset.length(schedule.batch)
         total = schedule.epochs * length
         seen = defaultdict(list)
-        for indices in islice(dataset.steps(schedule.batch, schedule.seed, position.epoch), position.step, None):
+        steps = islice(dataset.steps(schedule.batch, schedule.seed, position.epoch), position.step, None)
+        read_every = _STEPS_BETWEEN_READS if has_kernels(self.learner.device) and schedule.checkpoint_seconds else 1
+        unread: list[Update] = []
+        began = time.perf_counter()
+        for batch in self.learner.batches(dataset, steps):
             done = position.epoch * length + position.step
             rate = schedule.optimisation.rate(done / total, (done + 1) / total)
-            seed = stable_seed(schedule.seed, position.epoch, position.step)
-            metrics = self.learner.step(self.learner.share(dataset, indices), rate, seed)
+            update = self.learner.update(batch, rate, stable_seed(schedule.seed, position.epoch, position.step))
+            if update:
+                unread.append(update)
             position.step += 1
-            if metrics:
-                position.updates += 1
-            for name, value in metrics.items():
-                seen[name].append(value)
-            if self.learner.workers.is_first:
-                Progress(schedule.title, done + 1, total, "steps", position.updates, metrics).report()
+            if position.step % read_every and position.step < length:
+                continue
+            for metrics in self.learner.read(unread, began) or [{}]:  # before a checkpoint, so that none has diverged
+                if metrics:
+                    position.updates += 1
+                for name, value in metrics.items():
+                    seen[name].append(value)
+                if self.learner.workers.is_first:
+                    Progress(schedule.title, done + 1, total, "steps", position.updates, metrics).report()
             if resumable and position.step < length:
                 self._checkpoint()
+            unread = []
+            began = time.perf_counter()
         if not position.updates:
             raise UserError("There is nothing to train on: no reply passes the method's filter and fits the model.")
         self._trained_at = time.monotonic()

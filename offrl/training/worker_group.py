@@ -1,11 +1,15 @@
 """The training workers as a group."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 T = TypeVar("T")
+
+
+def added(parts: Sequence[dict[str, float]]) -> dict[str, float]:
+    return {name: sum(part.get(name, 0.0) for part in parts) for name in sorted(set().union(*parts))}
 
 
 class WorkerGroup:
@@ -39,8 +43,7 @@ class WorkerGroup:
         self.gather(None)
 
     def sum(self, numbers: dict[str, float]) -> dict[str, float]:
-        parts = self.gather(numbers)
-        return {name: sum(part.get(name, 0.0) for part in parts) for name in sorted(set().union(*parts))}
+        return added(self.gather(numbers))
 
     def lead(self, act: Callable[[], T]) -> T:
         """Only the first worker acts; all wait for it, and get its result."""

@@ -65,12 +65,12 @@ class DeepSpeedBackend:
         exact = {parameter: parameter.detach().cpu() for parameter in self._trained.values() if self._rounds}
         buffers = {name: buffer.to(hardware.device, copy=True) for name, buffer in network.named_buffers()}
         # At stage 0 in fp32, DeepSpeed would not say the norm that it clipped, so the optimiser clips instead.
-        is_plain = not stage and not self._rounds
-        self._norm = 0.0
+        self._clips_itself = not stage and not self._rounds
+        self._norm: Tensor | float = 0.0
         config: dict[str, Any] = {
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,  # a step has as many packs as its dialogues fill
-            "gradient_clipping": 0.0 if is_plain else settings.clip,
+            "gradient_clipping": 0.0 if self._clips_itself else settings.clip,
             "bf16": {"enabled": hardware.dtype == torch.bfloat16},
             "zero_optimization": {"stage": stage, "reduce_bucket_size": _BUCKET, "allgather_bucket_size": _BUCKET},
         }
@@ -84,7 +84,7 @@ class DeepSpeedBackend:
         if stage == 3:
             _split_one_by_one(network, hardware, config)
         self._optimiser = settings.optimiser(network)
-        if is_plain:
+        if self._clips_itself:
             self._optimiser.register_step_pre_hook(lambda *_: self._clip(settings.clip))
         self._engine = deepspeed.initialize(model=network, optimizer=self._optimiser, config=config)[0]
         # At stage 0 in bf16, DeepSpeed takes an empty step that Adam would count.
@@ -99,7 +99,7 @@ class DeepSpeedBackend:
             self._set_state(parameter, _WEIGHT, value)
 
     def _clip(self, most: float) -> None:
-        self._norm = float(nn.utils.clip_grad_norm_(self._trained.values(), most))
+        self._norm = nn.utils.clip_grad_norm_(self._trained.values(), most)
 
     def _unpartitioned_masters(self) -> dict[nn.Parameter, Tensor]:
         """At stage 0, DeepSpeed 0.20 keeps them where its accessors do not look."""
@@ -162,11 +162,12 @@ class DeepSpeedBackend:
     def backward(self, loss: Tensor) -> None:
         self._engine.backward(loss * self._workers, scale_wrt_gas=False)  # DeepSpeed averages over workers
 
-    def step(self, rate: float) -> float:
+    def step(self, rate: float) -> Tensor | float:
         for group in self._engine.optimizer.param_groups:
             group["lr"] = rate
         self._engine.step()
-        return float(self._engine.get_global_grad_norm() or self._norm)
+        norm = self._engine.get_global_grad_norm()
+        return self._norm if norm is None or self._clips_itself else norm
 
     def discard(self) -> bool:
         return False  # part of the gradient is already reduced, and other workers wait in a collective

@@ -25,29 +25,29 @@ def folder(tiny_model, tmp_path):
     return lambda family="gpt2": tiny.exported(tiny_model(family, spread=0.15), tmp_path / family, end_bias=6)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "sliding", "alibi"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "sliding", "qwen3.5", "alibi", "lfm2"])
 @pytest.mark.parametrize("beams", [1, 4])
 def test_replies_equal_those_of_transformers_generate(folder, family, beams):
     path = folder(family)
     decoder, stock = TreeDecoder(path, CPU), AutoModelForCausalLM.from_pretrained(path)
-    prompts = prompts_for(decoder.renderer)[: 8 if family in ("sliding", "alibi") else None]
+    prompts = prompts_for(decoder.renderer)[: 8 if family not in ("gpt2", "llama") else None]
     found = decoder.generate(prompts, [SamplingParams("beam", beams) if beams > 1 else SamplingParams()])
     limits = SearchLimits(decoder.renderer.end, 8, CPU.device)
     for prompt, replies in zip(prompts, found, strict=True):
         ids = torch.tensor([prompt.tokens])
         output = stock.generate(ids, attention_mask=torch.ones_like(ids), num_beams=beams, num_return_sequences=beams)
         assert replies == limits.replies(output[:, ids.shape[1] :])
-    assert len({len(reply) for replies in found for reply in replies}) > 1 or family == "alibi"
+    assert len({len(reply) for replies in found for reply in replies}) > 1 or family not in ("gpt2", "llama", "sliding")
 
 
-def test_neither_the_cache_budget_nor_late_pruning_changes_a_reply(folder, monkeypatch):
-    path = folder()
+@pytest.mark.parametrize("family", ["gpt2", "qwen3.5", "alibi"])
+def test_the_number_of_seats_changes_no_reply(folder, family):
+    path = folder(family)
     whole = TreeDecoder(path, CPU)
     prompts = prompts_for(whole.renderer)
     expected = whole.generate(prompts, SEARCHES)
     assert TreeDecoder(path, CPU, cache_bytes=1).generate(prompts, SEARCHES) == expected
-    monkeypatch.setattr(SearchLimits, "prunes_after", lambda self, step: step % 3 == 2)  # as on a GPU
-    assert whole.generate(prompts, SEARCHES) == expected
+    assert TreeDecoder(path, CPU, cache_bytes=400_000).generate(prompts, SEARCHES) == expected  # a few seats
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])

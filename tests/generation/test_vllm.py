@@ -27,9 +27,10 @@ from tests.support import tiny
 
 pytestmark = pytest.mark.vllm
 PROMPT_FORMAT = PromptFormat(max_new_tokens=8, bins=2)
+UNTRIED = ("gemma3", "qwen3.5", "qwen3-next", "lfm2")
 ON_VLLM = [
     "gpt2",
-    *(pytest.param(name, marks=pytest.mark.rehearsal) for name in FAMILIES if name not in ("gpt2", "gemma3")),
+    *(pytest.param(name, marks=pytest.mark.rehearsal) for name in FAMILIES if name not in ("gpt2", *UNTRIED)),
 ]
 """Each architecture takes vLLM half a minute to inspect. Gemma 3 needs torchvision, which this environment lacks."""
 MANUAL = Path(__file__).parents[2] / "docs/models.md"

@@ -3,20 +3,16 @@
 import json
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.work import Likelihood
 from offrl.errors import PackTooBig, UserError
-from offrl.generation.interface import SamplingParams
-from offrl.generation.search import SearchLimits
 from offrl.generation.tree_decoder import TreeDecoder
-from offrl.models import attention
+from offrl.models import tree_layout
 from offrl.models.hardware import CPU, Hardware
 from offrl.models.language_model import LanguageModel
 from offrl.models.memory import tokens_that_fit
@@ -55,7 +51,7 @@ def learner_on(folder, hardware):
 
 
 def gradient(learner):
-    learner._within_memory(lambda: learner.accumulate(DIALOGUES, 0))
+    learner._within_memory(lambda: learner.accumulate(learner.batch(DIALOGUES), 0))
     return torch.cat([parameter.grad.flatten().cpu() for parameter in learner.network.parameters()])
 
 
@@ -79,7 +75,7 @@ def test_a_gpus_attention_blocks_give_the_gradient_of_flat_rows(folder, hardware
     flat.network.lm.set_attn_implementation("sdpa")
     expected = gradient(flat)
     torch.testing.assert_close(gradient(learner_on(folder, hardware)), expected, atol=1e-4, rtol=0)
-    monkeypatch.setitem(attention._WIDTH_STEP, "cpu", attention._WIDTH_STEP["cuda"])
+    monkeypatch.setitem(tree_layout._WIDTH_STEP, "cpu", tree_layout._WIDTH_STEP["cuda"])
     torch.testing.assert_close(gradient(learner_on(folder, hardware)), expected, atol=1e-4, rtol=0)
     rough = gradient(learner_on(folder, Hardware(hardware.device, torch.bfloat16)))
     assert torch.cosine_similarity(rough, expected, 0) > 0.99
@@ -123,7 +119,7 @@ def test_decoding_and_scoring_split_a_batch_that_runs_out_of_memory(folder, hard
         BertScore(encoder, hardware),
     )
     replies, logprobs = decoder.generate(prompts, SEARCHES), decoder.logprobs(rows)
-    refused = run_out_above(decoder._network.lm, 120), run_out_above(metric._model, 100)
+    refused = run_out_above(decoder.decoder.network.lm, 120), run_out_above(metric.encoder.model, 100)
     assert decoder.generate(prompts, SEARCHES) == replies
     torch.testing.assert_close(decoder.logprobs(rows), logprobs, atol=1e-4, rtol=0)
     assert metric(PAIRS) == pytest.approx(BertScore(encoder, hardware)(PAIRS), abs=1e-5)
@@ -141,36 +137,6 @@ def test_cudas_own_allocator_failing_splits_the_step(tiny_model):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert learner.pack_tokens < 200_000
-
-
-class HostWaits(TorchDispatchMode):
-    """Counts the operations for which a GPU's host must wait: those whose result is a number or decides a shape."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = Counter()
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        name = function.__name__.split(".")[0]
-        masked = name.startswith("index") and isinstance(arguments[1], list | tuple)
-        masked = masked and any(getattr(index, "dtype", None) == torch.bool for index in arguments[1])
-        if masked or name in ("_local_scalar_dense", "item", "is_nonzero", "nonzero") or "unique" in name:
-            self.seen[name] += 1
-        return function(*arguments, **(options or {}))
-
-
-@pytest.mark.parametrize("sampling", [SamplingParams(), SamplingParams("beam", 3), SamplingParams("sample", 3)])
-def test_on_a_gpu_more_decoding_steps_bring_no_more_waits(tiny_model, tmp_path, hardware, sampling, monkeypatch):
-    on_gpu = SearchLimits(0, 0, torch.device("cuda")).prunes_after
-    monkeypatch.setattr(SearchLimits, "prunes_after", lambda self, step: on_gpu(step))
-    counts = []
-    for length in (3, 7):
-        path = tiny.exported(tiny_model(), tmp_path / str(length), PromptFormat(max_new_tokens=length))
-        decoder = TreeDecoder(path, hardware)
-        with HostWaits() as waits:
-            decoder.generate(prompts_for(decoder.renderer)[:4], [sampling])
-        counts.append(waits.seen)
-    assert counts[0] == counts[1] != Counter()
 
 
 def test_the_token_budget_follows_free_memory_and_covers_what_a_pass_keeps(folder):

@@ -74,10 +74,10 @@ def test_each_pair_keeps_its_score_in_any_order_batch_or_cache(raw):
 
 def test_each_distinct_text_is_embedded_once(raw):
     score, rows = BertScore(raw, CPU), []
-    score._model.register_forward_hook(lambda module, inputs, output: rows.append(len(output[0])))
+    score.encoder.model.register_forward_hook(lambda module, inputs, output: rows.append(output[0].shape[1]))
     score([("a", "b"), ("a ", "c"), ("c", "b")])
     score([("b", "a")])
-    assert sum(rows) == 3
+    assert sum(rows) == sum(map(len, score.tokenise(["a", "b", "c"])[0]))
 
 
 def test_a_very_long_text_is_cut_to_the_encoders_positions(raw):

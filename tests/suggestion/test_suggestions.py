@@ -66,7 +66,7 @@ def test_drafts_save_most_passes_and_change_no_reply(folder):
     assert len(passes) < 0.5 * sum(map(len, replies))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "sliding", "alibi"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "sliding", "qwen3.5", "alibi", "lfm2"])
 def test_the_first_suggestion_is_greedy_for_any_model_and_window(tiny_model, tmp_path, family):
     path = tiny.exported(tiny_model(family, spread=0.15), tmp_path, PromptFormat(window=48, max_new_tokens=6, bins=2))
     (replies, renderer), model = greedy_replies(path), offrl.load(path, facts="keep")
@@ -271,7 +271,7 @@ def test_wrong_guesses_change_no_reply(folder):
 def test_passes_come_in_few_sizes(folder):
     """A kernel is compiled and kept for each size."""
     model, sizes = offrl.load(folder), set()
-    embeddings = model._pools.engine._model.policy.lm.get_input_embeddings()
+    embeddings = model._pools.engine._decoder.policy.lm.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, inputs: sizes.add(inputs[0].numel()))
     for words in range(40):
         model.suggest([{"role": "user", "content": f"{words} " + "a " * words}], 1)

@@ -75,12 +75,19 @@ def language_model(path, family="gpt2", positions=128, spare_rows=0, spread=0.02
     rotary = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     rotary |= {"num_key_value_heads": 1, "max_position_embeddings": positions, **common}
     gemma = rotary | {"head_dim": 32, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+    linear = rotary | {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 8}
+    linear |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
     per_layer = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": common["vocab_size"]}
     config = {
         "gpt2": lambda: hf.GPT2Config(n_embd=width, n_layer=layers, n_head=2, n_positions=positions, **common),
         "llama": lambda: hf.LlamaConfig(**rotary),
         "qwen2": lambda: hf.Qwen2Config(tie_word_embeddings=True, **rotary),
         "qwen3": lambda: hf.Qwen3Config(head_dim=32, **rotary),
+        "qwen3.5": lambda: hf.Qwen3_5TextConfig(layer_types=["linear_attention", "full_attention"], **linear),
+        "qwen3-next": lambda: hf.Qwen3NextConfig(
+            layer_types=["linear_attention", "full_attention"], num_experts=0, **linear
+        ),
+        "lfm2": lambda: hf.Lfm2Config(layer_types=["conv", "full_attention"], **rotary),
         "sliding": lambda: hf.MistralConfig(sliding_window=8, **rotary),
         "gemma2": lambda: hf.Gemma2Config(attn_logit_softcapping=0.5, final_logit_softcapping=2.0, **gemma),
         "gemma3": lambda: hf.Gemma3Config(text_config=gemma, vision_config=_VISION, mm_tokens_per_image=4),
@@ -93,7 +100,11 @@ def language_model(path, family="gpt2", positions=128, spare_rows=0, spread=0.02
         "alibi": lambda: hf.BloomConfig(hidden_size=64, n_layer=2, n_head=2, **common),
     }[family]()
     torch.manual_seed(0)
-    hf.AutoModelForCausalLM.from_config(config).save_pretrained(path)
+    model = hf.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # at its first values, linear attention forgets all but the last token
+            parameter.data = torch.linspace(-6, 1, len(parameter))
+    model.save_pretrained(path)
     tokenizer.save_pretrained(path)
     return path
 
