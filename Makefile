@@ -34,13 +34,14 @@ test: models
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 test-kernels: install
-	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m kernels tests/kernels
+	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'kernels and not long' tests/kernels
 
 test-cluster: install $(S3)/bin/weed
 	bash tests/support/isolated.sh $(BIN)/pytest -q -m 'cluster and not long and not real_job'
 
 test-long: models $(S3)/bin/weed
-	bash tests/support/isolated.sh $(BIN)/pytest -q -m long
+	bash tests/support/isolated.sh $(BIN)/pytest -q -m 'long and not kernels'
+	TRITON_INTERPRET=1 bash tests/support/isolated.sh $(BIN)/pytest -q -m 'long and kernels'
 
 test-install: install
 	$(BIN)/pytest -q -m install

@@ -5,7 +5,6 @@
 
 import argparse
 import json
-import random
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -16,27 +15,30 @@ from typing import Any
 
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from benchmarks.speed.stock import generate
-from benchmarks.work import Likelihood, needed_operations, product_rate, seconds
+from benchmarks.work import needed_operations, product_rate, seconds
 from offrl.generation.interface import Prompt, SamplingParams
 from offrl.generation.tree_decoder import TreeDecoder
 from offrl.models.hardware import Hardware
 from offrl.models.language_model import LanguageModel
 from offrl.models.memory import pack_budget
-from offrl.models.metadata import ModelMetadata
 from offrl.models.network import Network
+from offrl.rehearsal.random_inputs import (
+    PROMPT_FORMAT,
+    Likelihood,
+    random_dialogues,
+    random_encoder,
+    random_policy,
+    text_pairs,
+)
 from offrl.rewards.bertscore import BertScore
 from offrl.rewards.encoders import Encoder
 from offrl.tokens.packing import SampleGroup, pack
-from offrl.tokens.prompt_format import PromptFormat
 from offrl.tokens.tree import Sample
 from offrl.training.backend import Optimisation, TorchBackend
 from offrl.training.learner import Learner
 
-_PROMPT_FORMAT = PromptFormat(max_new_tokens=16)
-"""Random weights never end a reply, so every one is about as long as a real one."""
 _SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 300}
 _LLAMA = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
 _ROBERTA = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 17, "num_attention_heads": 16}
@@ -52,32 +54,6 @@ _TINY = {
 }
 _FLAT_ROWS = 32
 _DIALOGUES = 32
-
-
-def _save(config: Any, loader: Any, path: Path) -> None:
-    words = Tokenizer(models.WordLevel({str(index): index for index in range(config.vocab_size - 16)}, "3"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    words.post_processor = processors.RobertaProcessing(("2", 2), ("0", 0))
-    hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="1").save_pretrained(path)
-    loader.from_config(config).save_pretrained(path)
-
-
-def _dialogues(count: int, vocabulary: int) -> list[list[SampleGroup]]:
-    """Shaped like ABCD: nine agent turns, messages of about twelve tokens, and beams that share their openings."""
-    draw = random.Random(0)
-
-    def text(least: int, most: int) -> tuple[int, ...]:
-        return tuple(draw.randrange(4, vocabulary - 16) for _ in range(draw.randint(least, most)))
-
-    dialogues = []
-    for _ in range(count):
-        context, turns = (), []
-        for _ in range(9):
-            context, gold, opening = context + text(4, 20), text(4, 20), text(2, 8)
-            turns.append([Sample(context, gold), *(Sample(context, opening + text(2, 12)) for _ in range(5))])
-            context += gold
-        dialogues.append(turns)
-    return dialogues
 
 
 def _rates(hardware: Hardware, contenders: dict[str, tuple[float, Callable[[], Any]]]) -> dict[str, list[float]]:
@@ -108,7 +84,7 @@ def _flat_step(path: Path, hardware: Hardware, rows: list[Sample], pad_to: int |
 
 def _training(path: Path, hardware: Hardware, dialogues: list[list[SampleGroup]], peak: float) -> dict[str, Any]:
     rows = [row for turns in dialogues for turn in turns for row in turn]
-    model = LanguageModel.load(path, _PROMPT_FORMAT, Hardware(hardware.device, torch.float32))
+    model = LanguageModel.load(path, PROMPT_FORMAT, Hardware(hardware.device, torch.float32))
     network = Network(model.lm, model.flat)
     backend = TorchBackend(network, Optimisation(1e-6), hardware)
     # The rivals' weights and optimisers share the device.
@@ -138,18 +114,21 @@ def _decoding(path: Path, hardware: Hardware, dialogues: list[list[SampleGroup]]
 
 def _scoring(path: Path, hardware: Hardware, dialogues: list[list[SampleGroup]], layer: int) -> dict[str, Any]:
     """The rival only embeds each distinct text, in fp32 batches of 64 as bert_score does, so it is flattered."""
-    turns = [[" ".join(map(str, row.reply)) for row in turn] for turns in dialogues for turn in turns]
-    pairs = [(text, turn[0]) for turn in turns for text in turn[1:]]
+    pairs = text_pairs(dialogues)
     ours = BertScore(Encoder(str(path), layer, 0.0), hardware, cache_bytes=1)
     stock, tokenizer = hf.AutoModel.from_pretrained(path).to(hardware.device), hf.AutoTokenizer.from_pretrained(path)
-    texts = sorted({text for turn in turns for text in turn}, key=len)
+    texts = sorted({text for pair in pairs for text in pair}, key=len)
 
     @torch.inference_mode()
     def embed() -> None:
         for start in range(0, len(texts), 64):
             stock(**tokenizer(texts[start : start + 64], padding=True, return_tensors="pt").to(hardware.device))
 
-    return _rates(hardware, {"offrl": (len(pairs), lambda: ours(pairs)), "stock fp32": (len(pairs), embed)})
+    def score() -> None:
+        ours([("4", "5")])  # empties its cache
+        ours(pairs)
+
+    return _rates(hardware, {"offrl": (len(pairs), score), "stock fp32": (len(pairs), embed)})
 
 
 def measure(tiny: bool) -> Iterator[tuple[str, Callable[[], dict[str, list[float]]]]]:
@@ -157,16 +136,13 @@ def measure(tiny: bool) -> Iterator[tuple[str, Callable[[], dict[str, list[float
     hardware = Hardware.detect()
     peak = product_rate(hardware, 128 if tiny else None)
     for name, config in (_TINY if tiny else _SHAPES).items():
-        dialogues = _dialogues(1 if tiny else _DIALOGUES, config.vocab_size)
+        dialogues = random_dialogues(1 if tiny else _DIALOGUES, config.vocab_size)
         with tempfile.TemporaryDirectory() as scratch:
-            raw, path = Path(scratch, "raw"), Path(scratch, "model")
             if config.model_type == "roberta":
-                _save(config, hf.AutoModel, raw)
+                raw = random_encoder(config, Path(scratch))
                 yield f"{name}, BERTScore pairs", partial(_scoring, raw, hardware, dialogues, config.num_hidden_layers)
                 continue
-            _save(config, hf.AutoModelForCausalLM, raw)
-            LanguageModel.load(raw, _PROMPT_FORMAT, Hardware(torch.device("cpu"), torch.float32)).save(path)
-            ModelMetadata("tf", _PROMPT_FORMAT).write(path)
+            path = random_policy(config, Path(scratch))
             yield f"{name}, training rows", partial(_training, path, hardware, dialogues, peak)
             for search in ("beam", "sample"):
                 yield f"{name}, turns of 5 {search}s", partial(_decoding, path, hardware, dialogues, search)

@@ -8,14 +8,6 @@ import torch
 
 from offrl.models.hardware import Hardware
 from offrl.tokens.packing import Pack
-from offrl.training.objective import Loss, LossInputs, Objective
-
-
-class Likelihood(Objective):
-    """Supervised training on given samples, with no job behind it."""
-
-    def loss(self, inputs: LossInputs) -> Loss:
-        return Loss(-inputs.predictions.logprobs)
 
 
 def needed_operations(lm: Any, packed: Pack) -> float:

@@ -15,8 +15,10 @@ spec:
     template:
       spec:
         restartPolicy: Never
+        volumes: [{name: scratch, emptyDir: {}}]
         containers:
           - name: head
+            volumeMounts: [{name: scratch, mountPath: /tmp}]
             image: &image offrl:0.1.0
             env: [{name: NVIDIA_VISIBLE_DEVICES, value: void}]  # or the image would show it its node's GPUs
             envFrom: &secrets [{secretRef: {name: offrl-store}}]
@@ -32,13 +34,15 @@ spec:
       template:
         spec:
           restartPolicy: Never
-          volumes: [{name: shm, emptyDir: {medium: Memory}}]  # NCCL needs more than the default 64 MB
+          volumes:
+            - {name: shm, emptyDir: {medium: Memory}}  # NCCL needs more than the default 64 MB
+            - {name: scratch, emptyDir: {}}  # models and checkpoints pass through /tmp
           tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
           containers:
             - name: worker
               image: *image
               envFrom: *secrets
-              volumeMounts: [{name: shm, mountPath: /dev/shm}]
+              volumeMounts: [{name: shm, mountPath: /dev/shm}, {name: scratch, mountPath: /tmp}]
               resources:
                 requests: &worker {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8"}
                 limits: *worker

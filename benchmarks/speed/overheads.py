@@ -110,7 +110,7 @@ def _reading_seconds(given: dict[str, Any]) -> float:
     """From the first shard to the last, so without Ray's start-up."""
     job = load_job(given)
     session = Session.of(job)
-    stage = replace(generate_recipe(job), parts=parts_to_stream(job, job.compute.readers))
+    stage = replace(generate_recipe(job), parts=parts_to_stream(job, lambda: job.compute.readers))
     with session.runner(stage.manifest.out, boards=False) as runner:
         times = [time.monotonic() for _ in runner.pipe(stage.reading_pools(session.resources), stage.parts)]
     return times[-1] - times[0]

@@ -39,7 +39,7 @@ class _Stamped(ShardWorker):
 def _stage(kind: str, job: dict[str, Any], model: str) -> dict[str, float]:
     """One stage as a job runs it. Everything before its first step or shard, and after its last, is start-up."""
     loaded = load_job(job)
-    with planned(loaded, ()) as (data, plan), ExitStack() as stack:
+    with planned(loaded, ()) as (data, plan, _), ExitStack() as stack:
         out, work, session = Folder.at(job["out"]), plan.trained()["tf"], Session.of(loaded)
         data.store()
         began, resources = time.time(), session.resources

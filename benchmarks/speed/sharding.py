@@ -84,7 +84,9 @@ def sharded_memory() -> dict[str, Any]:
         small.tokenizer.save_pretrained(folder / "large")
         work = partial(_measure, folder, scored_shard(folder, small.renderer, _WORKERS))
         with embedded(_WORKERS, 0), relay() as mailbox:
-            OnRay(mailbox, Folder.at(folder / "ray"), DeviceSpec("fp32"), Compute()).train(Role(_WORKERS, 1), work)
+            runner = OnRay(mailbox, Folder.at(folder / "ray"), DeviceSpec("fp32"), Compute())
+            runner.train(Role(_WORKERS, 1), work)
+            runner.close()
         workers = json.loads((folder / "found.json").read_text())
     shape = ModelShape(config)
     found: dict[str, Any] = {"model": 4 * shape.weights}

@@ -28,7 +28,7 @@ class Inputs:
     @classmethod
     def of_run(cls, run: Path) -> "Inputs":
         job = yaml.safe_load((run / "job.yaml").read_text())
-        with planned(load_job(job, [f"out={run}"]), ()) as (_, plan):
+        with planned(load_job(job, [f"out={run}"]), ()) as (_, plan, _):
             scored = next(stage.candidates for stage in plan.trained().values() if stage.candidates).outputs
         return cls(run.resolve() / "models/tf", job["model"], job["data"], scored)
 

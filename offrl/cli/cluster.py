@@ -17,6 +17,7 @@ from offrl.redaction import redacted
 
 if TYPE_CHECKING:
     from offrl.distributed.jobs_api import Submitted
+    from offrl.distributed.packaging import Package
 
 log = logging.getLogger(__name__)
 _ADDRESS = typer.Option(metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="The dashboard, such as http://head:8265.")
@@ -41,23 +42,27 @@ def _send(
     """Runs `offrl WORDS` on the cluster, with the job file after the first word."""
     from offrl.config.loading import load_job
     from offrl.distributed.packaging import JOB_FILE, package
-    from offrl.distributed.startup import ACCEPTED
 
     job = load_job(source, overrides)
-    name = f"offrl-{uuid.uuid4().hex[:8]}"
     if words[0] == "estimate" and job.compute.gpus is None:
         raise UserError("Say how many GPUs the job will have, as in compute.gpus=16, so that one of them is timed.")
     with package(job, source, shipped[0] or (), shipped[1] or ()) as ready:
-        api = _api(address)
-        command = shlex.join(["python", "-m", "offrl", words[0], JOB_FILE, *words[1:]])
         timed_gpus = int(words[0] == "estimate" and bool(job.compute.gpus))
-        api.submit(name, command, ready.archive, ready.variables, ready.out, timed_gpus)
-        log.info("Submitted %s", name)
-        try:
-            ended = api.follow(name, lambda line: not (line == ACCEPTED and detach) and _show(line, detach))
-        except KeyboardInterrupt:
-            log.info("The job goes on. To end it: offrl stop %s --address %s", name, address)
-            raise
+        _run_there(address, [words[0], JOB_FILE, *words[1:]], ready, timed_gpus, detach)
+
+
+def _run_there(address: str, words: list[str], ready: "Package", gpus: int = 0, detach: bool = False) -> None:
+    from offrl.distributed.startup import ACCEPTED
+
+    api = _api(address)
+    name = f"offrl-{uuid.uuid4().hex[:8]}"
+    api.submit(name, shlex.join(["python", "-m", "offrl", *words]), ready.archive, ready.variables, ready.out, gpus)
+    log.info("Submitted %s", name)
+    try:
+        ended = api.follow(name, lambda line: not (line == ACCEPTED and detach) and _show(line, detach))
+    except KeyboardInterrupt:
+        log.info("The job goes on. To end it: offrl stop %s --address %s", name, address)
+        raise
     if detach and not (ended.ended and ended.exit_status):
         print(name)
     else:
@@ -118,6 +123,29 @@ def rehearse(
     from offrl.rehearsal.run import rehearse as run_small
 
     run_small(job, overrides or (), gpu_memory, gpus_per_node, partial(print, flush=True))
+
+
+def doctor(
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[compute.KEY=VALUE]...")] = None,
+    address: Annotated[str | None, typer.Option(metavar="URL", help="Check each node of this cluster.")] = None,
+    out: Annotated[str | None, typer.Option(metavar="URI", help="Where runs will go. A cluster needs it.")] = None,
+    passed: Passed = None,
+) -> None:
+    """Check the driver, the kernels, vLLM, a collective and the store, and time each stage on small random models."""
+    from offrl.config.loading import load_compute
+
+    compute = load_compute(overrides or ())
+    if address:
+        from offrl.distributed.packaging import Package, passed_on
+
+        if not out or not ("://" in out or Path(out).is_absolute()):
+            raise UserError("--address needs --out: a URI, or an absolute path that every node has.")
+        _run_there(address, ["doctor", f"--out={out}", *(overrides or ())], Package(None, passed_on(passed or ()), out))
+        return
+    from offrl.commands.doctor import doctor as check
+
+    if not check(out, compute, partial(print, flush=True)):
+        raise typer.Exit(1)
 
 
 def status(address: Address, name: Annotated[str | None, typer.Argument(metavar="[ID]")] = None) -> None:

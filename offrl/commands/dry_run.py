@@ -51,13 +51,12 @@ def describe_job(source: JobSource, overrides: Sequence[str] = (), redo: Sequenc
         return describe_regeneration(job, Session.supposed(job))
     points = points_of(job)
     folders = module_folders(source)
-    with planned(job, folders) as (data, plan):
-        session = Session.supposed(job)
+    with planned(job, folders) as (data, plan, session):
         lines = _setup_lines(data, session) + _stage_lines(plan, session, stages_to_redo(plan, redo), ())
         known = {stage.identity for stage in plan.graph.stages}
     for point in points:
-        with planned(_without_unmade_folders(point.job), folders) as (_, plan):
+        with planned(_without_unmade_folders(point.job), folders) as (_, plan, session):
             lines.append(f"\nwith {point.name}:")
-            lines += _stage_lines(plan, Session.supposed(point.job), (), known) or ["nothing more"]
+            lines += _stage_lines(plan, session, (), known) or ["nothing more"]
             known |= {stage.identity for stage in plan.graph.stages}
     return "\n".join(lines)

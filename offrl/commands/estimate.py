@@ -21,7 +21,7 @@ from offrl.errors import UserError
 from offrl.pipeline.graph import Stage
 from offrl.pipeline.recipes.generate import run_regeneration
 from offrl.pipeline.run import JobSource, Plan, execute, module_folders, planned
-from offrl.pipeline.session import Session, trusting
+from offrl.pipeline.session import trusting
 from offrl.pipeline.stages.index import WRITTEN_TURNS, IndexStage
 from offrl.pipeline.stages.macros import MacroStage
 from offrl.pipeline.stages.map import MapStage
@@ -193,6 +193,6 @@ def estimate(source: JobSource, overrides: Sequence[str], dialogues: int) -> Est
         alone = varied(job, {f"compute.{key}": value for key, value in _one_device(job).items()}, "")
         small = _sampled(job, out, dialogues)
         folders = module_folders(source)
-        with planned(alone, folders) as (data, whole), planned(small, folders) as (small_data, _):
-            sample = execute(small, small_data, folders, {}, Session.of(small))
+        with planned(alone, folders) as (data, whole, _), planned(small, folders) as (small_data, _, session):
+            sample = execute(small, small_data, folders, {}, session)
             return Estimate(_of_training(whole, sample, data.splits["train"].turns), devices)

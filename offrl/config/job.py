@@ -2,13 +2,14 @@
 
 import math
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
 from offrl.config import plugins
 from offrl.config.data import Clean, Data
-from offrl.config.methods import Awr, Base, Click, Dt, MethodSettings, Quark, TfAll, TfTop, Value
+from offrl.config.methods import Awr, Base, Click, Dt, MethodSettings, OnPolicy, Optimising, Quark, TfAll, TfTop, Value
 from offrl.config.parts import Candidates, Compute, Context, Evaluate, Grounding, HeldOut, Reward, Suggest, Tracker
 from offrl.config.section import Fraction, Location, Section, suggestion
 from offrl.config.selection import ENCODER, STRATEGIES, Contender, Length, Negatives, Selector, SelectorTraining
@@ -78,6 +79,15 @@ class Experiment(Corpus):
     reuse: tuple[Location, ...] = ()
     sweep: dict[str, Annotated[tuple[Any, ...], Field(min_length=1)]] = Field(default={})
     compute: Compute = Compute()
+
+    def sizes_left_out(self) -> Iterator[tuple[str, Section, str]]:
+        """The path, section and key of each size that the job leaves to follow its devices."""
+        methods = {f"methods.{label}": method for label, method in getattr(self, "methods", {}).items()}
+        for path, section in (dict(self) | methods).items():
+            if isinstance(section, Optimising):
+                for key in ("batch", "dialogues") if isinstance(section, OnPolicy) else ("batch",):
+                    if key not in section.model_fields_set:
+                        yield path, section, key
 
     @field_validator("sweep")
     @classmethod
@@ -232,6 +242,10 @@ class Regeneration(Section):
     reward: Reward = Reward()
     compute: Compute = Compute()
     max_bad_share: Fraction = 0.05
+
+    def sizes_left_out(self) -> Iterator[tuple[str, Section, str]]:
+        if "shard_size" not in self.data.model_fields_set:
+            yield "data", self.data, "shard_size"
 
     @model_validator(mode="after")
     def _answers_every_turn(self) -> "Regeneration":

@@ -4,7 +4,9 @@ import copy
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from itertools import product
+from operator import getitem
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +14,7 @@ import yaml
 from pydantic import ValidationError
 
 from offrl.config.job import KINDS, AnyJob, Corpus, Job, Regeneration, Selection
+from offrl.config.parts import Compute
 from offrl.config.section import Section, suggestion
 from offrl.errors import UserError
 from offrl.redaction import redacted
@@ -131,6 +134,8 @@ def as_given(job: AnyJob) -> dict[str, Any]:
     given = job.model_dump(mode="json")
     if isinstance(job, Regeneration):  # what is left out comes from the model's metadata
         given["reward"] = job.reward.model_dump(mode="json", exclude_unset=True)
+    for path, _, key in job.sizes_left_out():
+        del reduce(getitem, path.split("."), given)[key]
     return given
 
 
@@ -147,6 +152,14 @@ def sweep_changes(job: Job | Selection) -> list[dict[str, Any]]:
     if not job.sweep:
         return []
     return [dict(zip(job.sweep, values, strict=True)) for values in product(*job.sweep.values())]
+
+
+def load_compute(overrides: Sequence[str]) -> Compute:
+    """For a command that takes only the keys of `compute`."""
+    given: dict[str, Any] = {}
+    for assignment in overrides:
+        _override(given, assignment.removeprefix("compute."))
+    return checked(Compute, given, "compute")
 
 
 def load_corpus(path: str, overrides: Sequence[str]) -> Corpus:

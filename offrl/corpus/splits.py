@@ -13,22 +13,33 @@ from offrl.corpus.forgotten import LEFT_OUT, is_forgotten
 from offrl.corpus.formats.names import Reader, plain
 from offrl.corpus.formats.times import aware, counts_days, day_first_readings, parse_time
 from offrl.corpus.public import read_named
-from offrl.corpus.reading import read_corpus
+from offrl.corpus.reading import Found, read_corpus
 from offrl.errors import UserError
 from offrl.storage.stage import stable_seed
 
 if TYPE_CHECKING:
     from offrl.config.data import Data, Days
 
+_EMPTIED = "messages dropped as blank after cleaning"
+
 
 def cleaned(dialogue: Dialogue, cleaning: Cleaning, counts: Counter[str]) -> Dialogue:
     if not cleaning:
         return dialogue
     messages = cleaning.messages(dialogue.messages)
-    counts["messages dropped as blank after cleaning"] += len(dialogue.messages) - len(messages)
+    counts[_EMPTIED] += len(dialogue.messages) - len(messages)
     if messages and GROUP in dialogue.messages[0].extra:
         messages[0].extra[GROUP] = dialogue.messages[0].extra[GROUP]
     return replace(dialogue, messages=messages, fields=cleaning.masked(dialogue.fields))
+
+
+Cleaned = tuple[str | None, Dialogue, Dialogue]
+"""The split that its file gives a dialogue, the dialogue as it was read, and the same after cleaning."""
+Read = Callable[[Reader], Iterator[Cleaned]]
+
+
+def with_cleaned(found: Found, cleaning: Cleaning) -> Iterator[Cleaned]:
+    return ((split, dialogue, cleaned(dialogue, cleaning, Counter())) for split, dialogue in found)
 
 
 class Splitter:
@@ -41,8 +52,10 @@ class Splitter:
         forgotten: Collection[str] = (),
         fields: Collection[str] | None = None,
         finish: Callable[[Dialogue], Dialogue] = lambda dialogue: dialogue,
+        read: Read | None = None,
     ) -> None:
         """`fields` are the plain names of those to keep; None keeps all. `finish` gets each cleaned dialogue."""
+        self._read = read or (lambda reader: with_cleaned(read_named(data, reader), cleaning))
         self._fields = fields
         self._finish = finish
         self._data = data
@@ -114,7 +127,7 @@ class Splitter:
         shares = {"test": self._ends[0] + 1e-12, "dev": 1 - self._ends[1] + 1e-12}
         changes = {f"{name}_share": share for name, share in shares.items() if name in names}
         data = self._data.model_copy(update=changes)
-        return Splitter(data, self._cleaning, self._forgotten, self._fields, self._finish)
+        return Splitter(data, self._cleaning, self._forgotten, self._fields, self._finish, self._read)
 
     def _assign(self, dialogue: Dialogue, given: str | None, named: set[str | None]) -> str:
         """A duplicate follows its first copy, and feedback the chat of the same id, unless a name says otherwise."""
@@ -147,8 +160,8 @@ class Splitter:
                 named |= _inner_splits(data.path, Reader(data))
         if data.days:
             self._count_back(data.days, named if data.path else set())
-        for given, dialogue in read_named(data, self.reader):
-            if self._oldest and self._began(dialogue) < self._oldest:
+        for given, raw, dialogue in self._read(self.reader):
+            if self._oldest and self._began(raw) < self._oldest:
                 self.reader.counts["dialogues before data.days left out"] += 1
                 continue
             if is_forgotten(dialogue.id, self._forgotten):
@@ -157,7 +170,7 @@ class Splitter:
             if dialogue.fields and self._fields is not None:
                 kept = {name: value for name, value in dialogue.fields.items() if plain(name) in self._fields}
                 dialogue = replace(dialogue, fields=kept)
-            dialogue = cleaned(dialogue, self._cleaning, self.reader.counts)
+            self.reader.counts[_EMPTIED] += len(raw.messages) - len(dialogue.messages)
             if dialogue.messages:
                 yield self._assign(dialogue, given, named), self._finish(dialogue)
 

@@ -7,11 +7,13 @@ import shutil
 import signal
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -26,6 +28,7 @@ from offrl.models.devices import DeviceSpec
 from offrl.storage.folder import Folder
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 _PINNED = ("offrl", "torch", "transformers", "deepspeed")
 _SLIVER_OF_A_GPU = 0.001
 """Enough for Ray to show a task one."""
@@ -74,7 +77,7 @@ def _version(package: str) -> str:
     return "not installed"
 
 
-def _inspect_node(files: Files, device: DeviceSpec, packages: tuple[str, ...]) -> _NodeReport:
+def _inspect_node(files: Files, packages: tuple[str, ...], device: DeviceSpec) -> _NodeReport:
     address = ray.util.get_node_ip_address()
     fault = None
     try:
@@ -97,36 +100,43 @@ def _check_readable(key: str, folder: Folder, name: str, address: str) -> None:
         ) from error
 
 
-def _ask_nodes(files: Files, device: DeviceSpec, packages: tuple[str, ...], minutes: float) -> list[_NodeReport]:
+def on_each_node(
+    check: Callable[[DeviceSpec], T], device: DeviceSpec, gpus: float, minutes: float
+) -> list[tuple[str, T]]:
+    """Each worker node's address, and what `check` returns there. It holds `gpus`, on a node that has any."""
+    nodes = worker_nodes()
     asked = []
-    for node in worker_nodes():
+    for node in nodes:
         opens_gpu = device.uses_cuda and bool(node["Resources"].get("GPU"))
         # One call ends the process, or it would keep its CUDA context.
-        task = ray.remote(max_calls=1)(_inspect_node).options(
+        task = ray.remote(max_calls=1)(lambda own: check(own)).options(
             num_cpus=0,
-            num_gpus=_SLIVER_OF_A_GPU if opens_gpu else 0,
+            num_gpus=gpus if opens_gpu else 0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=True),
         )
-        asked.append(task.remote(files, device if opens_gpu else DeviceSpec(), packages))
+        asked.append(task.remote(device if opens_gpu else DeviceSpec(device.precision)))
     try:
-        return Wait("each node to check its files and a GPU that no other job holds", minutes).get(asked)
-    except ray.exceptions.RayTaskError as error:
+        found = Wait("each node to check its files and a GPU that no other job holds", minutes).get(asked)
+    except (ray.exceptions.RayTaskError, ray.exceptions.WorkerCrashedError) as error:
         raise UserError(f"A node cannot run offrl: {str(error).strip().splitlines()[-1]}") from error
+    return [(node["NodeManagerAddress"], result) for node, result in zip(nodes, found, strict=True)]
 
 
 def check_nodes(out: Folder, models: Files, device: DeviceSpec, compute: Compute) -> None:
     """Every node must have the driver's versions, see `out` and the files in `models`, and open its GPU."""
     packages = _PINNED if compute.engine == "tree" or not device.holds_gpu else (*_PINNED, "vllm")
     probe = f".probe-{uuid.uuid4().hex}"
-    is_new = not out.has("")
+    is_new = out.is_local and not out.has("")  # removing a folder from a store would write to its parent
     out.write(probe, "")
     try:
-        files = {"out": (out, probe), **models}
-        head = _inspect_node(files, DeviceSpec(), packages)
-        reports = [head] if head.fault else _ask_nodes(files, device, packages, compute.wait_minutes)
+        inspect = partial(_inspect_node, {"out": (out, probe), **models}, packages)
+        head = inspect(DeviceSpec())
+        if head.fault:
+            raise UserError(head.fault)
+        reports = on_each_node(inspect, device, _SLIVER_OF_A_GPU, compute.wait_minutes)
     finally:
         out.remove("" if is_new and out.children() == [probe] else probe)
-    for node in reports:
+    for _, node in reports:
         for package, theirs in node.versions.items():
             # A head without GPUs may have the CPU build of the same release.
             if theirs.split("+")[0] != head.versions[package].split("+")[0]:

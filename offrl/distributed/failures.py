@@ -3,6 +3,7 @@
 import re
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 import ray
 
@@ -43,6 +44,13 @@ def reported(error: Exception, who: str) -> Exception:
     if isinstance(error, OSError):
         return storage_fault(OSError(f"{where}: {error}"))
     return WorkerError(f"{where} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+def raised(result: Any) -> Any:
+    """In the driver: a worker's result, unless that is an error."""
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
 def _cause(fault: BaseException) -> str:

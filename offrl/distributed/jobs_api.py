@@ -88,12 +88,14 @@ class JobsApi:
         except RuntimeError as error:
             raise UserError(f"{self._address}: {str(error).strip().splitlines()[-1]}") from error
 
-    def submit(self, name: str, command: str, files: Path, variables: dict[str, str], out: str, gpus: int = 0) -> None:
+    def submit(
+        self, name: str, command: str, files: Path | None, variables: dict[str, str], out: str, gpus: int = 0
+    ) -> None:
         with self._explained():
             self._client.submit_job(
                 submission_id=name,
                 entrypoint=command,
-                runtime_env={"working_dir": str(files), "env_vars": for_runtime_env(variables)},
+                runtime_env={"env_vars": for_runtime_env(variables)} | ({"working_dir": str(files)} if files else {}),
                 metadata={"out": out},
                 entrypoint_num_gpus=gpus or None,
             )

@@ -49,7 +49,7 @@ JOB_FILE = "offrl-job.yaml"
 class Package:
     """A job and the files that travel with it to a cluster."""
 
-    archive: Path
+    archive: Path | None
     """A zip file. From a folder, Ray would leave out whatever its ignore rules match."""
     variables: dict[str, str]
     out: str
@@ -153,11 +153,17 @@ def _zip(archive: Path, files: dict[str, Path], job: dict[str, Any]) -> None:
         )
 
 
+def passed_on(names: Sequence[str]) -> dict[str, str]:
+    """The variables that carry those of `names` to a job, whose output will then hide their values."""
+    if missing := [name for name in names if name not in os.environ]:
+        raise UserError(f"--env takes the name of a variable set here, which {missing[0].split('=')[0]} is not.")
+    return {name: os.environ[name] for name in names} | {NAMED: ",".join(names)}
+
+
 @contextmanager
 def package(job: AnyJob, source: str, extras: Sequence[Path], passed: Sequence[str]) -> Iterator[Package]:
     """`passed` names environment variables for the job. Keep it open until the cluster has checked its paths."""
-    if missing := [name for name in passed if name not in os.environ]:
-        raise UserError(f"--env takes the name of a variable set here, which {missing[0].split('=')[0]} is not.")
+    variables = passed_on(passed)
     if not isinstance(job, Regeneration):
         _check_swept_paths(job)
     given = as_given(job)
@@ -180,5 +186,4 @@ def package(job: AnyJob, source: str, extras: Sequence[Path], passed: Sequence[s
                     client |= {"witness": witness.name, "relative": f"{key}: {section[name]}"}
         archive = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="offrl-")), "job.zip")
         _zip(archive, own | side_files | data, given)
-        variables = {name: os.environ[name] for name in passed}
-        yield Package(archive, variables | {NAMED: ",".join(passed), SUBMISSION: json.dumps(client)}, given["out"])
+        yield Package(archive, variables | {SUBMISSION: json.dumps(client)}, given["out"])

@@ -40,21 +40,26 @@ def forward_logs(mailbox: Any) -> None:
     logging.getLogger("offrl.progress").setLevel(logging.DEBUG)
 
 
+def deliver(mailbox: Any) -> None:
+    """Logs here what the workers have sent so far."""
+    with suppress(ray.exceptions.RayError):  # a lost message must not end the job
+        for record in ray.get(mailbox.take.remote(), timeout=10):
+            logging.getLogger(record.name).handle(record)
+
+
 @contextmanager
 def relay() -> Iterator[Any]:
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     mailbox = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(_Mailbox).remote()
     closed = threading.Event()
 
-    def deliver() -> None:
+    def poll() -> None:
         last = False
         while not last:
             last = closed.wait(_POLL_SECONDS)
-            with suppress(ray.exceptions.RayError):  # a lost message must not end the job
-                for record in ray.get(mailbox.take.remote(), timeout=10):
-                    logging.getLogger(record.name).handle(record)
+            deliver(mailbox)
 
-    thread = threading.Thread(target=deliver, daemon=True)
+    thread = threading.Thread(target=poll, daemon=True)
     thread.start()
     try:
         yield mailbox

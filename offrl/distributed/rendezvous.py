@@ -95,6 +95,8 @@ def _join(meeting: RayMeeting, backend: str) -> None:
     }
     os.environ.update({name: str(value) for name, value in for_deepspeed.items()})
     store = meeting.store(rank)
+    # DeepSpeed gives its own groups no timeout, so they take these.
+    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = meeting.timeout
     dist.init_process_group(backend, store=store, rank=rank, world_size=meeting.size, timeout=meeting.timeout)
 
 

@@ -29,6 +29,8 @@ class Role:
     reads: bool = False
     """It runs no model, and makes many items of one. It is never restarted, since it would repeat or lose some."""
     beside_driver: bool = False
+    stays_warm: bool = True
+    """Its processes may go on to the next stage."""
 
     @property
     def cpus(self) -> float:

@@ -64,6 +64,9 @@ class Runner(Protocol):
         A worker that returns an iterator makes an item of each of its elements.
         """
 
+    def warm_up(self, role: Role) -> None:
+        """A hint that a pool of this role will be wanted later."""
+
     def train(self, role: Role, work: Callable[["WorkerGroup"], None]) -> None:
         """Run `work` on every worker of one process group. It must be safe to run again after a crash."""
 
@@ -98,6 +101,9 @@ class InProcess:
         for _, build in pools:
             results = chain.from_iterable(map(items_of, map(build(), results)))
         return results
+
+    def warm_up(self, role: Role) -> None:
+        return None
 
     def train(self, role: Role, work: Callable[["WorkerGroup"], None]) -> None:
         from offrl.training.worker_group import WorkerGroup

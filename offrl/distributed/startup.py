@@ -127,7 +127,7 @@ def embedded(cores: int, gpus: int, verbose: bool = False) -> Iterator[None]:
             with environment({"HOME": home}), keeping_handler(signal.SIGTERM):
                 ray.init(
                     address="local",
-                    num_cpus=max(cores, gpus) + 2,  # Ray's own tasks wait for ever if the workers hold every CPU
+                    num_cpus=2 * max(cores, gpus) + 2,  # a warm pool idles beside the learners, and Ray needs some too
                     num_gpus=gpus,
                     resources={"cores": cores},
                     object_store_memory=None if gpus else _STORE_BYTES,

@@ -6,18 +6,26 @@ import pickle
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from importlib import import_module
+from itertools import count
 from typing import Any
 
 import ray
 
+from offrl.distributed.board import DONE, Board
 from offrl.distributed.failures import reported
 from offrl.distributed.relay import forward_logs
 from offrl.distributed.resources import Role
 from offrl.distributed.runner import items_of
 from offrl.models.devices import DeviceSpec
 
+ITEMS = "items"
+BUILD = "build"
+WORK = "work"
+"""With a call's number, the keys of a board."""
 HEARTBEATS = logging.getLogger("offrl.heartbeat")
 HEARTBEAT_SECONDS = 5.0
 _VERBOSE = {"VLLM_LOGGING_LEVEL": "INFO", "NCCL_DEBUG": "INFO"}
@@ -73,18 +81,30 @@ class Host:
             return reported(error, "An actor")
 
 
-class PoolHost(Host):
-    """A host in one of Ray Data's pools. Its heartbeat tells the driver that the pool is working, not pending."""
+def _beat(setup: WorkerSetup, pool: int) -> None:
+    """A heartbeat tells the driver that a pool is working, not pending."""
 
-    def __init__(self, role: Role, setup: WorkerSetup, build: Callable[[], Any], pool: int) -> None:
-        super().__init__(role, setup, build)
-        forward_logs(setup.mailbox)
-        threading.Thread(target=self._beat, args=(pool,), daemon=True).start()
-
-    def _beat(self, pool: int) -> None:
+    def beat() -> None:
         while True:
             HEARTBEATS.info("alive", extra={"pool": pool})
             time.sleep(HEARTBEAT_SECONDS)
+
+    forward_logs(setup.mailbox)
+    threading.Thread(target=beat, daemon=True).start()
+
+
+def _release_memory() -> None:
+    from offrl.models.hardware import release_memory
+
+    release_memory()
+
+
+class PoolHost(Host):
+    """A host in one of Ray Data's pools."""
+
+    def __init__(self, role: Role, setup: WorkerSetup, build: Callable[[], Any], pool: int) -> None:
+        super().__init__(role, setup, build)
+        _beat(setup, pool)
 
     def __call__(self, batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
         for item in batch["item"]:
@@ -94,18 +114,81 @@ class PoolHost(Host):
             except Exception as error:  # from within an iterator
                 yield {"item": [pickle.dumps(reported(error, "An actor"))]}
         if not self._role.reads:
-            from offrl.models.hardware import release_memory
+            _release_memory()
 
-            release_memory()
+
+def with_models_imported() -> Callable[[Any], Any]:
+    """A worker that does nothing but import what takes the others seconds."""
+    import_module("offrl.generation.tree_decoder")
+    return str
+
+
+class Feeder:
+    """The source of a warm pool's dataset: the items of each call, as the driver posts them."""
+
+    def __init__(self, board: Board) -> None:
+        self._board = board
+
+    def __call__(self, batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        for call in count():
+            yield from ({"call": [call], "item": [item]} for item in self._board.get((ITEMS, call)))
+
+
+class WarmHost:
+    """An actor of a warm pool. It builds a worker for each call, and lets go of it when that call is done."""
+
+    def __init__(self, role: Role, setup: WorkerSetup, board: Board) -> None:
+        self._role = role
+        self._setup = setup
+        self._board = board
+        self._hosts: dict[int, Host] = {}
+        _beat(setup, 0)
+
+    def _build(self, call: int) -> Any:
+        threading.Thread(target=self._drop_when_done, args=(call,), daemon=True).start()
+        return ray.get(self._board.get((BUILD, call)))[0]()
+
+    def _drop_when_done(self, call: int) -> None:
+        with suppress(ray.exceptions.RayError):
+            self._board.get((DONE, call))
+            self._hosts.pop(call, None)
+            _release_memory()
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        (call,) = batch["call"].tolist()
+        host = self._hosts.get(call) or Host(self._role, self._setup, partial(self._build, call))
+        self._hosts = {call: host}
+        self._setup.device.prepare_worker()  # reading the item may import torch
+        result = host.call("__call__", pickle.loads(batch["item"][0]))
+        _release_memory()
+        return {"item": [pickle.dumps(result)]}
+
+
+def _end_with(board: Board) -> None:
+    """The driver closes the board to stop workers that are in the middle of their work."""
+    with suppress(ray.exceptions.RayError):
+        board.get("never")
+    os._exit(1)
 
 
 def train_worker(config: dict[str, Any]) -> None:
-    """Ray Train's entry point, on each worker of the process group."""
+    """Ray Train's entry point, on each worker of the process group. It runs the board's work until none is left."""
     from offrl.distributed.rendezvous import checked_group
 
     setup: WorkerSetup = config["setup"]
+    board: Board = config["board"]
+    threading.Thread(target=_end_with, args=(board,), daemon=True).start()
     try:
         setup.enter(config["role"])
-        ray.get(config["work"])(checked_group(setup.device))
+        group = checked_group(setup.device)
+        for call in count():
+            posted = board.get((WORK, call))
+            if not posted:
+                return
+            ray.get(posted[0])(group)
+            _release_memory()
+            group.barrier()
+            if group.is_first:
+                board.put((DONE, call))
     except Exception as error:
         raise reported(error, f"Training worker {ray.train.get_context().get_world_rank()}") from None

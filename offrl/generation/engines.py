@@ -44,6 +44,10 @@ def _goes_on_to(engine: VllmEngine, path: Path, hardware: Hardware) -> bool:
     engine.load_weights(path)
     if engine.checksum() == before:  # the models of one job may be closer than the tolerance
         return False
+    return agrees_with_transformers(engine, path, hardware)
+
+
+def agrees_with_transformers(engine: InferenceEngine, path: Path, hardware: Hardware) -> bool:
     tokens = engine.renderer.encode(_PROBE)
     probe = Sample(tokens[:1], tokens[1:8])
     pairs = zip(engine.logprobs([probe])[0], stock_logprobs(path, probe), strict=True)

@@ -59,6 +59,8 @@ class EngineConfig:
     """Further arguments for `vllm.LLM`."""
     sleeps: bool = False
     """It gives its memory up between rollouts, to a learner on the same GPU."""
+    keeps_logprobs: bool = False
+    """It will be asked for those of the replies that it has just sampled."""
 
 
 def logprob_tolerance(in_fp32: bool) -> float:

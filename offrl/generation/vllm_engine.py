@@ -1,6 +1,7 @@
 """vLLM behind the policy protocol. It samples natively; beams come from our search over its log-probabilities."""
 
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
@@ -98,6 +100,10 @@ def _described(path: Path) -> tuple[Any, PromptFormat]:
     return pretrained(AutoConfig, path), ModelMetadata.read(path).prompt_format
 
 
+def _of_tokens(found: Sequence[Any], tokens: Sequence[int]) -> list[float]:
+    return [entries[token].logprob for entries, token in zip(found, tokens, strict=True)]
+
+
 class VllmEngine:
     """A model folder served by vLLM inside this process. It can go on to any like it with no larger a vocabulary."""
 
@@ -106,6 +112,7 @@ class VllmEngine:
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # an engine never spans nodes
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # CUDA is open here, so a fork could not use it
+        os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # it needs nvcc, and serves only top-k and top-p
         if not hardware.is_gpu:
             os.environ.update(TORCH_COMPILE_DISABLE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
         import vllm
@@ -118,6 +125,8 @@ class VllmEngine:
         self._lengths = prompt_format.window, prompt_format.max_new_tokens
         self._rows: int = config.get_text_config().vocab_size
         self._asleep: set[str] = set()
+        self._sampled: dict[Sample, list[float]] = {}
+        """With `keeps_logprobs`, those of the last call's samples."""
         self._sampling = vllm.SamplingParams
         length = min(positions_of(config), 2 * sum(self._lengths))
         gpu_bytes = torch.cuda.mem_get_info(hardware.device)[1] if hardware.is_gpu else 0
@@ -151,6 +160,9 @@ class VllmEngine:
 
     def ask(self, rows: Sequence[Ids], seeds: Sequence[int | None] | None = None, **sampling: Any) -> list[Any]:
         settings = [self._sampling(detokenize=False, seed=seed, **sampling) for seed in seeds or [None] * len(rows)]
+        return self._generate(rows, settings)
+
+    def _generate(self, rows: Sequence[Ids], settings: list[Any]) -> list[Any]:
         return list(self._llm.generate([{"prompt_token_ids": list(row)} for row in rows], settings, use_tqdm=False))
 
     def _search(self, prompts: Sequence[Prompt], sampling: SamplingParams) -> list[Ids]:
@@ -167,7 +179,14 @@ class VllmEngine:
             max_tokens=limits.length,
             stop_token_ids=[limits.end],
             logit_bias=self._bias,
+            logprobs=0 if self._setup[1].keeps_logprobs else None,
         )
+        self._sampled = {
+            Sample(row, tuple(reply.token_ids)): _of_tokens(reply.logprobs, reply.token_ids)
+            for row, output in zip(rows, outputs, strict=True)
+            for reply in output.outputs
+            if reply.logprobs
+        }
         replies = [tuple(reply.token_ids) for output in outputs for reply in output.outputs]
         if not all(map(self.banned.isdisjoint, replies)):
             raise UserError("vLLM wrote a marker inside a reply. Use vLLM 0.32, or set compute.engine=tree.")
@@ -183,14 +202,16 @@ class VllmEngine:
         return replies
 
     def logprobs(self, rows: Sequence[Sample]) -> list[list[float]]:
-        outputs = self.ask([row.prompt + row.reply for row in rows], max_tokens=1, temperature=0, prompt_logprobs=0)
-        return [
-            [
-                found[token].logprob
-                for found, token in zip(output.prompt_logprobs[len(row.prompt) :], row.reply, strict=True)
-            ]
-            for row, output in zip(rows, outputs, strict=True)
-        ]
+        """vLLM must have room to write a token, so each reply's last is asked for as that one."""
+        missing = [row for row in rows if Sample(row.prompt, row.reply) not in self._sampled]
+        options = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0, "detokenize": False}
+        settings = [self._sampling(logprob_token_ids=[row.reply[-1]], **options) for row in missing]
+        outputs = self._generate([row.inputs for row in missing], settings) if missing else []
+        asked = {
+            row: _of_tokens([*output.prompt_logprobs[len(row.prompt) :], *output.outputs[0].logprobs], row.reply)
+            for row, output in zip(missing, outputs, strict=True)
+        }
+        return [asked.get(row) or self._sampled[Sample(row.prompt, row.reply)] for row in rows]
 
     def load_weights(self, path: Path) -> None:
         self._read_vocabulary(path)
@@ -198,20 +219,32 @@ class VllmEngine:
 
     def load_tensors(self, changed: Mapping[str, Tensor], start: Mapping[str, Tensor]) -> None:
         """vLLM fuses some layers as it loads, so it is given them all."""
-        self._reload({**start, **changed})
+        weights = {**start, **changed}
+        if self._setup[1].devices == 1:
+            self._reload(weights)
+            return
+        # As an argument they would be copied to each of its workers. Files are mapped, and so held once.
+        with tempfile.TemporaryDirectory(prefix="offrl-") as folder:
+            for number, (name, value) in enumerate(weights.items()):
+                save_file({name: value.contiguous()}, Path(folder, f"model-{number}.safetensors"))
+            self._reload(folder)
 
     def _wake_weights(self) -> None:
         if "weights" in self._asleep:
             self._llm.wake_up(["weights"])
             self._asleep.remove("weights")
 
+    def _wake(self) -> None:
+        if self._asleep:
+            self._llm.wake_up()
+        self._asleep = set()
+
     def _reload(self, weights: str | dict[str, Tensor]) -> None:
         """The cache wakes last, since loading needs room."""
         self._wake_weights()
         self._llm.collective_rpc("offrl_load_weights", args=(weights, self.vocabulary, self._rows))
-        if self._asleep:
-            self._llm.wake_up()
-        self._asleep = set()
+        self._wake()
+        self._sampled = {}
         self._llm.reset_prefix_cache()  # it holds keys and values from the old weights
 
     def sleep(self) -> None:
@@ -226,4 +259,5 @@ class VllmEngine:
 
     def close(self) -> None:
         """vLLM hides its objects from the garbage collector until this, and so would keep its memory."""
+        self._wake()  # its allocator cannot free memory that it has unmapped
         self._llm.llm_engine.engine_core.shutdown()

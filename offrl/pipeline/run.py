@@ -2,15 +2,16 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from offrl.config.job import AnyJob, Job, Regeneration, Selection
 from offrl.config.loading import dump_job, load_job
 from offrl.config.section import suggestion
-from offrl.distributed.startup import announce_accepted, is_submitted
+from offrl.distributed.startup import announce_accepted, is_submitted, require_training_extra
 from offrl.errors import MetricUnavailable, UserError, storage_fault
 from offrl.evaluation.metrics import NAMES
 from offrl.evaluation.schema import Results
@@ -22,7 +23,11 @@ from offrl.pipeline.recipes.sweep import Point, points_of, summarise_sweep
 from offrl.pipeline.recipes.train import TrainPlan, train_recipe
 from offrl.pipeline.scheduler import run_stages
 from offrl.pipeline.session import Session, trusting
+from offrl.pipeline.settings import cleaning_of
+from offrl.pipeline.sizing import idle_workers, learners_to_size_for, sized
 from offrl.pipeline.stages.ingest import Data, ingest
+from offrl.pipeline.stages.read_ahead import ReadAhead, readers_of
+from offrl.pipeline.stages.read_chats import parts_to_stream
 from offrl.storage.folder import Folder
 from offrl.storage.lease import lease
 from offrl.storage.run_file import RunFile, Usage
@@ -57,15 +62,13 @@ def run_job(job: AnyJob, folders: tuple[str, ...], redo: Sequence[str] = ()) -> 
 def _run_experiment(job: Job | Selection, folders: tuple[str, ...], redo: Sequence[str] = ()) -> Results:
     out = Folder.at(job.out)
     points = points_of(job)
-    with planned(job, folders) as (data, plan):
-        session = Session.of(job)
+    with planned(job, folders, Session.of, in_parallel=True) as (data, plan, session):
         redone = stages_to_redo(plan, redo)
         missing = preflight.check_models(job, data, plan) if redone or not plan.graph.finished() else {}
         with lease(out):
             announce_accepted()
-            _begin_run(job, data, redone)
-            plan = execute(job, data, folders, missing, session)
-
+            _begin_run(plan.job, data, redone, learners_to_size_for(job, session.resources))
+            plan = execute(plan.job, data, folders, missing, session)
             from offrl.pipeline.report import report
 
             results, write = report(plan, data)
@@ -87,11 +90,34 @@ def make_plan(job: Job | Selection, data: Data, folders: tuple[str, ...], missin
 
 
 @contextmanager
-def planned(job: Job | Selection, folders: tuple[str, ...]) -> Iterator[tuple[Data, Plan]]:
-    """Reads the chats and plans the stages. It needs neither Ray nor a model, and writes nothing to the run folder."""
+def planned(
+    job: Job | Selection,
+    folders: tuple[str, ...],
+    session_of: Callable[[AnyJob], Session] = Session.supposed,
+    in_parallel: bool = False,
+) -> Iterator[tuple[Data, Plan, Session]]:
+    """Reads the chats, and plans the stages for the session's devices. It writes nothing to the run folder.
+
+    With `in_parallel`, large chats are read on Ray. Otherwise it needs neither Ray nor a model.
+    """
     preflight.check_folders(job)
-    with ingest(job, folders) as data:
-        yield data, make_plan(job, data, folders, {})
+    session = cache(lambda: session_of(job))  # after the reading if it can be, so that bad chats start no nodes
+    read = _read_ahead(job, session) if in_parallel and job.compute.runner == "ray" else None
+    with ingest(job, folders, read) as data:
+        resources = session().resources
+        plan = make_plan(sized(job, learners_to_size_for(job, resources)), data, folders, {})
+        for warning in idle_workers(plan.graph.stages, data, resources):
+            log.warning("%s", warning)
+        yield data, plan, session()
+
+
+def _read_ahead(job: Job | Selection, session: Callable[[], Session]) -> ReadAhead | None:
+    parts = parts_to_stream(job, lambda: session().resources.readers.workers)
+    if not parts:
+        return None
+    require_training_extra(["ray"])
+    with session().runner(Folder.at(job.out), boards=False) as runner:
+        return ReadAhead(job.data, cleaning_of(job), parts, readers_of(parts, session().resources.readers), runner)
 
 
 def execute(
@@ -127,11 +153,12 @@ def stages_to_redo(plan: Plan, labels: Sequence[str]) -> list[str]:
     return keys
 
 
-def _begin_run(job: Job | Selection, data: Data, redone: Sequence[str]) -> None:
+def _begin_run(job: Job | Selection, data: Data, redone: Sequence[str], sized_for: int) -> None:
     out = Folder.at(job.out)
     data.log_reading()
     run_file = RunFile.read(out)
     run_file.usage = None
+    run_file.sized_for = sized_for
     for key in redone:
         run_file.redo(key)
     run_file.write(out)

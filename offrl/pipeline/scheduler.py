@@ -39,6 +39,8 @@ def run_stages(stages: Sequence[Stage], resources: ResourcePlan, runner: Runner)
         pending = [stage for stage in groups.popleft() if not stage.finished()]
         if not pending:
             continue
+        if groups:
+            runner.warm_up(resources.pool)
         while groups:
             following = [stage for stage in groups[0] if not stage.finished()]
             if not all(stage.can_follow(pending, resources) for stage in following):

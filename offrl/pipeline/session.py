@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from offrl.config.job import AnyJob
+from offrl.config.parts import Compute
 from offrl.distributed.environment import environment
 from offrl.distributed.resources import ClusterResources, ResourcePlan, local_resources, plan_resources
 from offrl.distributed.runner import InProcess, Runner
@@ -28,15 +29,18 @@ class Session:
 
     @classmethod
     def of(cls, job: AnyJob) -> "Session":
-        on_ray = job.compute.runner == "ray"
+        return cls.for_compute(job.compute, job.task == "generate")
+
+    @classmethod
+    def for_compute(cls, compute: Compute, regenerates: bool = False) -> "Session":
+        on_ray = compute.runner == "ray"
         if on_ray and is_connected():
             from offrl.distributed.autoscaling import cluster_resources
 
-            cluster = cluster_resources(job.compute)
+            cluster = cluster_resources(compute)
         else:
-            cluster = local_resources(job.compute)
-        resources = plan_resources(job.compute, cluster, job.task == "generate")
-        return cls(on_ray, cluster, resources)
+            cluster = local_resources(compute)
+        return cls(on_ray, cluster, plan_resources(compute, cluster, regenerates))
 
     @classmethod
     def supposed(cls, job: AnyJob) -> "Session":
@@ -58,11 +62,13 @@ class Session:
             stack.enter_context(showing_progress(stores))
             runner: Runner = InProcess()
             if self.on_ray:
+                has_room_to_idle = not is_connected() and not device.holds_gpu
                 stack.enter_context(embedded(sum(self.cluster.cores), self.cluster.gpus, compute.verbose))
                 from offrl.distributed.on_ray import OnRay
                 from offrl.distributed.relay import relay
 
-                runner = OnRay(stack.enter_context(relay()), out / "ray", device, compute)
+                on_ray = OnRay(stack.enter_context(relay()), out / "ray", device, compute, has_room_to_idle)
+                runner = stack.enter_context(closing(on_ray))
             elif InProcess.owns_process:
                 from offrl.models.hardware import tune_process
 

@@ -30,6 +30,8 @@ def _remote(root: str) -> tuple[fs.FileSystem, str]:
         system, path = fs.FileSystem.from_uri(f"{root}/x")
     except pa.ArrowInvalid as error:
         raise UserError(f"Cannot open {root}: {error}") from error
+    if isinstance(system, fs.S3FileSystem):  # or making a folder writes to each of its parents, which may be barred
+        system = fs.S3FileSystem(**system.__reduce__()[1][0] | {"check_directory_existence_before_creation": True})
     return system, path.removesuffix("x")
 
 
@@ -51,6 +53,24 @@ def _naming_a_full_disk(path: str) -> Iterator[None]:
     except Exception as error:
         if not isinstance(error, UserError) and shutil.disk_usage(path).free < 1 << 16:
             raise UserError(f"No space left on the disk that holds {path}. Finished work is kept.") from error
+        raise
+
+
+@contextmanager
+def _uploading(system: fs.FileSystem, path: str) -> Iterator[Any]:
+    """An upload cannot be called off, only ended and removed. So one that replaces an object goes beside it first."""
+    replaces = system.get_file_info(path).is_file
+    written = f"{path.rpartition('/')[0]}/.{uuid.uuid4().hex}.partial" if replaces else path
+    stream = system.open_output_stream(written, compression=None)
+    try:
+        yield stream
+        stream.close()
+        if replaces:
+            system.move(written, path)
+    except BaseException:
+        with suppress(OSError):
+            stream.close()
+            system.delete_file(written)
         raise
 
 
@@ -137,16 +157,9 @@ class Folder:
     @contextmanager
     def writing(self, name: str) -> Iterator[Any]:
         system, path = self._locate(name)
-        if not self.is_local:  # an object appears only when its upload ends
-            stream = system.open_output_stream(path, compression=None)
-            try:
+        if not self.is_local:
+            with _uploading(system, path) as stream:
                 yield stream
-            except BaseException:  # an upload cannot be called off, so what it leaves is removed
-                with suppress(OSError):
-                    stream.close()
-                    system.delete_file(path)
-                raise
-            stream.close()
             return
         target = Path(path)
         target.parent.mkdir(parents=True, exist_ok=True)

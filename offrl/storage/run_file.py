@@ -36,12 +36,20 @@ class RunFile:
     """None while a job is unfinished."""
     forgotten: list[str] = field(default_factory=list)
     """Digests of the ids that `offrl forget` was given."""
+    sized_for: int = 1
+    """The number of GPU learners that its default batches were made for."""
 
     @classmethod
     def read(cls, run: Folder) -> "RunFile":
         saved = read_versioned(run, RUN) if run.has(RUN) else {}
         usage = Usage(**saved["usage"]) if saved.get("usage") else None
-        return cls(saved.get("models", {}), saved.get("redone", {}), usage, saved.get("forgotten", []))
+        return cls(
+            saved.get("models", {}),
+            saved.get("redone", {}),
+            usage,
+            saved.get("forgotten", []),
+            saved.get("sized_for", 1),
+        )
 
     def write(self, run: Folder) -> None:
         write_versioned(run, RUN, asdict(self))

@@ -1,6 +1,7 @@
 """Jobs submitted to a real head and two worker nodes, with only S3 between them."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from safetensors.torch import load_file
 import offrl
 from offrl.storage.folder import Folder
 from tests.support import toy
-from tests.support.cluster import ADDRESS, ROOT, S3_SETTINGS, Cluster, until
+from tests.support.cluster import ADDRESS, LIMITED_KEY, ROOT, S3_SETTINGS, Cluster, until
 
 pytestmark = pytest.mark.cluster
 HERE = ["compute.runner=in-process", "compute.workers=1"]
@@ -148,6 +149,47 @@ def test_a_regeneration_runs_on_two_pools_from_s3_to_s3(cluster, project, toy_ru
     status, out, error = cluster.ask("submit", "again.yaml", cwd=project)
     assert (status, "88 dialogues, 88 turns, 440 candidates" in out) == (0, True), out + error
     assert len(list(offrl.read("s3://bucket/dataset"))) == 88
+
+
+def test_the_doctor_checks_each_node_and_the_collective_between_them(cluster, project):
+    status, out, error = cluster.ask("doctor", "--out", "s3://bucket/checked", "compute.workers=2", cwd=project)
+    assert (status, out.count("pairs a second"), out.count("s3://bucket/checked writes")) == (0, 2, 2), out + error
+    assert "over 2 worker(s)" in out
+    assert Folder("s3://bucket/checked").sizes() == {}
+
+
+LIMITED = """
+import sys, offrl, pytest, yaml
+from offrl.config.parts import Compute
+from offrl.distributed.cluster import check_nodes
+from offrl.distributed.startup import embedded
+from offrl.models.devices import DeviceSpec
+from offrl.storage.folder import Folder
+with pytest.raises(OSError):
+    Folder("s3://bucket/team/runs").write("other", "")
+with embedded(1, 0):
+    check_nodes(Folder("s3://bucket/team/runs/one"), {}, DeviceSpec(), Compute())
+    offrl.run(yaml.safe_load(sys.argv[1]))
+"""
+
+
+def test_a_job_writes_nothing_above_its_own_folder_of_the_store(s3, toy_job):
+    job = toy_job("s3://bucket/team/runs/one", base={"epochs": 1, "batch": 33}, compute={"runner": "ray"})
+    variables = os.environ | {"AWS_ACCESS_KEY_ID": LIMITED_KEY}
+    subprocess.run([sys.executable, "-c", LIMITED, yaml.safe_dump(job)], env=variables, cwd=ROOT, check=True)
+    assert Folder(job["out"]).has("results.json")
+
+
+def test_an_interrupted_overwrite_leaves_the_old_object_and_nothing_else(s3):
+    folder = Folder("s3://bucket/overwritten")
+    folder.write("file", "old")
+    for name in ("file", "new"):
+        with pytest.raises(KeyboardInterrupt), folder.writing(name) as stream:
+            stream.write(b"half")
+            raise KeyboardInterrupt
+    assert (list(folder.sizes()), folder.read("file")) == (["file"], b"old")
+    folder.write("file", "newer")
+    assert folder.sizes() == {"file": 5}
 
 
 def test_an_embedded_run_keeps_to_loopback_and_needs_its_token(s3, toy_job, tmp_path):

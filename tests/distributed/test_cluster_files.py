@@ -64,7 +64,7 @@ def test_workers_are_shown_their_gpus_their_cores_and_shared_memory():
     lines = [line for line in (ROOT / "cluster/slurm.sh").read_text().splitlines() if not line.startswith("#")]
     assert all("--cpus-per-task" in line for line in lines if "srun" in line)
     pod = load("kuberay-cluster.yaml")["spec"]["workerGroupSpecs"][0]["template"]["spec"]
-    assert pod["containers"][0]["volumeMounts"][0]["mountPath"] == "/dev/shm"
+    assert [mount["mountPath"] for mount in pod["containers"][0]["volumeMounts"]] == ["/dev/shm", "/tmp"]
 
 
 def test_the_service_file_has_valid_pods_and_arguments_that_offrl_takes():

@@ -2,9 +2,10 @@
 
 import gc
 import json
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
+import psutil
 import pyarrow.parquet as pq
 import pytest
 import ray
@@ -41,8 +42,11 @@ def on_ray(folder, **compute):
     from offrl.distributed.on_ray import OnRay
     from offrl.distributed.relay import relay
 
-    with relay() as mailbox:
-        yield OnRay(mailbox, Folder.at(folder / "ray"), DeviceSpec(), Compute(**compute))
+    with (
+        relay() as mailbox,
+        closing(OnRay(mailbox, Folder.at(folder / "ray"), DeviceSpec(), Compute(**compute))) as runner,
+    ):
+        yield runner
 
 
 @pytest.fixture(scope="module")
@@ -256,3 +260,36 @@ def test_an_actor_that_only_garbage_refers_to_gives_up_its_room(cluster, tmp_pat
             assert list(runner.pipe([(Role(1, 1), lambda: str)], [1])) == ["1"]
     finally:
         gc.enable()
+
+
+def test_processes_stay_warm_from_stage_to_stage_until_another_role_needs_their_room(cluster, tmp_path):
+    from tests.support import workers
+
+    def pool_processes(items):
+        found = dict(runner.pipe([(Role(1, 1), lambda: workers.process_of)], items))
+        assert sorted(found) == items
+        return set(found.values())
+
+    with on_ray(tmp_path, wait_minutes=47) as runner:
+        (first,) = pool_processes([1, 2, 3]) | pool_processes([4])
+        for _ in range(2):
+            runner.train(Role(1, 1), partial(workers.note_process, tmp_path))
+        assert not psutil.wait_procs([psutil.Process(first)] if psutil.pid_exists(first) else [], 30)[1]
+    (noted,) = set((tmp_path / "processes").read_text().splitlines())
+    assert float(noted.split()[1]) == 47 * 60
+
+
+def test_parallel_readers_give_the_shards_and_counts_of_one(cluster, toy_job, tmp_path):
+    from offrl.config.loading import load_job
+    from offrl.pipeline.run import planned
+    from offrl.pipeline.session import Session
+
+    chats = [tiny.chat(f"I am {n}@mail.org, of street {n % 900}", "Hello", id=str(n)).as_dict() for n in range(3500)]
+    (tmp_path / "chats.jsonl").write_text("\n".join([*map(json.dumps, chats), "{broken"]))
+    data = {"path": str(tmp_path / "chats.jsonl"), "bad_rows": "skip"}
+    found = []
+    for compute in ({"runner": "ray", "readers": 2}, {}):
+        job = load_job(toy_job(tmp_path / "run", data=data, clean={"mask": ["email"]}, compute=compute))
+        with planned(job, (), Session.of, in_parallel=True) as (read, _, _):
+            found.append(({name: split.key for name, split in read.splits.items()}, read.counts, read.warnings))
+    assert found[0] == found[1]

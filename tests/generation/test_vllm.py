@@ -60,6 +60,11 @@ def test_greedy_replies_beams_and_logprobs_equal_the_tree_decoders(engines):
     )
 
 
+def test_logprobs_of_a_row_that_fills_the_model(engines):
+    vllm, tree, _ = engines
+    assert_same_logprobs(vllm, tree, [Sample(tuple(range(10, 130)), tuple(range(20, 28))), Sample((5, 6), (7,))])
+
+
 def test_more_seeded_prompts_than_one_pass_holds(engines):
     """A CPU build of vLLM crashes if it splits a seeded prompt between two passes."""
     prompts = [Prompt(str(number), (5 + number, *range(10, 100))) for number in range(100)]
@@ -139,3 +144,36 @@ def test_in_process_training_follows_vllm_and_a_sync_that_loads_nothing_is_caugh
     if not torch.distributed.is_initialized():  # vLLM's own may have ended with its engine
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     assert offrl.run(job, ["evaluate.top_k=1"])["training"]["grpo"][0]["sync_gap"] < 1e-3
+
+
+def test_the_logprobs_of_fresh_samples_cost_no_second_pass_and_a_sleeping_engine_wakes_to_close(tiny_model, tmp_path):
+    path = tiny.exported(tiny_model(spread=0.15), tmp_path, PROMPT_FORMAT)
+    vllm, tree = VllmEngine(path, FP32, EngineConfig(VLLM, True, keeps_logprobs=True)), TreeDecoder(path, FP32)
+    prompt = prompts_for(tree.renderer)[3]
+    (replies,) = vllm.generate([prompt], [SamplingParams("sample", 4)])
+    vllm._generate = None
+    assert_same_logprobs(vllm, tree, [Sample(prompt.tokens, reply) for reply in replies])
+    vllm.sleep()
+    vllm.close()
+    assert not vllm._llm.llm_engine.is_sleeping()
+
+
+def test_a_sync_to_several_workers_goes_through_files(tiny_model, tmp_path, monkeypatch):
+    paths = [tiny.exported(tiny_model(spread=s), tmp_path / str(s), PROMPT_FORMAT) for s in (0.15, 0.1)]
+    vllm, sent = VllmEngine(paths[0], FP32, EngineConfig(VLLM, True)), []
+    vllm._setup = FP32, EngineConfig(VLLM, True, devices=2)
+    call = vllm._llm.collective_rpc
+    monkeypatch.setattr(vllm._llm, "collective_rpc", lambda name, args: sent.append(args[0]) or call(name, args=args))
+    vllm.load_tensors(stored_weights(paths[1]), stored_weights(paths[0]))
+    assert list(map(type, sent)) == [str]
+    assert_same_logprobs(vllm, TreeDecoder(paths[1], FP32), [Sample((5, 6), (7, 8, 9))])
+
+
+def test_the_doctor_starts_it_and_times_it(tmp_path):
+    from offrl.models.devices import DeviceSpec
+    from offrl.rehearsal.node_checks import check_node
+    from offrl.storage.folder import Folder
+
+    found = {finding.name: finding for finding in check_node(DeviceSpec("fp32"), Folder.at(tmp_path))}
+    assert not any(finding.failed for finding in found.values()), found
+    assert "turns of five samples a second" in found["vLLM"].text

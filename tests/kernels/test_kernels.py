@@ -1,5 +1,6 @@
 """The GPU path against the plain one. Without a GPU it runs under Triton's interpreter: `make test-kernels`."""
 
+import json
 import logging
 import os
 import subprocess
@@ -221,3 +222,46 @@ def test_the_kernels_compile_for_an_a100_and_an_h100():
     variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     printed = subprocess.check_output([sys.executable, "-m", "tests.kernels.compile"], env=variables, text=True)
     assert len(printed.splitlines()) == 2 * 2 * 6
+
+
+def test_the_doctor_names_a_kernel_that_fails_and_still_times_each_stage(tmp_path, monkeypatch):
+    from offrl.models.devices import DeviceSpec
+    from offrl.rehearsal.node_checks import check_node
+    from offrl.storage.folder import Folder
+
+    monkeypatch.setattr("offrl.models.kernels.slot_attention.slot_attention", lambda query, *_: query)
+    found = check_node(DeviceSpec("fp32", HERE.is_gpu), Folder.at(tmp_path))
+    assert [finding.name for finding in found if finding.failed] == ["cached attention"]
+    assert {"fused attention", "the fused loss", "choosing tokens", "store"} <= {finding.name for finding in found}
+    assert sum("a second" in finding.text for finding in found) == 4
+
+
+@pytest.mark.long
+def test_the_main_job_on_real_chats_gives_the_plain_paths_replies(toy_job, tiny_model, real_data, tmp_path):
+    """On Ray, as planned for one GPU. The models are tiny, since the interpreter runs a kernel a block at a time."""
+    from offrl.storage.folder import Folder
+
+    job = toy_job("", data={"path": str(real_data / "abcd"), "limit": {"train": 4, "dev": 1, "test": 1}})
+    job |= {"context": {"window": 64, "max_new_tokens": 5}, "candidates": {"count": 2}}
+    job |= {"base": {"epochs": 6, "lr": 1e-2, "validate_every": 6}, "evaluate": {"top_k": 2, "perplexity": None}}
+    job["methods"] = {"dt": {"epochs": 1, "edges": "quantile"}, "quark": {"rounds": 2, "edges": "quantile"}}
+    job["reward"]["kind"] = "bertscore"
+    job["compute"] = {"precision": "fp32", "gpus": 1, "engine": "tree", "rehearsal": not HERE.is_gpu}
+
+    def replies(name, *overrides):
+        (tmp_path / "job.yaml").write_text(json.dumps(job | {"out": str(tmp_path / name)}))
+        command = [sys.executable, "-m", "offrl", "run", tmp_path / "job.yaml", *overrides]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0 and "fast path" not in done.stderr, done.stderr
+        stages = Folder.at(tmp_path / name / "stages")
+        shards = [
+            name for name in stages.sizes() if name.endswith(".parquet") and name.startswith(("generate", "quark"))
+        ]
+        return {name: stages.read_table(name, ["tokens"])[0].to_pylist() for name in shards}
+
+    found = replies("tuned")
+    with plain_paths():
+        expected = replies("plain", "compute.rehearsal=true")
+    assert found == expected
+    assert len({tuple(reply or ()) for shard in found.values() for reply in shard}) > 5
+    assert (tmp_path / "tuned/report.html").exists()

@@ -9,7 +9,6 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.work import Likelihood
 from offrl.errors import PackTooBig, UserError
 from offrl.generation.tree_decoder import TreeDecoder
 from offrl.models import tree_layout
@@ -17,6 +16,7 @@ from offrl.models.hardware import CPU, Hardware
 from offrl.models.language_model import LanguageModel
 from offrl.models.memory import tokens_that_fit
 from offrl.models.network import ForwardRequest, Network
+from offrl.rehearsal.random_inputs import Likelihood
 from offrl.rewards.bertscore import BertScore
 from offrl.rewards.encoders import Encoder
 from offrl.tokens.packing import pack

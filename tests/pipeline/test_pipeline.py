@@ -28,7 +28,7 @@ from tests.support.interrupts import stop_at
 
 
 def to_run(job, *overrides):
-    with planned(load_job(job, overrides), ()) as (_, plan):
+    with planned(load_job(job, overrides), ()) as (_, plan, _):
         return {stage.title for stage in plan.graph.stages if not stage.finished()}
 
 
@@ -51,7 +51,7 @@ def test_too_few_held_out_dialogues_are_named_before_training(toy_job, tmp_path,
     monkeypatch.setattr("offrl.pipeline.preflight.log.warning", lambda text, *values: warnings.append(text % values))
     for overrides in ([], ["data.limit={test: 4}"]):
         job = load_job(toy_job(tmp_path), overrides)
-        with planned(job, ()) as (data, plan):
+        with planned(job, ()) as (data, plan, _):
             preflight.check_models(job, data, plan)
     assert [warning.split(".")[0] for warning in warnings] == ["The test split has 4 dialogue(s)"]
 
@@ -251,6 +251,6 @@ def test_the_whole_job_runs_in_bf16_and_settles_its_clicks(toy_job, tmp_path):
     assert results["training"]["ppo"][0]["sync_gap"] < 0.02  # the run itself would allow any gap
     changes = ["methods={}", "evaluate.top_k=1", "reward.threshold=0.99"]  # next to every exact match
     offrl.run(job, changes)
-    with planned(load_job(job, changes), ()) as (_, plan):
+    with planned(load_job(job, changes), ()) as (_, plan, _):
         found = [c for example in examples_of(plan.evaluated["tf"].outputs) for c in example.candidates]
     assert {(c.bertscore == 1, c.approximate) for c in found} == {(True, False), (False, True)}

@@ -56,12 +56,17 @@ def private_disk(path):
     return ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', path]
 
 
+LIMITED_KEY = "limited-" + secrets.token_hex(8)
+
+
 class S3Server:
     def __init__(self, folder):
         self._folder = folder
         keys = {"accessKey": S3_SETTINGS["AWS_ACCESS_KEY_ID"], "secretKey": S3_SETTINGS["AWS_SECRET_ACCESS_KEY"]}
         user = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
-        (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+        allowed = ["List:bucket", "Read:bucket", "Write:bucket/team/runs/one/*"]  # as the manual gives them
+        limited = {"name": "limited", "credentials": [keys | {"accessKey": LIMITED_KEY}], "actions": allowed}
+        (folder / "users.json").write_text(json.dumps({"identities": [user, limited]}))
 
     def start(self):
         command = [shutil.which("weed") or ROOT / ".venv-seaweedfs/bin/weed", "server", f"-dir={self._folder}"]

@@ -1,5 +1,7 @@
 """What the distributed tests run inside training workers."""
 
+import os
+
 import torch
 
 from offrl.training.backend import Optimisation
@@ -146,3 +148,17 @@ def crash(group):
 def all_of(jobs, group):
     for job in jobs:
         job(group)
+
+
+def note_process(out, group):
+    """With the timeout of a group that DeepSpeed makes for itself."""
+    import deepspeed
+
+    deepspeed.init_distributed("gloo")
+    timeout = deepspeed.comm.new_group([0])._get_backend(torch.device("cpu")).options._timeout
+    with (out / "processes").open("a") as notes:
+        print(os.getpid(), timeout.total_seconds(), file=notes)
+
+
+def process_of(item):
+    return item, os.getpid()

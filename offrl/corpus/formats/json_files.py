@@ -60,6 +60,8 @@ def json_lines(source: Source, reader: Reader) -> Iterator[Record]:
         for number, line in enumerate(bounded_lines(text, source.uri), 1):
             if number // _BLOCK_LINES % parts != own_part:
                 continue
+            if parts > 1:
+                reader.block = number // _BLOCK_LINES
             if line.strip() in ("[", "{") and not (reader.skips_bad_rows and number > 1):
                 raise UserError(f"{source.uri}, line {number}: JSONL has a record on each line. Name this file .json.")
             if line.strip():

@@ -164,6 +164,8 @@ class Reader:
     applied: set[str] = field(default_factory=set)
     """The options that had something to act on."""
     agent_seen: bool = False
+    block: int = 0
+    """The number of the block of lines that it has reached, in a file that several readers share."""
     reject: Callable[[UserError, Any], None] | None = None
     """Takes each bad record with its fault, where a bad record is not to end the reading."""
     _first_fault: str = ""

@@ -16,6 +16,7 @@ from offrl.pipeline.preflight import check_apart
 from offrl.pipeline.scheduler import run_stages
 from offrl.pipeline.session import Session
 from offrl.pipeline.settings import sampling_of
+from offrl.pipeline.sizing import with_shards_sized
 from offrl.pipeline.stages.dataset import DatasetStage
 from offrl.pipeline.stages.dataset_manifest import DatasetManifest
 from offrl.pipeline.stages.generate import Generate
@@ -62,12 +63,13 @@ def run_regeneration(job: Regeneration, runner: Runner | None = None) -> dict[st
     stage = generate_recipe(job)
     manifest = stage.manifest
     session = Session.of(job)
+    stage = replace(stage, job=with_shards_sized(stage.job, session.resources))
     out = Folder.at(job.out)
     with lease(out), ExitStack() as stack:
         announce_accepted()
         if not out.has(MANIFEST):  # an earlier dataset stays usable if the new chats prove bad
             manifest.write(complete=False)
-        stage = replace(stage, parts=parts_to_stream(job, session.resources.readers.workers))
+        stage = replace(stage, parts=parts_to_stream(job, lambda: session.resources.readers.workers))
         if not stage.parts:
             stage.read_everything()
         if not stage.finished():

@@ -21,6 +21,7 @@ from offrl.pipeline.graph import Stage
 from offrl.pipeline.stages.dataset_manifest import UNSCORED, DatasetManifest
 from offrl.pipeline.stages.generate import Generate
 from offrl.pipeline.stages.ingest_dataset import AllRead, Sharder
+from offrl.pipeline.stages.read_ahead import readers_of
 from offrl.pipeline.stages.read_chats import BadRows, ChatReader, Chunk, PartRead
 from offrl.pipeline.stages.step import ShardWorker, Step
 from offrl.progress import Progress
@@ -39,7 +40,7 @@ class _Generating:
 
     def __call__(self, name: str) -> str:
         if not (self._out / UNSCORED).has(name):
-            self._worker.process(self._step, StoredCandidates(self._out).shard(name).only(), self._out / UNSCORED)
+            self._worker.process(self._step, [StoredCandidates(self._out).shard(name).only()], self._out / UNSCORED)
         return name
 
 
@@ -54,7 +55,7 @@ class _Scoring:
     def __call__(self, name: str) -> tuple[str, dict[str, Any]]:
         dataset = StoredCandidates(self._out)
         if not self._out.has(f"candidates/{name}"):  # or else an actor died before it could say so
-            self._worker.process(self._step, dataset.shard(name).only(self._out / UNSCORED), self._out / "candidates")
+            self._worker.process(self._step, [dataset.shard(name).only(self._out / UNSCORED)], self._out / "candidates")
         (self._out / UNSCORED).remove(name)
         return name, dataset.entry(name, dataset.shard(name).read())
 
@@ -110,12 +111,8 @@ class DatasetStage(Stage):
     def reading_pools(self, resources: ResourcePlan) -> list[Pool]:
         read = partial(_Passing, partial(ChatReader, self.job, self._forgotten), Source)
         shard = partial(_Passing, partial(Sharder, self.job, len(self.parts)), Chunk | BadRows | PartRead)
-        # A path, unlike a URI, may be one that only the driver's node has.
-        readers = replace(resources.readers, beside_driver="://" not in self.parts[0].uri)
-        return [
-            (replace(readers, workers=min(readers.workers, len(self.parts))), read),
-            (replace(readers, workers=1), shard),
-        ]
+        readers = readers_of(self.parts, resources.readers)
+        return [(readers, read), (replace(readers, workers=1), shard)]
 
     def _working_pools(self, resources: ResourcePlan) -> list[Pool]:
         generators, scorers = resources.overlapped

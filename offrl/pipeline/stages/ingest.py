@@ -17,7 +17,7 @@ from offrl.corpus.formats.names import Reader, plain
 from offrl.corpus.outcomes import Outcomes, OutcomeScale
 from offrl.corpus.reading import describe
 from offrl.corpus.shards import Shard, examples_of
-from offrl.corpus.splits import Splitter
+from offrl.corpus.splits import Read, Splitter
 from offrl.corpus.storing import Split, store_splits
 from offrl.corpus.words import main_language
 from offrl.errors import UserError
@@ -122,15 +122,15 @@ def _with_outcome(dialogue: Dialogue, outcomes: Outcomes | None, finish: Callabl
 
 
 @contextmanager
-def ingest(job: Job | Selection, folders: tuple[str, ...]) -> Iterator[Data]:
-    """`folders` may hold the module of a retriever."""
+def ingest(job: Job | Selection, folders: tuple[str, ...], read: Read | None = None) -> Iterator[Data]:
+    """`folders` may hold the module of a retriever. `read` gives the chats, if they have been read already."""
     macros = _macros(job)
     grounder = _grounder(job, folders)
     outcome = job.reward.outcome if isinstance(job, Job) else None
     outcomes = Outcomes(outcome, _side_reader(job)) if isinstance(job, Job) and outcome else None
     forgotten = {digest for home in (job.out, *job.reuse) for digest in RunFile.read(Folder.at(home)).forgotten}
     shown = set(map(plain, grounder.fields))
-    splitter = Splitter(job.data, cleaning_of(job), forgotten, shown, grounder.grounded)
+    splitter = Splitter(job.data, cleaning_of(job), forgotten, shown, grounder.grounded, read)
     keeps_unanswered = isinstance(job, Job) and not rule_of(job).needs_gold
     with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
         limits = job.data.limit.identity()
@@ -142,9 +142,9 @@ def ingest(job: Job | Selection, folders: tuple[str, ...]) -> Iterator[Data]:
         with_fields = {}
         if macros or outcome:
             kept = fields_used_by(macros)
-            read = shown | kept | ({plain(outcome.field)} if outcome else set())
+            needed = shown | kept | ({plain(outcome.field)} if outcome else set())
             finish = partial(_with_outcome, outcomes=outcomes, finish=partial(grounder.grounded, keep=kept))
-            again = Splitter(job.data, cleaning_of(job), forgotten, read, finish)
+            again = Splitter(job.data, cleaning_of(job), forgotten, needed, finish, read)
             with_fields = store_splits(again, Folder(scratch), job.data.shard_size, limits, keeps_unanswered)
         scale = outcomes.scale(e.dialogue for e in examples_of(with_fields["train"].shards)) if outcomes else None
         warnings = splitter.reader.warnings()

@@ -3,12 +3,14 @@
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, Self
 
+from offrl.corpus.batching import batches
 from offrl.corpus.shards import Shard
-from offrl.distributed.resources import ResourcePlan
+from offrl.distributed.resources import ResourcePlan, Role
 from offrl.distributed.runner import Runner
 from offrl.errors import UserError
 from offrl.models.metadata import ModelMetadata
@@ -19,6 +21,8 @@ from offrl.storage.folder import Folder
 from offrl.storage.stage import MANIFEST
 
 log = logging.getLogger(__name__)
+
+_GPU_DIALOGUES = 512
 
 
 @dataclass(frozen=True)
@@ -136,7 +140,15 @@ class _Wave:
             stage.publish([result for result in self.results if result.folder == folder], workers)
 
 
-def _wave_of(own: list[MapStage], stages: Sequence[MapStage], taken: set[tuple[Folder, str]]) -> _Wave:
+def _bundled(items: list[list[ShardTask]], role: Role) -> list[list[ShardTask]]:
+    """Several shards for a GPU at once, so that its seats stay full, but enough bundles for every worker."""
+    if not role.gpus or not items:
+        return items
+    size = max(1, min(_GPU_DIALOGUES // items[0][0].shard.size, len(items) // role.workers))
+    return [list(chain.from_iterable(bundle)) for bundle in batches(items, size)]
+
+
+def _wave_of(own: list[MapStage], stages: Sequence[MapStage], taken: set[tuple[Folder, str]], role: Role) -> _Wave:
     """`stages` are all of the pool's. `taken` gathers the shards that have a task, since stages may share a folder."""
     tasks: dict[Any, dict[Hashable, dict[Folder, ShardTask]]] = defaultdict(lambda: defaultdict(dict))
     for stage in own:
@@ -155,23 +167,23 @@ def _wave_of(own: list[MapStage], stages: Sequence[MapStage], taken: set[tuple[F
         of_model = tasks[step.name, step.tool if step.reuses_texts else folder]
         for shard in missing:
             of_model[shard.name][folder] = ShardTask(stages.index(stage), shard, folder)
-    items = [list(item.values()) for of_model in tasks.values() for item in of_model.values()]
+    items = [item for own in tasks.values() for item in _bundled([list(each.values()) for each in own.values()], role)]
     return _Wave(own, items, " and ".join(dict.fromkeys(stages[item[0].step].step.name for item in items)))
 
 
-def _waves(stages: Sequence[MapStage]) -> list[_Wave]:
+def _waves(stages: Sequence[MapStage], role: Role) -> list[_Wave]:
     groups: list[list[MapStage]] = []
     for stage in stages:
         if not groups or stage.source in groups[-1]:
             groups.append([])
         groups[-1].append(stage)
     taken: set[tuple[Folder, str]] = set()
-    return [_wave_of(group, stages, taken) for group in groups]
+    return [_wave_of(group, stages, taken, role) for group in groups]
 
 
 def _run_in_one_pool(stages: Sequence[MapStage], resources: ResourcePlan, runner: Runner) -> None:
     """Workers take the waves in order, and each wave is published as it ends."""
-    waves = _waves(stages)
+    waves = _waves(stages, resources.pool)
     results = _results(stages, [item for wave in waves for item in wave.items], resources, runner)
     wave_of = {(task.folder, task.shard.name): wave for wave in waves for item in wave.items for task in item}
     for wave in waves:
@@ -193,6 +205,7 @@ def _results(
     samplings = [sampling for step in steps for sampling in step.engine_samplings()]
     role = resources.generating if samplings else resources.pool
     engine = resources.engine_of(role, samplings)
+    role = replace(role, stays_warm=not engine.kind.reserves_memory)
     if samplings and items:
         log.info("Generating with %s", engine.kind.label)
     while items:

@@ -3,14 +3,14 @@
 import json
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
 
-from offrl.config.job import Regeneration
+from offrl.config.job import AnyJob, Regeneration
 from offrl.corpus.dialogue import Dialogue
 from offrl.corpus.files import Source, sources
 from offrl.corpus.forgotten import LEFT_OUT, is_forgotten
@@ -56,7 +56,7 @@ class PartRead:
     """The chunks and bad rows that came before it."""
 
 
-def parts_to_stream(job: Regeneration, readers: int) -> list[Source]:
+def parts_to_stream(job: AnyJob, readers: Callable[[], int]) -> list[Source]:
     """Empty if the driver should read everything first. A limit takes the first dialogues, so it needs one reader."""
     if not job.data.path or job.data.limit.identity():
         return []
@@ -64,7 +64,7 @@ def parts_to_stream(job: Regeneration, readers: int) -> list[Source]:
     is_large = any(total > _LARGE_BYTES for total in accumulate(file.size() for file in files))
     if not is_large and not job.compute.readers:
         return []
-    return [part for file in files for part in in_parts(file, -(-readers // len(files)), job.data)]
+    return [part for file in files for part in in_parts(file, -(-readers() // len(files)), job.data)]
 
 
 class ChatReader:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from offrl.corpus.dialogue import Example
@@ -88,8 +89,10 @@ class ShardWorker:
 
     def __call__(self, tasks: list[ShardTask]) -> list[ShardResult]:
         """Leaves out a task whose input another worker has still not written."""
-        ready = (task for task in tasks if self._has_input(task.shard))
-        return [self.process(self._steps[task.step], task.shard, task.folder) for task in ready]
+        results = []
+        for (step, folder), own in groupby(tasks, lambda task: (task.step, task.folder)):
+            results += self.process(self._steps[step], [t.shard for t in own if self._has_input(t.shard)], folder)
+        return results
 
     def _has_input(self, shard: Shard) -> bool:
         """The wait is short, or workers could hold the room that a lost one needs to start again."""
@@ -101,7 +104,10 @@ class ShardWorker:
             time.sleep(0.1)
         return True
 
-    def process(self, step: Step, shard: Shard, folder: Folder) -> ShardResult:
+    def process(self, step: Step, shards: Sequence[Shard], folder: Folder) -> list[ShardResult]:
+        """The step takes all the shards' dialogues at once."""
+        if not shards:
+            return []
         tool = step.name, step.tool
         if tool != self._tool:
             self._tool = self._opened = None  # or two models would be held at once
@@ -109,7 +115,13 @@ class ShardWorker:
             self._opened = step.open(self._hardware, self._engine, self._stack)
             self._tool = tool
         began = time.monotonic()
-        examples = step.apply(self._opened, shard.read())
-        write_candidates(folder, shard.name, examples)
-        approximate = any(candidate.approximate for example in examples for candidate in example.candidates)
-        return ShardResult(folder, shard.name, shard.size, time.monotonic() - began, approximate)
+        read = [shard.read() for shard in shards]
+        answered = iter(step.apply(self._opened, [example for examples in read for example in examples]))
+        results = []
+        for shard, given in zip(shards, read, strict=True):
+            examples = list(islice(answered, len(given)))
+            write_candidates(folder, shard.name, examples)
+            approximate = any(candidate.approximate for example in examples for candidate in example.candidates)
+            results.append(ShardResult(folder, shard.name, shard.size, time.monotonic() - began, approximate))
+            began = time.monotonic()
+        return results

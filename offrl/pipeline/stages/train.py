@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
-from offrl.config.methods import Binned, Optimising
+from offrl.config.methods import Binned, OnPolicy, Optimising
 from offrl.corpus.shards import Shard
 from offrl.distributed.resources import ResourcePlan
 from offrl.distributed.runner import Runner
@@ -110,8 +110,6 @@ class TrainStage(Stage):
 
     @classmethod
     def run(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:
-        from offrl.pipeline.stages.train_worker import train_all
-
         for stage in stages:
             if stage.store.damaged():
                 log.warning("%s: its model has been damaged, so it is trained again", stage.title)
@@ -127,10 +125,17 @@ class TrainStage(Stage):
             role = resources.loop_learner if pool else resources.learner
             while True:
                 try:
-                    return runner.train(role, partial(train_all, models, resources, pool, pack_tokens))
+                    return runner.train(role, partial(_train_all, models, resources, pool, pack_tokens))
                 except PackTooBig as error:
                     log.warning("%s; training resumes from its last checkpoint", error)
                     pack_tokens = error.pack_tokens
+
+
+def _train_all(*arguments: Any) -> None:
+    """Only the workers need transformers, which would hold the driver up for seconds."""
+    from offrl.pipeline.stages.train_worker import train_all
+
+    train_all(*arguments)
 
 
 def _review(candidates: MapStage, threshold: float) -> None:
@@ -154,7 +159,8 @@ def _rollout_pool(
     from offrl.rl.workers import GeneratorWorker, ScorerWorker
 
     engine = resources.engine_of(resources.generator, [spec.rollouts.sampling for spec in specs if spec.rollouts])
-    engine = replace(engine, sleeps=resources.engine_sleeps)
+    overlaps = any(isinstance(spec.settings, OnPolicy) and spec.settings.overlap for spec in specs)
+    engine = replace(engine, sleeps=resources.engine_sleeps, keeps_logprobs=overlaps)
     log.info("Starting the actor loop; the engine is %s", engine.kind.label)
     generator = partial(GeneratorWorker, resources.device, engine)
     scorer = partial(ScorerWorker, resources.device, task.rule, task.rollouts.encoder, task.rollouts.rewards)

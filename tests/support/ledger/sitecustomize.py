@@ -19,15 +19,15 @@ def _noting(kind, name):
 
 @wrapt.when_imported("offrl.training.learner")
 def _steps(module):
-    def name(learner, dialogues, rate, seed):
+    def name(learner, batch, rate, seed):
         return learner.workers.rank == 0 and f"{type(learner.objective).__name__}-{seed}"
 
-    wrapt.wrap_function_wrapper(module, "Learner.step", _noting("step", name))
+    wrapt.wrap_function_wrapper(module, "Learner.update", _noting("step", name))
 
 
 @wrapt.when_imported("offrl.pipeline.stages.map")
 def _shards(module):
-    def name(worker, step, shard, folder):
-        return f"{folder.uri.rsplit('/', 1)[1]}/{shard.name}"
+    def name(worker, step, shards, folder):
+        return "\nshard ".join(f"{folder.uri.rsplit('/', 1)[1]}/{shard.name}" for shard in shards)
 
     wrapt.wrap_function_wrapper(module, "ShardWorker.process", _noting("shard", name))
