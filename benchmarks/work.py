@@ -28,6 +28,16 @@ def seconds(hardware: Hardware, work: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
+def milliseconds(work):
+    """Processor time, the least of five."""
+    times = []
+    for _ in range(5):
+        began = time.process_time()
+        work()
+        times.append(time.process_time() - began)
+    return 1e3 * min(times)
+
+
 def product_rate(hardware: Hardware, size: int | None = None) -> float:
     """Operations a second in the fastest of ten products of square matrices."""
     size = size or (8192 if hardware.is_gpu else 2048)

@@ -7,9 +7,10 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from offrl.models.attention import AttentionRule, additive, masked_attention
+from offrl.models.attention import AttentionRule, masked_attention
 from offrl.models.fast_paths import has_kernels, noise, proven
 from offrl.models.linear_attention import DeltaInputs, delta_rule
 from offrl.models.tree_layout import INPUTS, KEYS, MEMORIES
@@ -46,25 +47,27 @@ class _Group:
 
     rows: slice
     slots: Tensor | slice
-    distances: Tensor
+    distances: NDArray[np.int32]
     """[rows, slots] how far each slot lies before each row. Negative if the row does not see it."""
     _masks: dict[int | None, Tensor] = field(default_factory=dict)
 
     def of(self, store: Tensor) -> Tensor:
         return store[self.slots] if isinstance(self.slots, slice) else store.index_select(0, self.slots)
 
-    def mask(self, rule: AttentionRule, dtype: torch.dtype) -> Tensor:
+    def mask(self, rule: AttentionRule, like: Tensor) -> Tensor:
         if rule.window not in self._masks:
-            visible = (self.distances >= 0) & (self.distances < rule.reach) if rule.window else self.distances >= 0
-            self._masks[rule.window] = additive(visible).to(dtype)[None, None]
+            visible = self.distances.view(np.uint32) < rule.reach
+            mask = np.where(visible, np.float32(0), np.float32(-np.inf))[None, None]
+            self._masks[rule.window] = on_device(mask, like.device).to(like.dtype)
         return self._masks[rule.window]
 
-    @cached_property
-    def sees(self) -> tuple[Tensor, Tensor]:
+    def sees(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """What each row sees of the slots that were filled before this pass, and what it sees of the rows."""
-        own = (self.distances == 0).float().argmax(1)
-        visible = (self.distances >= 0).float()
-        return visible.index_fill(1, own, 0), visible[:, own]
+        own = (self.distances == 0).argmax(1)
+        of_past = (self.distances >= 0).astype(np.float32)
+        of_rows = of_past[:, own]
+        of_past[:, own] = 0
+        return on_device(of_past, device), on_device(of_rows, device)
 
 
 @dataclass
@@ -98,25 +101,24 @@ class Extension:
         for start, end in pairwise(accumulate(self.groups or [len(paths)], initial=0)):
             own = positions[start:end, None]
             depths = np.minimum(np.arange(own.max() + 1), own)  # past its end, a row repeats its own slot
-            seen = np.take_along_axis(paths[start:end], depths, 1)
+            rows = np.arange(end - start)[:, None]
+            seen = paths[start + rows, depths]
             is_seen = np.zeros(seen.max() + 1, bool)
             is_seen[seen if self.groups else slice(None)] = True
             slots = np.flatnonzero(is_seen)
             columns = np.empty(len(is_seen), np.int64)
             columns[slots] = np.arange(len(slots))
             distances = np.full((end - start, len(slots)), -1, np.int32)
-            np.put_along_axis(distances, columns[seen], own - depths, 1)
+            distances[rows, columns[seen]] = own - depths
             listed = on_device(slots, device) if self.groups else slice(len(slots))
-            groups.append(_Group(slice(start, end), listed, on_device(distances, device)))
+            groups.append(_Group(slice(start, end), listed, distances))
         return groups
 
     def _plain_attention(self, query: Tensor, store: Tensor, rule: AttentionRule) -> Tensor:
         parts = []
         for group in self._groups:
             keys, values = group.of(store)[None].tensor_split([query.shape[2]], 3)
-            parts.append(
-                masked_attention(query[None, group.rows], keys, values, group.mask(rule, store.dtype), rule)[0]
-            )
+            parts.append(masked_attention(query[None, group.rows], keys, values, group.mask(rule, store), rule)[0])
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _fused_attention(self, query: Tensor, store: Tensor, rule: AttentionRule) -> Tensor:
@@ -154,7 +156,7 @@ class Extension:
     def recur(self, place: Place, inputs: DeltaInputs) -> Tensor:
         none = inputs.no_memories()
         store = self.cache.write(place, self._slots, none.new_zeros(len(self._slots), *none.shape[1:]))
-        found = [delta_rule(inputs[group.rows], group.of(store), *group.sees) for group in self._groups]
+        found = [delta_rule(inputs[group.rows], group.of(store), *group.sees(store.device)) for group in self._groups]
         outputs, memories = map(torch.cat, zip(*found, strict=True))
         self.cache.write(place, self._slots, memories)
         return outputs

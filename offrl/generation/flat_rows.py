@@ -82,4 +82,4 @@ def _cache_suits(lm: Any) -> bool:
         found = begun.extended([2, 1], [(4, 5, 6), (7,)])
         return [found.logits], [FlatRows._whole(lm, found.rows).logits]
 
-    return proven("cached flat rows", type(lm), lm.get_input_embeddings().weight, compare)
+    return proven("cached flat rows", type(lm).__name__, lm.get_input_embeddings().weight, compare)

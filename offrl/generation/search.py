@@ -119,8 +119,9 @@ class IndependentSearch(Search):
         return None, tokens[:, :, 0]
 
 
-def _take(rows: Tensor, index: Tensor) -> Tensor:
-    return rows.take_along_dim(index[:, :, None], 1)
+def take_rows(rows: Tensor, index: Tensor) -> Tensor:
+    """From [seats, n, width], the rows that `index` [seats, m] names in each seat."""
+    return rows.gather(1, index[:, :, None].expand(-1, -1, rows.shape[2]))
 
 
 class BeamSearch(Search):
@@ -148,17 +149,17 @@ class BeamSearch(Search):
         totals, picked = (self.scores[:, :, None] + logprobs).flatten(1).topk(self.width)
         parents = picked // logprobs.shape[2]
         tokens = tokens.flatten(1).gather(1, picked)
-        running = _take(self._running, parents).scatter_(2, self._at_step(self.width), tokens[:, :, None])
+        running = take_rows(self._running, parents).scatter_(2, self._at_step(self.width), tokens[:, :, None])
         stops = (tokens == self.limits.end) | (length == self.limits.length)
 
         finishing = (totals / length).masked_fill(~stops | self.done[:, None], -torch.inf)[:, :beams]
         kept_scores, kept = torch.cat([self._result_scores, finishing], 1).sort(dim=1, descending=True, stable=True)
-        self.results.copy_(_take(torch.cat([self.results, running[:, :beams]], 1), kept[:, :beams]))
+        self.results.copy_(take_rows(torch.cat([self.results, running[:, :beams]], 1), kept[:, :beams]))
         self._result_scores.copy_(kept_scores[:, :beams])
 
         scores, going = totals.masked_fill(stops, -torch.inf).topk(beams)
         self.scores.copy_(scores)
-        self._running.copy_(_take(running, going))
+        self._running.copy_(take_rows(running, going))
         self.done |= (scores / length)[:, 0] <= self._result_scores[:, -1]
         return parents.gather(1, going), tokens.gather(1, going)
 

@@ -11,7 +11,7 @@ from offrl.generation.cache import Extension, NodeCache
 from offrl.generation.decoder import Decoder
 from offrl.generation.graphs import graph_of
 from offrl.generation.interface import Prompt
-from offrl.generation.search import Search
+from offrl.generation.search import Search, take_rows
 from offrl.tokens.packing import on_device
 from offrl.tokens.tree import Ids
 
@@ -121,12 +121,13 @@ class Seats:
         choices = search.choose(self._decoder.vocabulary, self._decoder.logits(hidden[rows]), rows)
         parents, tokens = search.advance(choices, rows)
         if parents is not None:
-            self._paths.copy_(self._paths.take_along_dim(parents[:, :, None], 1))
+            self._paths.copy_(take_rows(self._paths, parents))
         self._paths.scatter_(2, positions[:, :, None], slots.int()[:, :, None])
 
         rows, groups = self._live_rows()
         if groups != []:
             shared = self._lengths[:, None].expand(-1, count)
-            parts = (part.flatten(0, 1)[rows].contiguous() for part in (tokens, positions, self._paths, shared))
-            extension = Extension(self._cache, *parts, run=count if self._is_fixed else 1, groups=groups)
+            parts = tokens, positions, self._paths, shared
+            tokens, positions, paths, shared = (part.flatten(0, 1)[rows].contiguous() for part in parts)
+            extension = Extension(self._cache, tokens, positions, paths, shared, count if self._is_fixed else 1, groups)
             hidden[rows] = self._decoder.extend([extension])

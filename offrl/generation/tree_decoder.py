@@ -29,7 +29,7 @@ _MOST_ROWS = 4096
 """A GPU's products are no faster beyond this."""
 _MOST_CHUNK_NODES = 32768
 _GROUP_ROWS = 64
-_GROUP_WORK = {"cpu": 2e6, "cuda": 2e9}
+_GROUP_WORK = {"cpu": 3e6, "cuda": 2e9}
 """The least that is worth a call of plain attention, in rows times keys times width."""
 _GUIDED_TOP = 20
 """A critic's values mean little for tokens that the policy never takes, so samples come from this many."""
@@ -181,7 +181,7 @@ class TreeDecoder:
 
     def _groups(self, prompts: Sequence[Ids], shared: Sequence[int], count: int) -> list[int]:
         """For each prompt, a group of neighbours. It ends with a dialogue, once it holds enough work for one call."""
-        width = self.decoder.policy.hidden_size + 64
+        width = self.decoder.policy.hidden_size + 200  # the mask and the softmax cost about as much as that
         groups = []
         group = rows = keys = 0
         for prompt, common in zip(prompts, shared, strict=True):

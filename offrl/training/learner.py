@@ -42,7 +42,6 @@ class Batch:
     packs: list[Pack]
     pack_tokens: int
     """The limit that it was packed under."""
-    totals: Totals
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class Learner:
         packs = [self.objective.pack(groups, self.device) for groups in self.objective.partition(dialogues, budget)]
         if isinstance(self.network, Network):
             self.network.prepare(packs)
-        return Batch(dialogues, packs, budget, self.objective.totals(list(chain.from_iterable(dialogues))))
+        return Batch(dialogues, packs, budget)
 
     def batches(self, dataset: Dataset, steps: Iterable[Sequence[DialogueIndex]]) -> Iterator[Batch]:
         """This worker's batch for each step. Another thread tokenises and packs the next while this one trains."""
@@ -130,7 +129,7 @@ class Learner:
 
     def accumulate(self, batch: Batch, seed: int) -> tuple[dict[str, Tensor], float]:
         """Leaves the gradient of the whole step's mean loss. Returns the sums of what it logs, and the step's units."""
-        totals = Totals(**self.workers.sum(asdict(batch.totals)))
+        totals = Totals(**self.workers.sum(asdict(self.objective.totals(list(chain.from_iterable(batch.dialogues))))))
         if not totals.units:
             return {}, 0
         vocab_sample = None

@@ -134,7 +134,7 @@ def test_a_job_killed_thirty_times_equals_an_unbroken_one(stored_job, tmp_path):
 
 
 def test_an_s3_outage_is_a_clear_error_and_the_job_then_resumes(s3, stored_job, toy_run, monkeypatch):
-    job, real, steps = stored_job("s3://bucket/outage", compute={"checkpoint_seconds": 0}), Learner.step, []
+    job, real, steps = stored_job("s3://bucket/outage", compute={"checkpoint_seconds": 0}), Learner.update, []
 
     def step(*arguments):
         steps.append(None)
@@ -142,7 +142,7 @@ def test_an_s3_outage_is_a_clear_error_and_the_job_then_resumes(s3, stored_job, 
             s3.stop()
         return real(*arguments)
 
-    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(Learner, "update", step)
     try:
         with pytest.raises(UserError, match=r"bucket.*Finished work is kept"):
             offrl.run(job)

@@ -133,7 +133,7 @@ def test_an_update_that_bf16_rounds_away_gets_a_warning(toy_job, tmp_path, monke
 
 def test_a_checkpoint_is_not_resumed_in_another_dtype(toy_job, tmp_path, monkeypatch):
     job = toy_job(tmp_path, base={"epochs": 1, "batch": 22}, compute={"checkpoint_seconds": 0, "precision": "auto"})
-    stop_at(monkeypatch, Learner, "step", 2)
+    stop_at(monkeypatch, Learner, "update", 2)
     with pytest.raises(KeyboardInterrupt):
         offrl.run(job)
     with monkeypatch.context() as patch:

@@ -87,7 +87,7 @@ def test_redo_trains_one_model_again_and_once(toy_copy, monkeypatch):
     job, out = toy_copy / "job.yaml", f"out={toy_copy}"
     planned_again = [line for line in describe_job(job, [out], ["tf_top"]).splitlines() if line.startswith("run ")]
     assert {"tf_top" in line for line in planned_again} == {True}
-    steps = stop_at(monkeypatch, Learner, "step", None)
+    steps = stop_at(monkeypatch, Learner, "update", None)
     run(job, [out], redo=["tf_top"])
     assert len(steps) == json.loads((toy_copy / "results.json").read_text())["training"]["tf_top"][-1]["updates"]
     assert to_run(job, out) == set()
@@ -121,9 +121,9 @@ def test_a_resumed_run_equals_an_unbroken_one(toy_job, toy_run, tmp_path, monkey
         toy_job(tmp_path / name, methods=methods, reuse=[str(toy_run)], compute={"checkpoint_seconds": 0})
         for name in "ab"
     )
-    steps = stop_at(monkeypatch, Learner, "step", None)
+    steps = stop_at(monkeypatch, Learner, "update", None)
     expected, total = offrl.run(whole), len(steps)
-    steps = stop_at(monkeypatch, Learner, "step", stop)
+    steps = stop_at(monkeypatch, Learner, "update", stop)
     with pytest.raises(KeyboardInterrupt):
         offrl.run(broken)
     found = offrl.run(broken)
@@ -227,7 +227,7 @@ def test_a_driver_whose_lease_was_taken_stops_and_leaves_it(tmp_path, monkeypatc
 
 def test_a_damaged_checkpoint_starts_its_stage_again(toy_job, toy_run, tmp_path, monkeypatch):
     job = toy_job(tmp_path, compute={"checkpoint_seconds": 0})
-    stop_at(monkeypatch, Learner, "step", 3)
+    stop_at(monkeypatch, Learner, "update", 3)
     with pytest.raises(KeyboardInterrupt):
         offrl.run(job)
     os.truncate(next(tmp_path.glob("stages/*/state-*/torch.pt")), 100)

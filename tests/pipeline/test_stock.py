@@ -33,7 +33,7 @@ def offered(stock, gold, count):
 
 
 def test_a_table_holds_the_scores_of_its_pairs(tiny_encoder, monkeypatch):
-    monkeypatch.setattr(bertscore, "_BLOCK_TOKENS", 64)
+    monkeypatch.setitem(bertscore._BLOCK_TOKENS, "cpu", 64)
     score = bertscore.BertScore(Encoder(str(tiny_encoder), 2, 0.3), CPU, cache_bytes=1)
     texts = [message.content for dialogue in synthetic_dialogues(3) for message in dialogue.messages]
     candidates, golds = texts[:9], [*texts[5:], ""]

@@ -78,13 +78,13 @@ def test_clicks_that_never_differ_do_not_make_every_difference_detectable():
 
 
 def test_a_last_step_that_diverges_is_an_error(toy_job, tmp_path, monkeypatch):
-    real = Learner.step
+    real = Learner.update
 
     def diverging(learner, *arguments):
         metrics = real(learner, *arguments)
         next(learner.network.parameters()).data.fill_(torch.nan)
         return metrics
 
-    monkeypatch.setattr(Learner, "step", diverging)
+    monkeypatch.setattr(Learner, "update", diverging)
     with pytest.raises(UserError, match="train tf: The loss is no longer a finite number"):
         offrl.run(toy_job(tmp_path, base={"epochs": 1, "batch": 66}))

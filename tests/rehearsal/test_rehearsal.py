@@ -17,10 +17,12 @@ from offrl.config.loading import load_job
 from offrl.errors import UserError
 from offrl.models.hardware import CPU
 from offrl.models.language_model import LanguageModel
+from offrl.models.network import tree_forward
 from offrl.rehearsal.fit import Fit, supposed_resources
 from offrl.rehearsal.memory_plan import GB, MemoryPlanner, ModelShape
 from offrl.rehearsal.tiny_models import write_tiny
 from offrl.tokens.prompt_format import PromptFormat
+from offrl.tokens.tree import grow
 from tests.distributed.test_gpu_faults import QWEN_7B
 from tests.support.commands import said
 from tests.support.steps import build, scored_shard
@@ -114,9 +116,7 @@ def test_a_tiny_model_keeps_the_architecture_vocabulary_and_template(family, tin
         True,
     )
     assert tiny.lm.num_parameters() < 500_000
-    assert (
-        tiny.lm(torch.tensor([[1, 2]]), use_cache=False, attend=lambda _, query, *rest: query).logits.isfinite().all()
-    )
+    assert tree_forward(tiny.lm, grow([(1, 2)]), torch.arange(2)).isfinite().all()
 
 
 def test_a_refusal_comes_before_any_work_and_leaves_nothing(toy_job, tmp_path):
