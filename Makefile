@@ -34,7 +34,7 @@ test: models
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 test-kernels: install
-	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'kernels and not long' tests/kernels
+	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'kernels and not long' tests/models/kernels
 
 test-cluster: install $(S3)/bin/weed
 	bash tests/support/isolated.sh $(BIN)/pytest -q -m 'cluster and not long and not real_job'
@@ -47,7 +47,7 @@ test-install: install
 	$(BIN)/pytest -q -m install
 
 schema: install
-	$(BIN)/python -m offrl.config.schema > offrl/job.schema.json
+	$(BIN)/python -m offrl.pipeline.job_schema > offrl/job.schema.json
 
 $(S3)/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(S3) --channel conda-forge seaweedfs
@@ -58,13 +58,13 @@ lock: install
 		--no-header --no-annotate --output-file cluster/requirements.txt
 
 test-vllm: $(VLLM)/.installed
-	OMP_NUM_THREADS=1 $(VLLM)/bin/pytest -q -m 'vllm and not rehearsal' tests/generation/test_vllm.py tests/rehearsal/test_rehearsal.py
+	OMP_NUM_THREADS=1 $(VLLM)/bin/pytest -q -m 'vllm and not rehearsal' tests/models/test_vllm.py tests/pipeline/test_rehearsal.py
 
 test-rehearsals: models $(VLLM)/.installed
-	$(VLLM)/bin/pytest -q -m rehearsal tests/generation/test_vllm.py tests/rehearsal/test_rehearsal.py
+	$(VLLM)/bin/pytest -q -m rehearsal tests/models/test_vllm.py tests/pipeline/test_rehearsal.py
 
 test-real-job: models $(VLLM)/.installed $(S3)/bin/weed
-	bash tests/support/isolated.sh $(VLLM)/bin/pytest -q -m real_job tests/distributed/test_gpu_cluster.py
+	bash tests/support/isolated.sh $(VLLM)/bin/pytest -q -m real_job tests/pipeline/ray/test_gpu_cluster.py
 
 $(VLLM)/.installed: .ci/install-vllm pyproject.toml constraints.txt
 	PYTHON=$(PYTHON) bash .ci/install-vllm $(VLLM) $(TORCH)
@@ -73,7 +73,7 @@ $(VLLM)/.installed: .ci/install-vllm pyproject.toml constraints.txt
 # These two install and download nothing: any Python with torch and transformers will do.
 test-gpu:
 	mkdir -p $(GPU_FIGURES)
-	set -o pipefail; $(PYTHON) -u -m pytest -v --durations=0 -m 'not long' $(ARGS) tests/models/test_gpu.py tests/kernels | tee $(GPU_FIGURES)/tests.txt
+	set -o pipefail; $(PYTHON) -u -m pytest -v --durations=0 -m 'not long' $(ARGS) tests/models/test_gpu.py tests/models/kernels | tee $(GPU_FIGURES)/tests.txt
 
 bench-gpu:
 	$(PYTHON) -m benchmarks.gpu --out $(GPU_FIGURES)/bench.json $(ARGS)

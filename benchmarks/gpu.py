@@ -18,13 +18,15 @@ import transformers as hf
 
 from benchmarks.speed.stock import generate
 from benchmarks.work import needed_operations, product_rate, seconds
-from offrl.generation.interface import Prompt, SamplingParams
-from offrl.generation.tree_decoder import TreeDecoder
+from offrl.models.decoding.interface import Prompt, SamplingParams
+from offrl.models.decoding.tree_decoder import TreeDecoder
 from offrl.models.hardware import Hardware
 from offrl.models.language_model import LanguageModel
 from offrl.models.memory import pack_budget
 from offrl.models.network import Network
-from offrl.rehearsal.random_inputs import (
+from offrl.models.tokens.packing import SampleGroup, pack
+from offrl.models.tokens.tree import Sample
+from offrl.pipeline.rehearsal.random_inputs import (
     PROMPT_FORMAT,
     Likelihood,
     random_dialogues,
@@ -34,8 +36,6 @@ from offrl.rehearsal.random_inputs import (
 )
 from offrl.rewards.bertscore import BertScore
 from offrl.rewards.encoders import Encoder
-from offrl.tokens.packing import SampleGroup, pack
-from offrl.tokens.tree import Sample
 from offrl.training.backend import Optimisation, TorchBackend
 from offrl.training.learner import Learner
 

@@ -12,12 +12,12 @@ import transformers as hf
 from triton.runtime.interpreter import GridExecutor
 
 from benchmarks.work import milliseconds
-from offrl.generation import seats, tree_decoder
-from offrl.generation.interface import Prompt, SamplingParams
+from offrl.models.decoding import seats, tree_decoder
+from offrl.models.decoding.interface import Prompt, SamplingParams
 from offrl.models.hardware import CPU, tune_process
 from offrl.models.language_model import LanguageModel
 from offrl.models.network import Network
-from offrl.rehearsal.random_inputs import PROMPT_FORMAT, Likelihood, random_dialogues, random_policy
+from offrl.pipeline.rehearsal.random_inputs import PROMPT_FORMAT, Likelihood, random_dialogues, random_policy
 from offrl.training.backend import Optimisation, TorchBackend
 from offrl.training.learner import Learner
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import transformers as hf
 
 from benchmarks.work import milliseconds
-from offrl.generation.interface import Prompt, SamplingParams
-from offrl.generation.tree_decoder import TreeDecoder
+from offrl.models.decoding.interface import Prompt, SamplingParams
+from offrl.models.decoding.tree_decoder import TreeDecoder
 from offrl.models.hardware import CPU, tune_process
 from offrl.models.language_model import LanguageModel
 from offrl.models.network import Network
-from offrl.rehearsal.random_inputs import PROMPT_FORMAT, Likelihood, random_dialogues, random_policy
+from offrl.pipeline.rehearsal.random_inputs import PROMPT_FORMAT, Likelihood, random_dialogues, random_policy
 from offrl.training.backend import Optimisation, TorchBackend
 from offrl.training.learner import Learner
 

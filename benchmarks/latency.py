@@ -14,12 +14,12 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.speed.stock import load
-from offrl.config.data import Reading
-from offrl.corpus.formats.names import Reader
-from offrl.corpus.reading import read_corpus
+from offrl.core.config.data import Reading
+from offrl.data.formats.names import Reader
+from offrl.data.reading import read_corpus
 from offrl.models.hardware import tune_process
 from offrl.models.metadata import ModelMetadata
-from offrl.tokens.prompt_format import Renderer
+from offrl.models.tokens.prompt_format import Renderer
 from tests.support.server import metric, served
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from itertools import cycle
 from pathlib import Path
 
-from offrl.corpus.synthetic import synthetic_dialogues
+from offrl.data.synthetic import synthetic_dialogues
 
 CHATS = [dialogue.as_dict()["messages"] * 3 for dialogue in synthetic_dialogues(1000)]
 

@@ -27,10 +27,10 @@ import transformers
 from tokenizers import ByteLevelBPETokenizer
 
 import offrl
-from offrl.evaluation.replay import compare_lists, read_draws
-from offrl.suggestion.exploring import draw_list
-from offrl.suggestion.request import SuggestRequest
-from offrl.suggestion.wording import likeness
+from offrl.data.text.words import likeness
+from offrl.evaluation.online.replay import compare_lists, read_draws
+from offrl.suggest.exploring import draw_list
+from offrl.suggest.request import SuggestRequest
 
 LEARNT = 300
 WORKED = 300

@@ -23,7 +23,7 @@ import numpy as np
 import psutil
 
 import offrl
-from offrl.corpus.files import sources
+from offrl.data.files import sources
 
 CLIENTS = 4
 PAUSE_SECONDS = 0.2

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from offrl.corpus.synthetic import synthetic_dialogues
+from offrl.data.synthetic import synthetic_dialogues
 from tests.support import tiny
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from offrl.models.hardware import Hardware
-from offrl.tokens.packing import Pack
+from offrl.models.tokens.packing import Pack
 
 
 def needed_operations(lm: Any, packed: Pack) -> float:

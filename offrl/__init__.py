@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from offrl.errors import UserError
+from offrl.core.errors import UserError
 
 if TYPE_CHECKING:
-    from offrl.suggestion.suggester import Suggester
+    from offrl.suggest.suggester import Suggester
 
 __all__ = ["UserError", "load", "read", "run", "score"]
 
@@ -47,11 +47,11 @@ def read(path: str | os.PathLike[str], **options: Any) -> Iterator[dict[str, Any
 
     `options` are the reading keys of a job's `data` section, such as `encoding="cp1252"` or `agent=["Sam"]`.
     """
-    from offrl.config.data import Reading
-    from offrl.config.loading import checked
-    from offrl.corpus.files import sources
-    from offrl.corpus.formats.names import Reader
-    from offrl.corpus.reading import read_corpus
+    from offrl.core.config.data import Reading
+    from offrl.core.config.loading import checked
+    from offrl.data.files import sources
+    from offrl.data.formats.names import Reader
+    from offrl.data.reading import read_corpus
 
     reader = Reader(checked(Reading, options, "data"))
     sources(os.fspath(path))  # a wrong path fails here, not at the first dialogue
@@ -60,6 +60,6 @@ def read(path: str | os.PathLike[str], **options: Any) -> Iterator[dict[str, Any
 
 def load(model: str | os.PathLike[str], **options: Any) -> "Suggester":
     """A model folder, ready for `.suggest(messages, k=3)`. `options` say what may be shown, as for `offrl serve`."""
-    from offrl.suggestion.suggester import Suggester
+    from offrl.suggest.suggester import Suggester
 
     return Suggester(model, **options)

@@ -127,7 +127,7 @@ def s3(tmp_path_factory):
 @pytest.fixture(scope="session")
 def stored_job(s3, toy_job, tiny_model, tiny_encoder):
     """The toy job with its models on S3."""
-    from offrl.storage.folder import Folder
+    from offrl.core.storage.folder import Folder
 
     Folder.at(tiny_model()).copy_to(Folder("s3://bucket/model"))
     Folder.at(tiny_encoder).copy_to(Folder("s3://bucket/encoder"))

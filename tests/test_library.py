@@ -7,9 +7,9 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 import offrl
-from offrl.config.loading import load_job
-from offrl.corpus.in_memory import write_chats
-from offrl.errors import UserError
+from offrl.core.errors import UserError
+from offrl.data.in_memory import write_chats
+from offrl.pipeline.job_file import load_job
 from tests.support import toy
 
 CHATS = [

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import offrl
 from offrl.cli.app import app
-from offrl.config.loading import load_job
+from offrl.pipeline.job_file import load_job
 from tests.support import toy
 from tests.support.commands import said
 from tests.support.server import served

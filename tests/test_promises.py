@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 import offrl
-from offrl.commands.dry_run import describe_job
-from offrl.config.schema import job_schema
+from offrl.cli.commands.dry_run import describe_job
+from offrl.pipeline.job_schema import job_schema
 from tests.support import toy
 from tests.support.commands import said
 from tests.support.surface import surface
@@ -27,7 +27,7 @@ def test_the_shipped_schema_is_current_and_accepts_the_shipped_jobs():
     schema = json.loads((ROOT / "offrl/job.schema.json").read_text())
     assert schema == json.loads(json.dumps(job_schema())), "run `make schema`"
     validator = jsonschema.Draft202012Validator(schema)
-    for path in [*ROOT.glob("jobs/*.yaml"), ROOT / "offrl/cli/demo.yaml"]:
+    for path in [*ROOT.glob("jobs/**/*.yaml"), ROOT / "offrl/cli/demo.yaml"]:
         validator.validate(yaml.safe_load(path.read_text()))
     job = {"out": "a", "data": {"path": "b", "limit": 5}}
     assert validator.is_valid(job | {"methods": ["dt"], "base": "none", "reward": {"kind": "bertscore"}})

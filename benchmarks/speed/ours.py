@@ -9,34 +9,34 @@ import torch
 
 from benchmarks.speed.contender import Batch, Clock, Run, pairs_of, turns_of
 from benchmarks.work import needed_operations, product_rate
-from offrl.config.job import Job
-from offrl.corpus.dialogue import Candidate, Dialogue, Example, Message
-from offrl.corpus.shards import Shard, write_dialogues
-from offrl.distributed.resources import Role
-from offrl.distributed.runner import InProcess
-from offrl.generation.candidates import propose
-from offrl.generation.interface import EngineConfig, SamplingParams
-from offrl.generation.tree_decoder import TreeDecoder
-from offrl.methods.task import MethodTask
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.stage import StageFolder
+from offrl.data.dialogue import Candidate, Dialogue, Example, Message
+from offrl.data.shards import Shard, write_dialogues
+from offrl.models.decoding.candidates import propose
+from offrl.models.decoding.interface import EngineConfig, SamplingParams
+from offrl.models.decoding.tree_decoder import TreeDecoder
 from offrl.models.devices import DeviceSpec
 from offrl.models.hardware import Hardware
+from offrl.models.tokens.packing import pack
+from offrl.pipeline.job import Job
+from offrl.pipeline.resources import Role
+from offrl.pipeline.runner import InProcess
 from offrl.pipeline.session import Session
 from offrl.pipeline.settings import prompt_format_of, rule_of
-from offrl.pipeline.stages.train import MethodSpec, TrainSpec
+from offrl.pipeline.stages.train import LanguageTask, TrainSpec
 from offrl.pipeline.stages.train_worker import TrainWorker
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.functions import RewardFunction
 from offrl.rewards.scoring import Scorer
-from offrl.rl.loop import RlLoop
-from offrl.rl.rollout_pool import RolloutPool
-from offrl.rl.weight_sync import WeightTransport
-from offrl.rl.workers import GeneratorWorker, ScorerWorker
-from offrl.storage.folder import Folder
-from offrl.storage.stage import StageFolder
-from offrl.tokens.packing import pack
 from offrl.training.backend import Optimisation
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.dataset import Dataset
+from offrl.training.methods.task import MethodTask
+from offrl.training.rl.loop import RlLoop
+from offrl.training.rl.rollout_pool import RolloutPool
+from offrl.training.rl.weight_sync import WeightTransport
+from offrl.training.rl.workers import GeneratorWorker, ScorerWorker
 from offrl.training.sampled_softmax import VocabSampler
 from offrl.training.trainer import Schedule, Trainer
 from offrl.training.worker_group import WorkerGroup
@@ -64,7 +64,7 @@ def _worker_and_spec(
     given = {"base": changes} if kind == "tf" else {"methods": {kind: changes}}
     compute = {"precision": precision, "runner": "in-process"}
     job = Job(out="unused", data={"path": "unused"}, reward={"kind": reward}, compute=compute, **given)
-    method = MethodSpec(prompt_format_of(job), rule_of(job))
+    method = LanguageTask(prompt_format_of(job), rule_of(job))
     spec = TrainSpec(kind, job.methods.get(kind, job.base), 0, source, method)
     return TrainWorker(Session.of(job).resources, WorkerGroup()), spec
 

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from benchmarks.speed.contests import ROOT
 from benchmarks.speed.workload import Inputs
 from benchmarks.tiny import tiny_reward, write_chats
-from offrl.config.loading import load_job
+from offrl.pipeline.job_file import load_job
 from offrl.pipeline.recipes.generate import generate_recipe
 from offrl.pipeline.session import Session
 from offrl.pipeline.stages.read_chats import parts_to_stream

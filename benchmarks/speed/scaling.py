@@ -14,13 +14,13 @@ from typing import Any
 from benchmarks.memory import watched
 from benchmarks.speed.workload import Inputs
 from benchmarks.tiny import tiny_reward, write_chats
-from offrl.config.loading import load_job
-from offrl.generation.interface import EngineConfig, SamplingParams
+from offrl.core.storage.folder import Folder
+from offrl.models.decoding.interface import EngineConfig, SamplingParams
+from offrl.pipeline.job_file import load_job
 from offrl.pipeline.run import planned
 from offrl.pipeline.session import Session
 from offrl.pipeline.stages.generate import Generate
 from offrl.pipeline.stages.step import ShardTask, ShardWorker
-from offrl.storage.folder import Folder
 from tests.support import tiny
 
 _SHORT = {"train": 24, "generate": 16}

@@ -12,16 +12,16 @@ from typing import Any
 import psutil
 import transformers
 
-from offrl.config.loading import load_job
-from offrl.config.parts import Compute
-from offrl.distributed.resources import Role
-from offrl.distributed.startup import embedded
+from offrl.core.config.parts import Compute
+from offrl.core.storage.folder import Folder
 from offrl.models.devices import DeviceSpec
 from offrl.models.hardware import CPU, release_memory
 from offrl.models.language_model import LanguageModel
-from offrl.rehearsal.fit import supposed_resources
-from offrl.rehearsal.memory_plan import GB, MemoryPlanner, ModelShape
-from offrl.storage.folder import Folder
+from offrl.pipeline.job_file import load_job
+from offrl.pipeline.ray.startup import embedded
+from offrl.pipeline.rehearsal.fit import supposed_resources
+from offrl.pipeline.rehearsal.memory_plan import GB, MemoryPlanner, ModelShape
+from offrl.pipeline.resources import Role
 from tests.support import tiny
 from tests.support.steps import PROMPT_FORMAT, dataset_of, scored_shard, task_of
 
@@ -71,8 +71,8 @@ def _measure(folder: Path, shard: Any, group: Any) -> None:
 
 def sharded_memory() -> dict[str, Any]:
     """In bytes and in fp32, for the worker that took most."""
-    from offrl.distributed.on_ray import OnRay
-    from offrl.distributed.relay import relay
+    from offrl.pipeline.ray.on_ray import OnRay
+    from offrl.pipeline.ray.relay import relay
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

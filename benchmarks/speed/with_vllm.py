@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from benchmarks.speed.contender import Batch, Clock, Run, turns_of
-from offrl.generation.interface import VLLM, EngineConfig, Prompt, SamplingParams
-from offrl.generation.vllm_engine import VllmEngine
+from offrl.models.decoding.interface import VLLM, EngineConfig, Prompt, SamplingParams
+from offrl.models.decoding.vllm_engine import VllmEngine
 from offrl.models.hardware import Hardware
 
 

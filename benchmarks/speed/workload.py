@@ -7,12 +7,12 @@ from typing import Any
 import yaml
 from transformers import AutoTokenizer
 
-from offrl.config.loading import load_job
-from offrl.corpus.dialogue import Example
-from offrl.corpus.shards import Shard, examples_of
+from offrl.data.dialogue import Example
+from offrl.data.shards import Shard, examples_of
 from offrl.models.metadata import ModelMetadata
+from offrl.models.tokens.prompt_format import Renderer
+from offrl.pipeline.job_file import load_job
 from offrl.pipeline.run import planned
-from offrl.tokens.prompt_format import Renderer
 
 _POSITIONS = 1024
 

@@ -20,9 +20,9 @@ from offrl.cli.arguments import (
     emit,
 )
 from offrl.cli.output import log_to_terminal, print_examples, print_results
-from offrl.distributed.environment import collect_seldom, restore_encoded
-from offrl.errors import UserError, WorkerError
-from offrl.redaction import redacted
+from offrl.core.environment import collect_seldom, restore_encoded
+from offrl.core.errors import UserError, WorkerError
+from offrl.core.redaction import redacted
 
 app = typer.Typer(
     help="Turn support chats into reply suggestions by offline reinforcement learning.",
@@ -35,8 +35,8 @@ log = logging.getLogger(__name__)
 
 
 def _run_here(job: str | Path | dict[str, Any], overrides: Sequence[str], redo: Sequence[str] = ()) -> dict[str, Any]:
-    from offrl.distributed.runner import InProcess
     from offrl.pipeline import run as pipeline
+    from offrl.pipeline.runner import InProcess
 
     InProcess.owns_process = True
     return pipeline.run(job, overrides, redo)
@@ -50,7 +50,7 @@ def run(
     redo: Annotated[list[str] | None, typer.Option(metavar="LABEL", help="Train this model again.")] = None,
 ) -> None:
     """Run or resume a job."""
-    from offrl.commands.dry_run import describe_job
+    from offrl.cli.commands.dry_run import describe_job
 
     if dry_run:
         print(describe_job(job, overrides or (), redo or ()))
@@ -73,9 +73,9 @@ def generate(
 @app.command()
 def demo(overrides: Overrides = None) -> None:
     """Run the whole job on synthetic chats, under ./runs."""
-    from offrl.config.loading import load_job
+    from offrl.core.storage.folder import Folder
     from offrl.evaluation.turns import read_run
-    from offrl.storage.folder import Folder
+    from offrl.pipeline.job_file import load_job
 
     log.info("The demo's chats are synthetic, so its figures say nothing about real logs")
     file = Path(__file__).with_name("demo.yaml")
@@ -88,11 +88,10 @@ def demo(overrides: Overrides = None) -> None:
 @app.command()
 def convert(data: Data, options: Options = None) -> None:
     """Print dialogues as `messages` JSONL. Counts go to standard error."""
-    from offrl.config.loading import load_corpus
-    from offrl.corpus.formats.names import Reader
-    from offrl.corpus.reading import describe, read_corpus
-    from offrl.corpus.splits import cleaned
-    from offrl.pipeline.settings import cleaning_of
+    from offrl.core.config.loading import load_corpus
+    from offrl.data.formats.names import Reader
+    from offrl.data.reading import describe, read_corpus
+    from offrl.data.splits import cleaned, cleaning_of
 
     corpus = load_corpus(data, options or ())
     reader = Reader(corpus.data)
@@ -109,8 +108,8 @@ def convert(data: Data, options: Options = None) -> None:
 @app.command()
 def inspect(data: Data, options: Options = None) -> None:
     """Show what was understood of DATA, before any compute is spent."""
-    from offrl.commands.inspect import inspect_corpus
-    from offrl.config.loading import load_corpus
+    from offrl.cli.commands.inspect import inspect_corpus
+    from offrl.core.config.loading import load_corpus
 
     print(inspect_corpus(load_corpus(data, options or ())))
 
@@ -122,7 +121,7 @@ def init(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The job file to write.")] = Path("job.yaml"),
 ) -> None:
     """Write a commented job file for DATA."""
-    from offrl.commands.init import write_starter
+    from offrl.cli.commands.init import write_starter
 
     log.info("%s", write_starter(data, options or (), out))
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from offrl.errors import UserError
+from offrl.core.errors import UserError
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A job file.")]
 Data = Annotated[str, typer.Argument(metavar="DATA", help="A file, folder, glob or URI of dialogues.")]
@@ -27,8 +27,8 @@ def emit(row: Any) -> None:
 
 
 def reader_for(data: str, options: list[str] | None) -> Any:
-    from offrl.config.loading import load_corpus
-    from offrl.corpus.formats.names import Reader
+    from offrl.core.config.loading import load_corpus
+    from offrl.data.formats.names import Reader
 
     corpus = load_corpus(data, options or ())
     if fixed := corpus.model_fields_set - {"data"}:

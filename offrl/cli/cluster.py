@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from offrl.cli.arguments import JobFile, Overrides
-from offrl.errors import UserError
-from offrl.redaction import redacted
+from offrl.core.errors import UserError
+from offrl.core.redaction import redacted
 
 if TYPE_CHECKING:
-    from offrl.distributed.jobs_api import Submitted
-    from offrl.distributed.packaging import Package
+    from offrl.pipeline.ray.jobs_api import Submitted
+    from offrl.pipeline.ray.packaging import Package
 
 log = logging.getLogger(__name__)
 _ADDRESS = typer.Option(metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="The dashboard, such as http://head:8265.")
@@ -28,10 +28,10 @@ Extras = Annotated[list[Path] | None, typer.Option("--with", help="A further fil
 
 
 def _api(address: str) -> Any:
-    from offrl.distributed.startup import require_training_extra
+    from offrl.pipeline.ray.startup import require_training_extra
 
     require_training_extra(["ray"])
-    from offrl.distributed.jobs_api import JobsApi
+    from offrl.pipeline.ray.jobs_api import JobsApi
 
     return JobsApi(address)
 
@@ -40,8 +40,8 @@ def _send(
     source: str, overrides: Sequence[str], address: str, words: list[str], shipped: tuple[Any, Any], detach: bool
 ) -> None:
     """Runs `offrl WORDS` on the cluster, with the job file after the first word."""
-    from offrl.config.loading import load_job
-    from offrl.distributed.packaging import JOB_FILE, package
+    from offrl.pipeline.job_file import load_job
+    from offrl.pipeline.ray.packaging import JOB_FILE, package
 
     job = load_job(source, overrides)
     if words[0] == "estimate" and job.compute.gpus is None:
@@ -52,7 +52,7 @@ def _send(
 
 
 def _run_there(address: str, words: list[str], ready: "Package", gpus: int = 0, detach: bool = False) -> None:
-    from offrl.distributed.startup import ACCEPTED
+    from offrl.pipeline.ray.startup import ACCEPTED
 
     api = _api(address)
     name = f"offrl-{uuid.uuid4().hex[:8]}"
@@ -108,7 +108,7 @@ def estimate(
         words = ["estimate", f"--sample={sample}", *([] if price is None else [f"--price={price}"])]
         _send(job, overrides or (), address, words, (extras, passed), False)
         return
-    from offrl.commands.estimate import estimate as predict
+    from offrl.cli.commands.estimate import estimate as predict
 
     print(predict(job, overrides or (), sample).describe(price))
 
@@ -120,7 +120,7 @@ def rehearse(
     gpus_per_node: Annotated[int, typer.Option(min=1, help="For the host memory and disk of a node.")] = 8,
 ) -> None:
     """Before renting GPUs: work out a job's memory, and run its whole plan here on tiny models."""
-    from offrl.rehearsal.run import rehearse as run_small
+    from offrl.pipeline.rehearsal.run import rehearse as run_small
 
     run_small(job, overrides or (), gpu_memory, gpus_per_node, partial(print, flush=True))
 
@@ -132,17 +132,17 @@ def doctor(
     passed: Passed = None,
 ) -> None:
     """Check the driver, the kernels, vLLM, a collective and the store, and time each stage on small random models."""
-    from offrl.config.loading import load_compute
+    from offrl.core.config.loading import load_compute
 
     compute = load_compute(overrides or ())
     if address:
-        from offrl.distributed.packaging import Package, passed_on
+        from offrl.pipeline.ray.packaging import Package, passed_on
 
         if not out or not ("://" in out or Path(out).is_absolute()):
             raise UserError("--address needs --out: a URI, or an absolute path that every node has.")
         _run_there(address, ["doctor", f"--out={out}", *(overrides or ())], Package(None, passed_on(passed or ()), out))
         return
-    from offrl.commands.doctor import doctor as check
+    from offrl.cli.commands.doctor import doctor as check
 
     if not check(out, compute, partial(print, flush=True)):
         raise typer.Exit(1)
@@ -178,8 +178,8 @@ def fetch(
     address: Annotated[str | None, typer.Option(metavar="URL", help="The cluster that ran it.")] = None,
 ) -> None:
     """Copy a finished run's report, results and models."""
-    from offrl.commands.fetch import fetch as copy
-    from offrl.storage.folder import Folder
+    from offrl.cli.commands.fetch import fetch as copy
+    from offrl.core.storage.folder import Folder
 
     if address and not (run := _api(address).job(run).out):
         raise UserError("That job was not submitted by offrl.")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from offrl.cli.arguments import AsJson, Data, Model, Options, emit, reader_for
-from offrl.errors import UserError
+from offrl.core.errors import UserError
 
 _log = logging.getLogger(__name__)
 Level = Annotated[float, typer.Option("--min-confidence", help="Show nothing below this chance of a click.")]
@@ -48,10 +48,10 @@ def suggest(
     device: Device = "auto",
 ) -> None:
     """Print suggestions for each dialogue's next agent turn, one line each."""
-    from offrl.corpus.batching import batches
-    from offrl.corpus.reading import read_corpus
-    from offrl.suggestion.request import SuggestRequest
-    from offrl.suggestion.suggester import Suggester
+    from offrl.core.batching import batches
+    from offrl.data.reading import read_corpus
+    from offrl.suggest.request import SuggestRequest
+    from offrl.suggest.suggester import Suggester
 
     def requests() -> Any:
         return (
@@ -101,7 +101,7 @@ def serve(
     rules = _given(min_confidence=level, facts=facts, allow=allow, block=block, approved=approved, ranker=ranker)
     rules |= _given(aim=aim, retriever=retriever, device=device, cache_mb=cache_mb, precision=precision)
     trial = Trial(pilot, split, temperature if explore else None)
-    service = server.Service([model, *filter(None, [compare])], log, trial, capacity, rules)
+    service = server.ServerConfig([model, *filter(None, [compare])], log, trial, capacity, rules)
     if replicas:
         from offrl.serving.replicas import serve_replicas
 
@@ -123,21 +123,15 @@ def draft(
     count: Annotated[int, typer.Option(min=1, help="The most lines to print.")] = 200,
 ) -> None:
     """Print a list from the logs, commonest first, for a person to check and pass to --approved or --allow."""
-    from offrl.config.loading import load_corpus
-    from offrl.corpus.splits import Splitter
-    from offrl.pipeline.settings import cleaning_of
-    from offrl.suggestion.facts import drafted_guard
-    from offrl.suggestion.recurring import recurring_replies
+    from offrl.core.config.loading import load_corpus
+    from offrl.data.bank import ReplyBank
+    from offrl.data.splits import Splitter, cleaning_of
 
     corpus = load_corpus(data, options or ())
-
-    def dialogues() -> Any:
-        return (dialogue for _, dialogue in Splitter(corpus.data, cleaning_of(corpus)))
-
-    guard = drafted_guard(dialogues())
-    lines = list(guard.allowed)
-    if listing == Listing.approved:  # a reply with a name or an amount in it suits only some customers
-        lines = [text for text in recurring_replies(dialogues()) if not guard.checker([]).blanked(text)[1]]
+    bank = ReplyBank(dialogue for _, dialogue in Splitter(corpus.data, cleaning_of(corpus)))
+    lines = list(bank.guard.allowed)
+    if listing == Listing.approved:
+        lines = list(bank.for_anyone(bank.recurring))
         if not lines:
             raise UserError(f"No reply in {data} recurs in three dialogues.")
     for line in lines[:count]:
@@ -150,7 +144,7 @@ def pilot(
 ) -> None:
     """Compare the two groups of conversations of a --pilot or a --split."""
     from offrl.cli.output import print_table
-    from offrl.evaluation.pilot import compare_groups, pilot_table
+    from offrl.evaluation.online.pilot import compare_groups, pilot_table
 
     found = compare_groups(log)
     emit(found) if as_json else print_table(pilot_table(found))
@@ -174,9 +168,9 @@ def replay(
 ) -> None:
     """Estimate the click rate that MODEL would have had. Exits with 0 if it beats the live one, 3 if worse, or 4."""
     from offrl.cli.output import print_replay
-    from offrl.evaluation import replay as replaying
-    from offrl.storage.folder import Folder
-    from offrl.suggestion.suggester import Suggester
+    from offrl.core.storage.folder import Folder
+    from offrl.evaluation.online import replay as replaying
+    from offrl.suggest.suggester import Suggester
 
     known = [replaying.learnt_conversations(Folder.at(each)) for each in filter(None, [model, ranker])]
     learnt = set[str]().union(*filter(None, known))

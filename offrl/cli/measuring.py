@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 
 def _reward(precision: str, saved: dict[str, Any], **given: Any) -> Any:
-    from offrl.config.loading import checked
-    from offrl.config.parts import Compute, Reward
+    from offrl.core.config.loading import checked
+    from offrl.core.config.parts import Compute, Reward
 
     checked(Compute, {"precision": precision}, "")
     return checked(Reward, {key: value for key, value in given.items() if value is not None}, "").over(saved)
@@ -61,11 +61,11 @@ def evaluate(
     precision: Precision = "auto",
 ) -> None:
     """Print one model's or selector's metrics over all of DATA. The encoder and threshold default to its job's."""
-    from offrl.config.loading import checked
-    from offrl.config.parts import Evaluate
+    from offrl.core.config.loading import checked
+    from offrl.core.config.parts import Evaluate
+    from offrl.core.storage.folder import Folder
     from offrl.evaluation.standalone import evaluate_model, evaluate_selector
     from offrl.models.metadata import read_metadata
-    from offrl.storage.folder import Folder
 
     folder = Folder.at(model)
     reader = reader_for(data, options)
@@ -86,8 +86,8 @@ def compare(
     out: Annotated[str, typer.Option(metavar="DIR", help="Where the report and tables go.")] = "runs/comparison",
 ) -> None:
     """Write one report over several runs that were scored on the same examples."""
-    from offrl.evaluation import comparing
-    from offrl.storage.folder import Folder
+    from offrl.core.storage.folder import Folder
+    from offrl.evaluation.report import comparing
 
     print_results(comparing.compare(list(map(Folder.at, runs)), Folder.at(out)))
     log.info("The report is %s/report.html", out)
@@ -103,8 +103,8 @@ def sheets(
     seed: int = 0,
 ) -> None:
     """Write a blinded, shuffled sheet of replies for each rater."""
-    from offrl.evaluation.sheets import KEY, write_sheets
-    from offrl.storage.folder import Folder
+    from offrl.core.storage.folder import Folder
+    from offrl.evaluation.human.sheets import KEY, write_sheets
 
     names = write_sheets(Folder.at(run), Folder.at(out), method, examples, raters, each, seed)
     log.info("Wrote %d sheet(s) to %s. Keep %s from the raters: it names the methods", len(names), out, KEY)
@@ -118,7 +118,7 @@ def ratings(
     as_json: AsJson = False,
 ) -> None:
     """Report raters' means, paired tests and agreement, and how well the click threshold matches them."""
-    from offrl.evaluation.ratings import rating_tables, summarise_ratings
+    from offrl.evaluation.human.ratings import rating_tables, summarise_ratings
 
     found = summarise_ratings(folder, reader_for(folder, options))
     log.info("%d rating(s) read, and %d not given", found["ratings"], found["unrated"])

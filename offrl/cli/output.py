@@ -4,7 +4,7 @@ import logging
 import sys
 from typing import Any
 
-from offrl.redaction import redacted
+from offrl.core.redaction import redacted
 
 
 class _ToStandardError(logging.Handler):
@@ -34,8 +34,8 @@ def print_results(results: Any) -> None:
     if "shards" in results:
         print(", ".join(f"{count:,} {name}" for name, count in results["counts"].items()))
         return
-    from offrl.evaluation.labels import meanings
-    from offrl.evaluation.tables import headline
+    from offrl.evaluation.report.labels import meanings
+    from offrl.evaluation.report.tables import headline
 
     for table in headline(results):
         print_table(table)
@@ -45,7 +45,7 @@ def print_results(results: Any) -> None:
 
 
 def print_replay(found: dict[str, Any]) -> None:
-    from offrl.evaluation.team_tables import replay_details
+    from offrl.evaluation.report.team_tables import replay_details
 
     if found["turns"]:
         print_table(replay_details(found))

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from offrl.errors import UserError
+from offrl.core.errors import UserError
 
 
 def prune(
@@ -12,8 +12,8 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would be removed.")] = False,
 ) -> None:
     """Remove the chats, stages and models that the run's job no longer uses."""
-    from offrl.commands.prune import prune as prune_run
-    from offrl.storage.folder import Folder
+    from offrl.cli.commands.prune import prune as prune_run
+    from offrl.core.storage.folder import Folder
 
     found = prune_run(Folder.at(run), dry_run)
     for leftover in found:
@@ -27,7 +27,7 @@ def forget(
     places: Annotated[list[str], typer.Option("--from", metavar="PATH", help="A run, dataset or feedback log.")],
 ) -> None:
     """Remove conversations from runs, datasets and feedback logs, and say which models learnt from them."""
-    from offrl.commands.forget import forget as forget_all
+    from offrl.cli.commands.forget import forget as forget_all
 
     results = forget_all(set(names), places)
     for result in results:

@@ -4,34 +4,34 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import reduce
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
-from offrl.config.data import Reading
-from offrl.config.loading import checked
-from offrl.config.parts import Compute, Evaluate, Reward
-from offrl.config.selection import Negatives
-from offrl.corpus.batching import batches
-from offrl.corpus.cleaning import Cleaning
-from offrl.corpus.dialogue import Example
-from offrl.corpus.files import sources
-from offrl.corpus.formats.json_files import json_lines
-from offrl.corpus.formats.names import Reader
-from offrl.corpus.limits import checked_text
-from offrl.corpus.reading import describe, read_corpus
-from offrl.corpus.splits import cleaned
-from offrl.errors import UserError
-from offrl.evaluation.metrics import NAMES, OVERLAPS, SETTINGS, optional_metrics
-from offrl.generation.interface import top_k
-from offrl.grounding.grounder import Grounder
-from offrl.models.metadata import CLICKS, ModelMetadata, SelectorMetadata, require_whole
+from offrl.core.batching import batches
+from offrl.core.config.data import Reading
+from offrl.core.config.loading import checked
+from offrl.core.config.parts import Compute, Evaluate, Reward
+from offrl.core.config.selection import Negatives
+from offrl.core.errors import UserError
+from offrl.core.storage.folder import Folder
+from offrl.data.dialogue import Example
+from offrl.data.files import sources
+from offrl.data.formats.json_files import json_lines
+from offrl.data.formats.names import Reader
+from offrl.data.grounding.grounder import Grounder
+from offrl.data.limits import checked_text
+from offrl.data.reading import describe, read_corpus
+from offrl.data.splits import cleaned
+from offrl.data.text.cleaning import Cleaning
+from offrl.data.text.contradiction import contradiction
+from offrl.evaluation.metrics.catalogue import NAMES, OVERLAPS, SETTINGS, optional_metrics
+from offrl.models.decoding.interface import top_k
+from offrl.models.metadata import CLICK_HEAD, ModelMetadata, SelectorMetadata, require_whole, scorer_of
 from offrl.models.sources import require_model
-from offrl.rewards.contradiction import contradiction
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.reply_metric import MetricSet
 from offrl.rewards.rule import RewardRule
-from offrl.selection.groups import CUT, Distractors
-from offrl.storage.folder import Folder
+from offrl.training.selector.groups import CUT, Distractors
 
 if TYPE_CHECKING:
     from offrl.rewards.scoring import Scorer
@@ -112,18 +112,20 @@ def evaluate_model(
         raise UserError(f"{place} has no reply that an agent sent, and so nothing to score against.")
     require_whole(model)
     scorer = _scorer(reward, precision)
-    from offrl.evaluation.measuring import Measured
+    from offrl.evaluation.metrics.measuring import Measured
     from offrl.evaluation.statistics import Bootstrap
-    from offrl.generation.candidates import propose
-    from offrl.generation.tree_decoder import TreeDecoder
+    from offrl.models.decoding.candidates import propose
+    from offrl.models.decoding.tree_decoder import TreeDecoder
     from offrl.models.hardware import Hardware
-    from offrl.suggestion.by_clicks import ClickRanker
+    from offrl.suggest.pipeline import SuggestionPipeline
 
     with ExitStack() as stack:
         hardware = Hardware.detect(precision)
         path = stack.enter_context(model.on_disk())
-        engine = TreeDecoder(path, hardware)
-        clicks = ClickRanker(path, hardware) if model.has(CLICKS) else None
+        if scorer_of(model) == CLICK_HEAD:
+            answer = partial(SuggestionPipeline.of_model(path, hardware).for_every_turn, count=settings.top_k)
+        else:
+            answer = partial(propose, TreeDecoder(path, hardware), samplings=top_k(settings.top_k))
         metric_sets = [MetricSet(OVERLAPS, hardware, stack, gold=False)]
         for metric in filter(None, optional_metrics(settings.perplexity, reward.bleurt).values()):
             try:
@@ -133,10 +135,7 @@ def evaluate_model(
                 log.warning("%s is missing: %s", NAMES[metric.name], error)
 
         def measure(batch: list[Example]) -> list[Example]:
-            replies = propose(engine, batch, top_k(1 if clicks else settings.top_k))
-            scored = scorer.score_clicks(
-                clicks.choose(replies, settings.top_k) if clicks else replies, reward.threshold
-            )
+            scored = scorer.score_clicks(answer(batch), reward.threshold)
             return reduce(lambda found, metric_set: metric_set(found), metric_sets, scored)
 
         rule = RewardRule(reward.kind, reward.threshold)
@@ -148,10 +147,10 @@ def evaluate_selector(model: Folder, place: str, reader: Reader, resamples: int,
     examples = _dialogues(place, reader, SelectorMetadata.read(model).cleaning)
     require_whole(model)
     examples = Distractors(examples, Negatives().test, 0)(examples)
-    from offrl.evaluation.ranking import Groups
+    from offrl.evaluation.metrics.ranking import Groups
     from offrl.evaluation.statistics import Bootstrap
     from offrl.models.hardware import Hardware
-    from offrl.selection.selector import Selector
+    from offrl.training.selector.selector import Selector
 
     with model.on_disk() as path:
         selector = Selector(path, Hardware.detect(precision))

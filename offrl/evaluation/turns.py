@@ -8,14 +8,14 @@ from typing import Any, cast
 import numpy as np
 import pyarrow as pa
 
-from offrl.corpus.dialogue import ASSISTANT, Dialogue
-from offrl.corpus.words import spaced
-from offrl.errors import UserError
+from offrl.core.errors import UserError
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.stage import FORMAT, fingerprint, read_versioned
+from offrl.data.dialogue import ASSISTANT, Dialogue
+from offrl.data.text.words import spaced
 from offrl.evaluation.schema import Results
 from offrl.evaluation.statistics import MetricColumns
-from offrl.storage.folder import Folder
-from offrl.storage.stage import FORMAT, fingerprint, read_versioned
-from offrl.tokens.pairs import spoken_before
+from offrl.models.tokens.pairs import spoken_before
 
 TURNS = "turns.parquet"
 RESULTS = "results.json"

@@ -7,11 +7,10 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from offrl.models.linear_attention import DeltaInputs
 
-IMPLEMENTATION = "offrl_tree"
+_IMPLEMENTATION = "offrl_tree"
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,12 @@ def _attention(
     return layout.attend(layer, query, key, value, rule).unsqueeze(0), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
+def follow_layouts(model: Any) -> None:
+    """Makes a stock model's attention call the layout that each pass is given."""
+    from transformers import AttentionInterface  # it takes seconds, and a job's schema imports this module
+
+    AttentionInterface.register(_IMPLEMENTATION, _attention)
+    model.set_attn_implementation(_IMPLEMENTATION)
 
 
 def run_trunk(trunk: nn.Module, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:

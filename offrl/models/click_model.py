@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from offrl.core.storage.stage import read_versioned, write_versioned
 from offrl.models.metadata import CLICKS
 from offrl.models.network import ForwardRequest, Outputs
-from offrl.storage.stage import read_versioned, write_versioned
-from offrl.tokens.packing import Pack
+from offrl.models.tokens.packing import Pack
 
 CODE_WIDTH = 256
 _BANK_WIDTH = 1024
@@ -112,10 +112,7 @@ class ClickModel:
         write_versioned(model / CLICKS, _ABOUT, {"replies": replies, "offsets": list(offsets), "aim": aim})
 
     @classmethod
-    def load(cls, model: Path, device: torch.device) -> "ClickModel | None":
-        """None for a model that predicts no clicks."""
-        if not (model / CLICKS).is_dir():
-            return None
+    def load(cls, model: Path, device: torch.device) -> "ClickModel":
         about = read_versioned(model / CLICKS, _ABOUT)
         tensors = load_file(model / CLICKS / _WEIGHTS)
         overlap = tensors.pop("overlap").float()

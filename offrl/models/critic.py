@@ -4,21 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from offrl.models.hardware import Hardware
 from offrl.models.heads import CriticHeads
 from offrl.models.language_model import LanguageModel
-from offrl.models.metadata import CRITIC
-from offrl.tokens.prompt_format import PromptFormat
-
-_HEADS = "heads.safetensors"
-
-
-def save_critic(path: Path, model: LanguageModel, trunk: dict[str, Tensor], heads: dict[str, Tensor]) -> None:
-    model.save(path / CRITIC, trunk)
-    save_file({name: value.cpu() for name, value in heads.items()}, path / CRITIC / _HEADS)
+from offrl.models.metadata import CRITIC, CRITIC_HEADS
+from offrl.models.tokens.prompt_format import PromptFormat
 
 
 @dataclass(frozen=True)
@@ -33,7 +26,7 @@ class Critic:
     def load(cls, path: Path, prompt_format: PromptFormat, hardware: Hardware) -> "Critic":
         model = LanguageModel.load(path / CRITIC, prompt_format, hardware)
         heads = CriticHeads(model.hidden_size, model.vocabulary)
-        heads.load_state_dict(load_file(path / CRITIC / _HEADS))
+        heads.load_state_dict(load_file(path / CRITIC / CRITIC_HEADS))
         return cls(model, heads.to(hardware.device, hardware.dtype))
 
     def q(self, hidden: Tensor) -> Tensor:

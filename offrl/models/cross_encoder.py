@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, AutoTokenizer
 
-from offrl.errors import UserError
+from offrl.core.errors import UserError
 from offrl.models.language_model import encoder_positions, pretrained
 from offrl.models.network import part
-from offrl.tokens.packing import padded
-from offrl.tokens.pairs import PairRenderer, Window
-from offrl.tokens.truncation import Strategy
+from offrl.models.tokens.packing import padded
+from offrl.models.tokens.pairs import PairRenderer, Window
+from offrl.models.tokens.truncation import Strategy
 
 _HEAD = "head.safetensors"
 

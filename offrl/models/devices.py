@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from offrl.errors import UserError
+from offrl.core.errors import UserError
 from offrl.models.hub import REMOTE_CODE
 
 if TYPE_CHECKING:

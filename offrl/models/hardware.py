@@ -4,16 +4,11 @@ import ctypes
 import gc
 import os
 import platform
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
-from offrl.errors import UserError
+from offrl.core.errors import UserError
 from offrl.models.memory import free_bytes
 
 _M_TRIM_THRESHOLD = -1
@@ -82,56 +77,3 @@ def release_memory() -> None:
     """To call now and then. A heap that keeps its freed blocks fragments, and would grow for as long as it is used."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def fuse_activations(model: nn.Module) -> None:
-    """GPT-2 spells its GELU as eight tensor operations; torch has the same function as one."""
-    for name, module in list(model.named_modules()):
-        if isinstance(module, NewGELUActivation):
-            model.set_submodule(name, nn.GELU(approximate="tanh"))
-
-
-class _PackedLinear(nn.Module):
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        self._is_transposed = type(layer) is Conv1D
-        self.pack(layer.weight)
-        self.bias = None if layer.bias is None else layer.bias.detach()
-
-    def pack(self, weight: Tensor) -> None:
-        """`weight` is laid out as the stock layer's is."""
-        weight = weight.T if self._is_transposed else weight
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 256)
-
-    def unpacked(self) -> list[Tensor]:
-        return [self._weight.to_dense()] if self.bias is None else [self._weight.to_dense(), self.bias]
-
-    def forward(self, inputs: Tensor) -> Any:
-        return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self.bias, "none", [], "")
-
-
-def pack_weights(model: nn.Module) -> None:
-    """For inference on x86: lay weights out once as oneDNN wants them, rather than in every product."""
-    weight = next(model.parameters())
-    if not (weight.is_cpu and torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"):
-        return
-    if weight.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        return
-    for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
-        model.set_submodule(name, _PackedLinear(model.get_submodule(name)))
-
-
-def set_weight(layer: nn.Module, name: str, value: Tensor) -> None:
-    """Whether or not the layer has been packed."""
-    if isinstance(layer, _PackedLinear) and name == "weight":
-        layer.pack(value)
-    else:
-        getattr(layer, name).data.copy_(value)
-
-
-def held_weights(model: nn.Module) -> Iterator[Tensor]:
-    """Its parameters, and the weights that `pack_weights` took out of them."""
-    yield from model.parameters()
-    for module in model.modules():
-        if isinstance(module, _PackedLinear):
-            yield from module.unpacked()

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from offrl.models.network import ForwardRequest, Outputs
 from offrl.models.output_layer import Reduce, VocabSample, at_targets, reduce_chunks, restrict
-from offrl.tokens.packing import Pack
+from offrl.models.tokens.packing import Pack
 
 
 class ValueHead(nn.Module):

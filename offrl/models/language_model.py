@@ -12,19 +12,21 @@ import transformers
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from offrl.errors import UserError
-from offrl.models.attention import IMPLEMENTATION
-from offrl.models.hardware import CPU, Hardware, fuse_activations
+from offrl.core.errors import UserError
+from offrl.models.attention import follow_layouts
+from offrl.models.decoding.flat_rows import cache_suits
+from offrl.models.hardware import CPU, Hardware
 from offrl.models.hub import REMOTE_CODE, name_and_revision, reason_of, trusts_remote_code
 from offrl.models.linear_attention import adapt_linear_attention
 from offrl.models.lora import Adapter, per_layer_embeddings
 from offrl.models.mapped import Streamed, as_stored
 from offrl.models.network import flat_forward, stock_logits, tree_forward
+from offrl.models.packed_weights import fuse_activations
 from offrl.models.text_encoder import first_position
+from offrl.models.tokens.chat import renderer_for
+from offrl.models.tokens.prompt_format import PromptFormat, Renderer
+from offrl.models.tokens.tree import Sample, grow
 from offrl.models.tree_layout import layout_of
-from offrl.tokens.chat import renderer_for
-from offrl.tokens.prompt_format import PromptFormat, Renderer
-from offrl.tokens.tree import Sample, grow
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +68,7 @@ def _runs_on_trees(lm: Any, longest: int) -> bool:
     stock = lm.config._attn_implementation
     expected = flat_forward(lm, tree, nodes)[1]
     try:
-        lm.set_attn_implementation(IMPLEMENTATION)
+        follow_layouts(lm)
         found = stock_logits(lm, tree_forward(lm, tree, nodes))
         window = _sliding_window(lm.config)
         knows_window = not window or window >= longest or window in layout_of(tree, nodes.device).windows
@@ -78,6 +80,10 @@ def _runs_on_trees(lm: Any, longest: int) -> bool:
     return False
 
 
+def _no_warning(*_: Any) -> None:
+    pass
+
+
 def _load_text_model(source: str | Path, mapped: bool = False) -> Any:
     """A model that also sees images keeps those weights, frozen, so that its folder stays one that others can load."""
     options = as_stored(pretrained(AutoConfig, source), Path(source)) if mapped else {"dtype": torch.float32}
@@ -86,6 +92,7 @@ def _load_text_model(source: str | Path, mapped: bool = False) -> Any:
         lm.requires_grad_(False)
         lm.get_decoder().requires_grad_(True)
         lm.get_output_embeddings().requires_grad_(True)
+    lm.base_model.warn_if_padding_and_no_attention_mask = _no_warning  # GPT-2's check waits for the device
     fuse_activations(lm)
     adapt_linear_attention(lm)
     return lm
@@ -176,6 +183,7 @@ class LanguageModel:
             positions = min(positions, window)
         hidden_size = lm.get_output_embeddings().weight.shape[1]
         if hardware:
+            lm.cache_is_exact = flat and cache_suits(lm)  # still in fp32, where the comparison is sharp
             place(lm, hardware)
         return cls(lm, tokenizer, renderer_for(tokenizer, prompt_format, positions), flat, hidden_size)
 

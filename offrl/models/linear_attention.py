@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import ACT2FN
 
 _FASTEST_DECAY = -30.0
 """In logs. Nothing that fp32 can see outlasts it, and a bound keeps the sums precise."""
@@ -77,7 +76,7 @@ def _convolve(
     for back in range(1, len(recent)):
         mixed = torch.addcmul(mixed, recent[back], weight[:, -1 - back].contiguous())
     mixed = mixed if bias is None else mixed + bias
-    activated: Tensor = ACT2FN[activation](mixed) if activation else mixed
+    activated: Tensor = getattr(nn.functional, activation)(mixed) if activation else mixed
     return activated.to(inputs.dtype).T[None]
 
 

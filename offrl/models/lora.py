@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offrl.errors import UserError
+from offrl.core.errors import UserError
 from offrl.models.hardware import Hardware
 from offrl.models.network import ForwardRequest, Network, Outputs
 from offrl.models.output_layer import VocabSample
-from offrl.tokens.packing import Pack
+from offrl.models.tokens.packing import Pack
 
 ADAPTER = "adapter"
 _NAME = "default"

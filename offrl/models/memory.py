@@ -1,20 +1,13 @@
 """How much to run at once, and what to do when that proves too much."""
 
-import copy
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
-from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from offrl.corpus.batching import by_length
-from offrl.errors import UserError
-from offrl.models.hub import trusts_remote_code
+from offrl.core.batching import by_length
+from offrl.core.errors import UserError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -33,16 +26,6 @@ _VLLM_ALONE = 0.85
 def free_bytes(device: torch.device) -> int:
     """What a GPU has free, and what torch's allocator holds there unused."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
-def skeleton(config: Any, loader: Any = AutoModelForCausalLM) -> Any:
-    """A model of its real shape that holds no memory."""
-    with torch.device("meta"):
-        return loader.from_config(copy.deepcopy(config), trust_remote_code=trusts_remote_code())
-
-
-def parameter_count(config: Any, loader: Any = AutoModelForCausalLM) -> int:
-    return sum(parameter.numel() for parameter in skeleton(config, loader).parameters())
 
 
 def vllm_share(weight_bytes: int, gpu_bytes: int, shares_device: bool) -> float:
@@ -77,13 +60,6 @@ def pack_budget(lm: Any, training: bool = False, recompute: bool = False, device
     later = 12 * sum(each.numel() for each in lm.parameters() if each.requires_grad) if training else 0
     config = lm.config.get_text_config()
     return tokens_that_fit(config, int(0.8 * free_bytes(device)) - later, lm.dtype.itemsize, training, recompute)
-
-
-def recompute_layers(model: nn.Module) -> None:
-    """Keep only each layer's input for the backward pass, which computes the rest again."""
-    for layer in (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)):
-        # ZeRO-3 empties a frozen weight between the two passes, which the check would take for a fault.
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, determinism_check="none")
 
 
 def in_halves(work: Callable[[Sequence[T]], list[R]], items: Sequence[T], what: str) -> list[R]:

@@ -1,26 +1,33 @@
 """The small JSON file beside a model's weights: its prompt format, window and inference rule."""
 
+import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offrl.corpus.cleaning import Cleaning
-from offrl.errors import UserError
-from offrl.storage.checksums import checksums, damaged_files
-from offrl.storage.stage import read_versioned, write_versioned
-from offrl.tokens.prompt_format import PromptFormat
-from offrl.tokens.truncation import Strategy
+from offrl.core.errors import UserError
+from offrl.core.storage.checksums import checksums, damaged_files
+from offrl.core.storage.migrations import format_of
+from offrl.core.storage.stage import read_versioned, write_versioned
+from offrl.data.text.cleaning import Cleaning
+from offrl.models.tokens.prompt_format import PromptFormat
+from offrl.models.tokens.truncation import Strategy
 
 if TYPE_CHECKING:
-    from offrl.storage.folder import Folder
+    from offrl.core.storage.folder import Folder
 
 METADATA = "offrl.json"
 CHECKSUMS = "checksums.json"
 CRITIC = "critic"
 MACROS = "macros"
-GROUNDING_FOLDER = "grounding"
 CLICKS = "clicks"
 VALUE = "value"
+LOG_PROBABILITY = "log-probability"
+CLICK_HEAD = "click-head"
+SELECTOR = "selector"
+CALIBRATED = (CLICK_HEAD, SELECTOR, VALUE)
+"""The scorers whose scores are chances."""
+CRITIC_HEADS = "heads.safetensors"
 SUGGESTIONS = "suggestions"
 
 
@@ -32,14 +39,29 @@ def read_metadata(folder: "Folder | Path") -> dict[str, Any]:
     return read_versioned(folder, METADATA)
 
 
+def scorer_of(folder: "Folder | Path") -> str:
+    """How a model scores a given reply."""
+    saved = read_metadata(folder)
+    if "scorer" not in saved:
+        raise UserError(f"{folder} is a {saved['method']}, which scores no replies.")
+    return str(saved["scorer"])
+
+
+def write_metadata(folder: "Folder | Path", content: dict[str, Any]) -> None:
+    """Leaves a file that says the same untouched, since feedback logs know a model by a hash of its files."""
+    wanted = json.loads(json.dumps(content)) | {"format": format_of(METADATA)}
+    if isinstance(folder, Path) or not folder.has(METADATA) or read_metadata(folder) != wanted:
+        write_versioned(folder, METADATA, wanted)
+
+
 def write_checksums(model: "Folder") -> None:
-    """Of all but the files that a person may want to edit."""
+    """Records a checksum of every file but those that a person may want to edit."""
     names = model.sizes().keys() - {METADATA, CHECKSUMS, "README.md", "generation_config.json"}
     write_versioned(model, CHECKSUMS, {"sha256": checksums(model, sorted(names))})
 
 
 def damaged_in(model: "Folder") -> list[str]:
-    """A model from the first release has no checksums."""
+    """The files that do not match their checksums. Format 1 allows a model without any."""
     return damaged_files(model, {}, read_versioned(model, CHECKSUMS)["sha256"]) if model.has(CHECKSUMS) else []
 
 
@@ -75,6 +97,8 @@ class ModelMetadata:
     cleaning: Cleaning = field(default_factory=Cleaning)
     confidence: dict[str, Any] | None = None
     """The calibration of suggestions. A model that has one has a `suggestions` folder too."""
+    scorer: str = LOG_PROBABILITY
+    """How it scores a given reply."""
 
     @property
     def is_guided(self) -> bool:
@@ -82,15 +106,11 @@ class ModelMetadata:
         return bool(self.guide and self.guide.eta)
 
     def write(self, folder: "Folder | Path") -> None:
-        content = asdict(self)
-        content["markup"] = content.pop("prompt_format")  # its name in format 1
-        if self.prompt_format.reply_header != bool(self.prompt_format.template):
-            del content["markup"]["reply_header"]  # a model's files are its fingerprint, so they keep their keys
-        write_versioned(folder, METADATA, content)
+        write_metadata(folder, asdict(self))
 
     @classmethod
     def of_writer(cls, folder: "Folder | Path") -> "ModelMetadata":
-        """For a model that is to write replies."""
+        """Reads the metadata, and refuses a model that writes no replies."""
         metadata = cls.read(folder)
         if metadata.method == VALUE:
             raise UserError(f"{folder} is a value model, which writes no replies. Give it with --ranker.")
@@ -99,19 +119,17 @@ class ModelMetadata:
     @classmethod
     def read(cls, folder: "Folder | Path") -> "ModelMetadata":
         saved = read_metadata(folder)
-        if "markup" not in saved:
+        if "prompt_format" not in saved:
             raise UserError(f"{folder} is a {saved['method']}, which writes no replies. Give a model such as tf.")
-        stored = saved["markup"] | {"roles": tuple(saved["markup"]["roles"])}
-        prompt_format = PromptFormat(**{"template": False, "reply_header": not stored.get("template")} | stored)
-        guide = Guide(**saved["guide"]) if saved["guide"] else None
         return cls(
             saved["method"],
-            prompt_format,
+            PromptFormat(**saved["prompt_format"] | {"roles": tuple(saved["prompt_format"]["roles"])}),
             tuple(saved["edges"]),
-            guide,
+            Guide(**saved["guide"]) if saved["guide"] else None,
             saved["reward"],
-            Cleaning(**saved.get("cleaning", {})),
-            saved.get("confidence"),
+            Cleaning(**saved["cleaning"]),
+            saved["confidence"],
+            saved["scorer"],
         )
 
 
@@ -125,7 +143,7 @@ class SelectorMetadata:
     cleaning: Cleaning = field(default_factory=Cleaning)
 
     def write(self, folder: "Folder | Path") -> None:
-        write_versioned(folder, METADATA, {"method": "selector", **asdict(self)})
+        write_metadata(folder, {"method": SELECTOR, "scorer": SELECTOR, **asdict(self)})
 
     @classmethod
     def read(cls, folder: "Folder | Path") -> "SelectorMetadata":

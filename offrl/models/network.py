@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from offrl.models.attention import run_trunk
 from offrl.models.memory import in_halves, pack_budget
 from offrl.models.output_layer import LogitRule, OutputLayer, Reduce, VocabSample, restrict
+from offrl.models.tokens.packing import Pack, SampleGroup, pack, partition
+from offrl.models.tokens.tree import Sample, Tree
 from offrl.models.tree_layout import layout_of
-from offrl.tokens.packing import Pack, SampleGroup, pack, partition
-from offrl.tokens.tree import Sample, Tree
 
 Outputs = dict[str, Tensor]
 """Named tensors: a plain dictionary, because ZeRO-3 must find them to set its backward hooks."""

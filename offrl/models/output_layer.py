@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from offrl.models.fast_paths import has_kernels, noise, padded_vocabulary, proven
-from offrl.tokens.packing import on_device
+from offrl.models.tokens.packing import on_device
 
 _CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
 """Logits in one chunk."""

@@ -6,12 +6,12 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-from offrl.errors import UserError
+from offrl.core.errors import UserError
+from offrl.core.storage.checksums import checksums
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.stage import fingerprint
 from offrl.models.hub import name_and_revision, reason_of
 from offrl.models.metadata import CHECKSUMS, METADATA, require_whole
-from offrl.storage.checksums import checksums
-from offrl.storage.folder import Folder
-from offrl.storage.stage import fingerprint
 
 
 def folder_of(name: str) -> Folder | None:

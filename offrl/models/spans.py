@@ -9,8 +9,8 @@ from torch import Tensor
 
 from offrl.models.attention import AttentionRule, additive, masked_attention
 from offrl.models.fast_paths import has_kernels, noise, proven
-from offrl.tokens.packing import on_device
-from offrl.tokens.tree import grow
+from offrl.models.tokens.packing import on_device
+from offrl.models.tokens.tree import grow
 
 BLOCK = 64
 

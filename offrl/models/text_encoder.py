@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from offrl.models.attention import IMPLEMENTATION, AttentionRule
+from offrl.models.attention import AttentionRule, follow_layouts
 from offrl.models.fast_paths import proven
 from offrl.models.spans import Spans, spans_suit
-from offrl.tokens.packing import on_device, padded
+from offrl.models.tokens.packing import on_device, padded
 
 
 def ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -70,12 +70,17 @@ class TextEncoder:
         def compare() -> tuple[list[Tensor], list[Tensor]]:
             texts = [[5, 6, 7, 8, 9], [9, 8, 7], [4, 5, 6]]
             expected = self._on_padded_rows(texts)
-            model.set_attn_implementation(IMPLEMENTATION)
+            follow_layouts(model)
+            if model.config._attn_implementation == stock:  # in bf16, the tolerance could hide this
+                raise ValueError("its attention cannot be replaced")
             return [self._end_to_end(texts)], [expected]
 
         case = model.name_or_path, model.config.num_hidden_layers
         self.is_unpadded = proven("unpadded encoding", case, model.get_input_embeddings().weight, compare)
-        model.set_attn_implementation(IMPLEMENTATION if self.is_unpadded else stock)
+        if self.is_unpadded:
+            follow_layouts(model)
+        else:
+            model.set_attn_implementation(stock)
 
     def _on_padded_rows(self, texts: Sequence[Sequence[int]]) -> Tensor:
         tokens = padded(texts, self.model.device)

@@ -5,19 +5,21 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from offrl.models.attention import AttentionRule, additive, masked_attention
 from offrl.models.fast_paths import has_kernels
 from offrl.models.linear_attention import DeltaInputs, delta_rule
 from offrl.models.spans import Spans, spans_suit
-from offrl.tokens.packing import on_device
-from offrl.tokens.tree import Tree
+from offrl.models.tokens.packing import on_device
+from offrl.models.tokens.tree import Tree
 
 _BLOCK = 128
 _DELTA_BLOCK = {"cpu": 64, "cuda": 256}
@@ -154,11 +156,14 @@ class TreeLayout:
         return blocks
 
     def recur(self, layer: int, inputs: DeltaInputs) -> Tensor:
+        rule: Any = delta_rule
+        if torch.is_grad_enabled() and has_kernels(self._device):  # what it saves would dwarf a GPU's pack budget
+            rule = partial(checkpoint, delta_rule, use_reentrant=False)
         past = inputs.no_memories()
         outputs = []
         memories = []
         for rows, sees_past, sees_own, carried in self._delta_blocks:
-            output, own = delta_rule(inputs[rows], past, sees_past, sees_own)
+            output, own = rule(inputs[rows], past, sees_past, sees_own)
             past = torch.cat([past, own]).index_select(0, carried)
             outputs.append(output)
             memories.append(own)

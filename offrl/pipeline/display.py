@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bars
 
+from offrl.core.progress import Progress
 from offrl.pipeline.metric_stores import MetricStore
-from offrl.progress import Progress
 
 log = logging.getLogger(__name__)
 _LINE_SECONDS = 30.0
@@ -69,7 +69,7 @@ class _Display(logging.Handler):
 @contextmanager
 def showing_progress(stores: Sequence[MetricStore]) -> Iterator[None]:
     console = Console(stderr=True)
-    source = logging.getLogger("offrl.progress")
+    source = logging.getLogger("offrl.core.progress")
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[status]}")
     with ExitStack() as stack:
         bars = stack.enter_context(

@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, cast
 
-from offrl.distributed.resources import ResourcePlan
-from offrl.distributed.runner import Runner
-from offrl.storage.folder import Folder
-from offrl.storage.run_file import RunFile
-from offrl.storage.stage import StageFolder, fingerprint
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.run_file import RunFile
+from offrl.core.storage.stage import StageFolder, fingerprint
+from offrl.pipeline.resources import ResourcePlan
+from offrl.pipeline.runner import Runner
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from offrl.errors import UserError
-from offrl.storage.folder import Folder
-from offrl.storage.run_file import RunFile, Usage
-from offrl.storage.stage import RUN
+from offrl.core.errors import UserError
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.run_file import RunFile, Usage
+from offrl.core.storage.stage import RUN
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from offrl.corpus.in_memory import write_chats
+from offrl.data.in_memory import write_chats
 from offrl.pipeline.run import JobSource, run
 from offrl.rewards.functions import naming
 

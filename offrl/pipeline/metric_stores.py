@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-from offrl.distributed.environment import environment
-from offrl.errors import UserError
-from offrl.storage.folder import Folder
+from offrl.core.environment import environment
+from offrl.core.errors import UserError
+from offrl.core.storage.folder import Folder
 
 _UPLOAD_SECONDS = 30.0
 _PROJECT = "offrl"

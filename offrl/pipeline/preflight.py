@@ -5,21 +5,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from offrl.config.job import AnyJob, Job, Regeneration, Selection
-from offrl.config.methods import Binned
-from offrl.corpus.dialogue import by_conversation
-from offrl.corpus.shards import examples_of
-from offrl.corpus.words import ENGLISH
-from offrl.distributed.startup import require_training_extra
-from offrl.errors import UserError
-from offrl.evaluation.health import english_only
-from offrl.evaluation.metrics import FEWEST_DIALOGUES, NAMES, SETTINGS
-from offrl.evaluation.served_log import served_turns
+from offrl.core.errors import UserError
+from offrl.core.storage.folder import WEB, Folder
+from offrl.core.storage.stage import RUN, read_versioned
+from offrl.data.dialogue import by_conversation
+from offrl.data.shards import examples_of
+from offrl.data.text.words import ENGLISH
+from offrl.evaluation.metrics.catalogue import FEWEST_DIALOGUES, NAMES, SETTINGS
+from offrl.evaluation.metrics.health import english_only
+from offrl.evaluation.online.served_log import served_turns
 from offrl.models.sources import folder_of, local_source, require_model
+from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
+from offrl.pipeline.ray.startup import require_training_extra
 from offrl.pipeline.session import Session
 from offrl.pipeline.stages.ingest import Data
-from offrl.storage.folder import WEB, Folder
-from offrl.storage.stage import RUN, read_versioned
+from offrl.training.methods.dt import Binned
 
 if TYPE_CHECKING:
     from offrl.pipeline.run import Plan
@@ -40,7 +40,7 @@ _WRITTEN = {
 
 def check_cluster(job: AnyJob) -> None:
     """For a submitted job. It comes before the chats are read, which may take long."""
-    from offrl.distributed.cluster import check_client, check_nodes
+    from offrl.pipeline.ray.cluster import check_client, check_nodes
 
     check_client()
     device = Session.of(job).resources.device
@@ -119,7 +119,7 @@ def _check_history_marks(source: str) -> None:
     from transformers import AutoTokenizer
 
     from offrl.models.language_model import pretrained
-    from offrl.tokens.chat import NO_HISTORY_MARKS
+    from offrl.models.tokens.chat import NO_HISTORY_MARKS
 
     if pretrained(AutoTokenizer, source).chat_template:
         raise UserError(NO_HISTORY_MARKS)
@@ -129,7 +129,7 @@ def _check_length(model: str, length: int, stack: ExitStack) -> None:
     from transformers import AutoConfig, AutoModel
 
     from offrl.models.language_model import encoder_positions, pretrained
-    from offrl.models.memory import skeleton
+    from offrl.models.stock_layers import skeleton
 
     most = encoder_positions(skeleton(pretrained(AutoConfig, local_source(model, stack)), AutoModel))
     if length > most:

@@ -7,37 +7,38 @@ from importlib.metadata import version
 from itertools import accumulate, islice
 from typing import Any
 
-from offrl.config.job import BASE, NGRAM, Job
-from offrl.corpus.shards import Shard, examples_of
-from offrl.corpus.words import ENGLISH
-from offrl.evaluation.gathering import (
+from offrl.core.config.labels import BASE, NGRAM
+from offrl.core.redaction import redacted
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.stage import fingerprint
+from offrl.data.shards import Shard, examples_of
+from offrl.data.text.words import ENGLISH
+from offrl.evaluation.metrics.health import CandidateHealth, english_only
+from offrl.evaluation.metrics.macros import macro_results
+from offrl.evaluation.metrics.measuring import Measured
+from offrl.evaluation.metrics.outcomes import CAVEAT, outcome_results
+from offrl.evaluation.metrics.usefulness import typing_results
+from offrl.evaluation.online.replay import read_draws, replay
+from offrl.evaluation.report.page import write_report
+from offrl.evaluation.schema import Results
+from offrl.evaluation.turns import Turns
+from offrl.pipeline.job import Job
+from offrl.pipeline.recipes.select import SelectPlan
+from offrl.pipeline.recipes.train import TrainPlan
+from offrl.pipeline.results import (
     HeldOutReplies,
     SuggestionPools,
     reply_results,
     selection_results,
     tracking_results,
 )
-from offrl.evaluation.health import CandidateHealth, english_only
-from offrl.evaluation.macros import macro_results
-from offrl.evaluation.measuring import Measured
-from offrl.evaluation.outcomes import CAVEAT, outcome_results
-from offrl.evaluation.replay import read_draws, replay
-from offrl.evaluation.report import write_report
-from offrl.evaluation.schema import Results
-from offrl.evaluation.turns import Turns
-from offrl.evaluation.usefulness import typing_results
-from offrl.pipeline.recipes.select import SelectPlan
-from offrl.pipeline.recipes.train import TrainPlan
 from offrl.pipeline.settings import rule_of
 from offrl.pipeline.stages.export import export_models, export_selectors
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.macros import MacroStage
 from offrl.pipeline.stages.map import MapStage
 from offrl.pipeline.stages.train import TrainStage
-from offrl.redaction import redacted
-from offrl.storage.folder import Folder
-from offrl.storage.stage import fingerprint
-from offrl.suggestion.suggester import Suggester
+from offrl.suggest.suggester import Suggester
 
 _COUNTED_DIALOGUES = 50_000
 """For the macros' baseline, which holds them in memory."""
@@ -94,7 +95,7 @@ def _scoring_versions(plan: TrainPlan, results: Results, turns: Turns) -> dict[s
 
 
 def _of_macros(job: Job, stage: MacroStage, data: Data) -> dict[str, Any]:
-    from offrl.macros.ranker import MacroRanker
+    from offrl.suggest.macros.ranker import MacroRanker
 
     with stage.store.folder.on_disk() as path:
         ranker = MacroRanker.load(path)
@@ -154,7 +155,7 @@ def _of_training(plan: TrainPlan, data: Data) -> tuple[Results, Turns]:
     setup["models"] |= plan.scoring.metric_models()
     setup["scoring"] |= _scoring_versions(plan, results, turns) | {"threshold": job.reward.threshold}
     results["setup"] = setup
-    export_models(plan, calibrations, results)
+    export_models(plan, data.grounder, calibrations, results)
     if job.evaluate.replay:
         results["replay"] = _replayed(plan, data, job.evaluate.replay)
     return results, turns

@@ -8,29 +8,29 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from offrl.config.job import AnyJob, Job, Regeneration, Selection
-from offrl.config.loading import dump_job, load_job
-from offrl.config.section import suggestion
-from offrl.distributed.startup import announce_accepted, is_submitted, require_training_extra
-from offrl.errors import MetricUnavailable, UserError, storage_fault
-from offrl.evaluation.metrics import NAMES
+from offrl.core.config.section import suggestion
+from offrl.core.errors import MetricUnavailable, UserError, storage_fault
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.lease import lease
+from offrl.core.storage.run_file import RunFile, Usage
+from offrl.data.splits import cleaning_of
+from offrl.evaluation.metrics.catalogue import NAMES
 from offrl.evaluation.schema import Results
 from offrl.pipeline import preflight
+from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
+from offrl.pipeline.job_file import dump_job, load_job
 from offrl.pipeline.leftovers import leftovers
+from offrl.pipeline.ray.startup import announce_accepted, is_submitted, require_training_extra
 from offrl.pipeline.recipes.generate import run_regeneration
 from offrl.pipeline.recipes.select import SelectPlan, select_recipe
 from offrl.pipeline.recipes.sweep import Point, points_of, summarise_sweep
 from offrl.pipeline.recipes.train import TrainPlan, train_recipe
 from offrl.pipeline.scheduler import run_stages
 from offrl.pipeline.session import Session, trusting
-from offrl.pipeline.settings import cleaning_of
 from offrl.pipeline.sizing import idle_workers, learners_to_size_for, sized
 from offrl.pipeline.stages.ingest import Data, ingest
 from offrl.pipeline.stages.read_ahead import ReadAhead, readers_of
 from offrl.pipeline.stages.read_chats import parts_to_stream
-from offrl.storage.folder import Folder
-from offrl.storage.lease import lease
-from offrl.storage.run_file import RunFile, Usage
 
 log = logging.getLogger(__name__)
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -45,7 +45,7 @@ def run_job(job: AnyJob, folders: tuple[str, ...], redo: Sequence[str] = ()) -> 
     """`folders` may hold the modules of reward functions. `redo` names models to train again."""
     with trusting(job), ExitStack() as stack:
         if is_submitted():
-            from offrl.distributed.cluster import joined
+            from offrl.pipeline.ray.cluster import joined
 
             stack.enter_context(joined(job.compute.verbose))
             preflight.check_cluster(job)

@@ -4,10 +4,10 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from functools import partial
 
-from offrl.distributed.resources import ResourcePlan
-from offrl.distributed.runner import Runner, with_retries
+from offrl.core.storage.stage import MANIFEST, POINTER
 from offrl.pipeline.graph import Stage
-from offrl.storage.stage import MANIFEST, POINTER
+from offrl.pipeline.resources import ResourcePlan
+from offrl.pipeline.runner import Runner, with_retries
 
 
 def schedule(stages: Sequence[Stage], resources: ResourcePlan) -> list[list[Stage]]:

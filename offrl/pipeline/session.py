@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
-from offrl.config.job import AnyJob
-from offrl.config.parts import Compute
-from offrl.distributed.environment import environment
-from offrl.distributed.resources import ClusterResources, ResourcePlan, local_resources, plan_resources
-from offrl.distributed.runner import InProcess, Runner
-from offrl.distributed.startup import embedded, is_connected
+from offrl.core.config.parts import Compute
+from offrl.core.environment import environment
+from offrl.core.storage.folder import Folder
 from offrl.models.hub import REMOTE_CODE
 from offrl.pipeline.display import showing_progress
+from offrl.pipeline.job import AnyJob
 from offrl.pipeline.metric_stores import metric_stores
-from offrl.storage.folder import Folder
+from offrl.pipeline.ray.startup import embedded, is_connected
+from offrl.pipeline.resources import ClusterResources, ResourcePlan, local_resources, plan_resources
+from offrl.pipeline.runner import InProcess, Runner
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Session:
     def for_compute(cls, compute: Compute, regenerates: bool = False) -> "Session":
         on_ray = compute.runner == "ray"
         if on_ray and is_connected():
-            from offrl.distributed.autoscaling import cluster_resources
+            from offrl.pipeline.ray.autoscaling import cluster_resources
 
             cluster = cluster_resources(compute)
         else:
@@ -64,8 +64,8 @@ class Session:
             if self.on_ray:
                 has_room_to_idle = not is_connected() and not device.holds_gpu
                 stack.enter_context(embedded(sum(self.cluster.cores), self.cluster.gpus, compute.verbose))
-                from offrl.distributed.on_ray import OnRay
-                from offrl.distributed.relay import relay
+                from offrl.pipeline.ray.on_ray import OnRay
+                from offrl.pipeline.ray.relay import relay
 
                 on_ray = OnRay(stack.enter_context(relay()), out / "ray", device, compute, has_room_to_idle)
                 runner = stack.enter_context(closing(on_ray))

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-from offrl.config.job import Job, Regeneration, Selection
-from offrl.config.loading import varied
-from offrl.config.methods import OnPolicy
-from offrl.distributed.resources import ResourcePlan
+from offrl.core.config.training import OnPolicy
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.run_file import RunFile
+from offrl.core.storage.stage import RUN
 from offrl.pipeline.graph import Stage
+from offrl.pipeline.job import Job, Regeneration, Selection
+from offrl.pipeline.job_file import varied
+from offrl.pipeline.resources import ResourcePlan
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.train import TrainStage
-from offrl.storage.folder import Folder
-from offrl.storage.run_file import RunFile
-from offrl.storage.stage import RUN
 
 _GPU_SHARD = 256
 

@@ -11,14 +11,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from offrl.corpus.batching import by_length
-from offrl.errors import UserError
-from offrl.models.hardware import Hardware, pack_weights
+from offrl.core.batching import by_length
+from offrl.core.errors import UserError
+from offrl.models.hardware import Hardware
 from offrl.models.language_model import encoder_positions, pretrained
 from offrl.models.memory import in_halves, pack_budget
+from offrl.models.packed_weights import pack_weights
 from offrl.models.text_encoder import TextEncoder, ranges
+from offrl.models.tokens.packing import on_device
 from offrl.rewards.encoders import Encoder
-from offrl.tokens.packing import on_device
 
 _MAX_TOKENS = 512
 _CPU_BATCH_TOKENS = 1024

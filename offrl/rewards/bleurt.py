@@ -4,10 +4,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from offrl.errors import UserError
+from offrl.core.errors import UserError
+from offrl.core.versions import versioned
 from offrl.models.sources import local_source, model_identity
 from offrl.rewards.reply_metric import MetricFunction, Replies, ReplyMetric, with_gold
-from offrl.versions import versioned
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware

@@ -10,12 +10,12 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from offrl.corpus.dialogue import Candidate, Dialogue, by_conversation
-from offrl.corpus.shards import Shard, examples_of
-from offrl.errors import UserError
+from offrl.core.errors import UserError
+from offrl.data.bank import LEAST_CUSTOMERS
+from offrl.data.dialogue import Candidate, Dialogue, by_conversation
+from offrl.data.shards import Shard, examples_of
 
 _SOFTNESS = 0.05
-_LEAST_CONVERSATIONS = 3
 _LEAST_SHARE = 1 / 2000
 """Of the turns, on which a reply must be a click."""
 MOST_TURNS = 50_000
@@ -62,11 +62,11 @@ class ClickLabels:
         replies = [
             text
             for text, count in clicks.most_common()
-            if count >= _LEAST_SHARE * len(turns) and len(conversations[text]) >= _LEAST_CONVERSATIONS
+            if count >= _LEAST_SHARE * len(turns) and len(conversations[text]) >= LEAST_CUSTOMERS
         ]
         if not replies:
             raise UserError(
-                f"No reply in the logs would be a click in {_LEAST_CONVERSATIONS} conversations, so there is no bank "
+                f"No reply in the logs would be a click in {LEAST_CUSTOMERS} conversations, so there is no bank "
                 "to predict clicks over. Add chats, or use another method."
             )
         return cls(replies, threshold, turns)

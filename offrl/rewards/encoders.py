@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
 
-from offrl.errors import UserError
+from offrl.core.errors import UserError
 from offrl.models.hub import name_and_revision
 
 _COMMON_LAYERS = {"roberta-large": 17, "roberta-base": 10, "distilroberta-base": 5}

@@ -12,13 +12,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from offrl.corpus.batching import batches
-from offrl.corpus.dialogue import GOLD, Candidate, Dialogue
-from offrl.errors import UserError
+from offrl.core.batching import batches
+from offrl.core.errors import UserError
+from offrl.core.storage.stage import fingerprint
+from offrl.core.user_code import own_imports, pickled_imports, user_function
+from offrl.data.dialogue import GOLD, Candidate, Dialogue
 from offrl.rewards.concurrent import awaited, bounded
-from offrl.rewards.imports import own_imports, pickled_imports, user_function
 from offrl.rewards.reply_metric import MetricFunction, Replies, ReplyMetric
-from offrl.storage.stage import fingerprint
 
 _BATCH = 256
 Reply = tuple[Dialogue, Candidate]

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from offrl.corpus.dialogue import Candidate, Dialogue
-from offrl.errors import UserError
+from offrl.core.errors import UserError
+from offrl.core.storage.stage import fingerprint
+from offrl.core.versions import versioned
+from offrl.data.dialogue import Candidate, Dialogue
 from offrl.rewards.concurrent import awaited, bounded
 from offrl.rewards.reply_metric import MetricFunction, Replies, ReplyMetric
 from offrl.rewards.rule import JUDGE
-from offrl.storage.stage import fingerprint
-from offrl.versions import versioned
 
 KEY = "OFFRL_JUDGE_KEY"
 _INSTRUCTIONS = (

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from offrl.corpus.dialogue import GOLD, Candidate, Dialogue, Example
+from offrl.data.dialogue import GOLD, Candidate, Dialogue, Example
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from offrl.corpus.dialogue import GROUP, Dialogue
-from offrl.storage.stage import stable_seed
+from offrl.core.storage.stage import stable_seed
+from offrl.data.dialogue import GROUP, Dialogue
 
 if TYPE_CHECKING:
-    from offrl.corpus.outcomes import OutcomeScale
+    from offrl.data.outcomes import OutcomeScale
 
 FOLDS = 2
 

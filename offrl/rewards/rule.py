@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from offrl.corpus.dialogue import LOGGED, Candidate
+from offrl.data.dialogue import LOGGED, Candidate
 from offrl.rewards.returns import Returns
 
-CONSISTENT = "offrl.rewards.contradiction:consistent"
+CONSISTENT = "offrl.data.text.contradiction:consistent"
 """The stored name of the measure behind `strict_click`. It is only a key, and stays if the code moves."""
 LEARNED = "learned"
 JUDGE = "judge"

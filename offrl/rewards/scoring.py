@@ -7,7 +7,7 @@ from functools import cached_property
 
 import torch
 
-from offrl.corpus.dialogue import Candidate, Example
+from offrl.data.dialogue import Candidate, Example
 from offrl.models.hardware import Hardware
 from offrl.models.sources import local_source
 from offrl.rewards.bertscore import BertScore

@@ -10,11 +10,11 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from offrl.corpus.dialogue import Candidate, Example
-from offrl.corpus.shards import Shard, examples_of
-from offrl.errors import UserError
+from offrl.core.errors import UserError
+from offrl.data.dialogue import Candidate, Example
+from offrl.data.shards import Shard, examples_of
+from offrl.data.text.contradiction import stands_for
 from offrl.rewards.bertscore import BertScore
-from offrl.rewards.contradiction import stands_for
 
 _SAMPLED = 3000
 """Replies that are compared with one another. The work grows with its square."""

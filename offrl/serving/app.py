@@ -10,12 +10,12 @@ from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from offrl.errors import UserError
+from offrl.core.errors import UserError
+from offrl.serving.admission import Admission, refusal
 from offrl.serving.batcher import Overloaded
-from offrl.serving.desk import Desk, NotStored
-from offrl.serving.gate import Gate, refusal
 from offrl.serving.openai_routes import openai_routes
 from offrl.serving.schema import Answer, Completed, Draft, Outcome, Question, refusals
+from offrl.serving.service import NotStored, SuggestionService
 
 _PAGE_POLICY = "default-src 'none'; connect-src 'self'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 
@@ -39,29 +39,29 @@ def _malformed(error: RequestValidationError) -> str:
     return f"{'.'.join(map(str, fault['loc'][1:]))[:80] or 'body'}: {fault['msg']}."
 
 
-def create_app(desk: Desk, token: str | None) -> FastAPI:
+def create_app(service: SuggestionService, token: str | None) -> FastAPI:
     # The documentation pages would load scripts from the internet.
     app = FastAPI(title="offrl", version="1", docs_url=None, redoc_url=None)
-    batcher = desk.batcher
-    app.add_middleware(Gate, token=token, count=desk.metrics.count)
+    batcher = service.batcher
+    app.add_middleware(Admission, token=token, count=service.metrics.count)
     for kind in (HTTPException, Overloaded, NotStored, RequestValidationError, UserError):
         app.add_exception_handler(kind, _refused)
 
-    # The gate checks the token. This only puts it in the schema.
+    # The admission checks the token. This only puts it in the schema.
     secured = [Depends(HTTPBearer(auto_error=False))] if token else []
     refused = (400, 401, 403, 408, 413, 422)
 
     @app.post("/suggest", response_model_exclude_unset=True, responses=refusals(*refused, 429), dependencies=secured)
     async def suggest(asking: Question) -> Answer:
-        return await desk.suggest(asking)
+        return await service.suggest(asking)
 
     @app.post("/complete", response_model_exclude_unset=True, responses=refusals(*refused, 429), dependencies=secured)
     async def complete(draft: Draft) -> Completed:
-        return await desk.complete(draft)
+        return await service.complete(draft)
 
     @app.post("/feedback", responses=refusals(*refused, 503), dependencies=secured)
     def feedback(outcome: Outcome) -> dict[str, bool]:
-        return {"stored": desk.feedback(outcome)}
+        return {"stored": service.feedback(outcome)}
 
     @app.get("/health", responses={503: {"description": "The model has stopped."}} | refusals(403))
     async def health(response: Response) -> dict[str, Any]:
@@ -69,9 +69,9 @@ def create_app(desk: Desk, token: str | None) -> FastAPI:
         found = {
             "status": "ok" if batcher.alive else "failed",
             "models": list(batcher.models),
-            "stores": bool(desk.log),
+            "stores": bool(service.log),
         }
-        trial = desk.trial
+        trial = service.trial
         if not (trial.split or trial.temperature):
             return found
         fingerprints = [model.fingerprint for model in batcher.models.values()]
@@ -82,7 +82,7 @@ def create_app(desk: Desk, token: str | None) -> FastAPI:
 
     @app.get("/metrics", response_class=Response, responses=in_text | refusals(401, 403), dependencies=secured)
     async def prometheus() -> Response:
-        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/", include_in_schema=False)
     async def page() -> HTMLResponse:
@@ -90,5 +90,5 @@ def create_app(desk: Desk, token: str | None) -> FastAPI:
         text = page.replace("<script></script>", f"<script>\n{script}</script>")
         return HTMLResponse(text, headers={"Content-Security-Policy": _PAGE_POLICY})
 
-    app.include_router(openai_routes(list(batcher.models), desk.suggest), dependencies=secured)
+    app.include_router(openai_routes(list(batcher.models), service.suggest), dependencies=secured)
     return app

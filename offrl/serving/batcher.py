@@ -5,9 +5,9 @@ import threading
 from concurrent.futures import Future
 
 from offrl.models.hardware import release_memory
-from offrl.suggestion.pool import AT_ONCE
-from offrl.suggestion.request import SuggestRequest
-from offrl.suggestion.suggester import Suggester, Suggestions
+from offrl.suggest.pipeline import AT_ONCE
+from offrl.suggest.request import SuggestRequest
+from offrl.suggest.suggester import Suggester, Suggestions
 
 _PASSES_A_RELEASE = 100
 IDLE_SECONDS = 1.0

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from offrl.serving.schema import Answer, ChatRequest, Question, refusals
-from offrl.suggestion.request import MAX_SUGGESTIONS
+from offrl.suggest.request import MAX_SUGGESTIONS
 
 
 class CompletionRequest(ChatRequest):

@@ -12,15 +12,15 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from offrl.config.loading import checked
-from offrl.config.section import Count, Fraction, Location, NotNegative, Positive, Section
-from offrl.distributed.startup import embedded, keeping_handler, require_training_extra
-from offrl.errors import UserError
-from offrl.serving.server import Service
+from offrl.core.config.loading import checked
+from offrl.core.config.section import Count, Fraction, Location, NotNegative, Positive, Section
+from offrl.core.errors import UserError
+from offrl.core.storage.feedback_store import open_feedback
+from offrl.core.storage.folder import Folder
+from offrl.pipeline.ray.startup import embedded, keeping_handler, require_training_extra
+from offrl.serving.server import ServerConfig
 from offrl.serving.trial import Trial
-from offrl.storage.feedback_store import open_feedback
-from offrl.storage.folder import Folder
-from offrl.suggestion.exploring import TEMPERATURE
+from offrl.suggest.exploring import TEMPERATURE
 
 log = logging.getLogger(__name__)
 
@@ -42,18 +42,18 @@ class Replicated(Section):
     options: dict[str, Any] = Field(default={})
 
 
-def _open(service: Service, threads: int, stack: ExitStack) -> tuple[Any, Callable[[], bool]]:
+def _open(config: ServerConfig, threads: int, stack: ExitStack) -> tuple[Any, Callable[[], bool]]:
     import torch
 
     torch.set_num_threads(threads)
-    app, desk = service.open(stack)
-    return app, lambda: desk.batcher.alive
+    app, service = config.open(stack)
+    return app, lambda: service.batcher.alive
 
 
-def _application(service: Service, replicas: int, cpus: float, gpus: float) -> Any:
-    from offrl.distributed.on_serve import application
+def _application(config: ServerConfig, replicas: int, cpus: float, gpus: float) -> Any:
+    from offrl.pipeline.ray.on_serve import application
 
-    return application(partial(_open, service, max(1, int(cpus))), replicas, cpus, gpus, service.capacity)
+    return application(partial(_open, config, max(1, int(cpus))), replicas, cpus, gpus, config.capacity)
 
 
 def build(args: dict[str, Any]) -> Any:
@@ -64,34 +64,36 @@ def build(args: dict[str, Any]) -> Any:
             "args.log: replicas on several nodes need a folder that all can write, such as s3://BUCKET/clicks."
         )
     trial = Trial(given.pilot, given.split, given.temperature if given.explore else None)
-    service = Service([given.model, *filter(None, [given.compare])], given.log, trial, given.capacity, given.options)
-    service.check("a cluster")
-    return _application(service, given.replicas, given.cpus, given.gpus)
+    config = ServerConfig(
+        [given.model, *filter(None, [given.compare])], given.log, trial, given.capacity, given.options
+    )
+    config.check("a cluster")
+    return _application(config, given.replicas, given.cpus, given.gpus)
 
 
-def serve_replicas(service: Service, host: str, port: int, replicas: int) -> None:
+def serve_replicas(config: ServerConfig, host: str, port: int, replicas: int) -> None:
     """SIGHUP loads the models again from the same paths, a replica at a time."""
     require_training_extra(("ray",))
-    service.check(host)
+    config.check(host)
     if not port:
         raise UserError("--replicas needs a --port other than 0.")
-    if service.log:
-        open_feedback(service.log)
+    if config.log:
+        open_feedback(config.log)
     import torch
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    gpus = 0 if service.options.get("device") == "cpu" else torch.cuda.device_count()
-    if service.options.get("device", "auto") not in ("auto", "cpu", "cuda"):
+    gpus = 0 if config.options.get("device") == "cpu" else torch.cuda.device_count()
+    if config.options.get("device", "auto") not in ("auto", "cpu", "cuda"):
         raise UserError("--replicas shares out the GPUs itself. Use --device cuda, and CUDA_VISIBLE_DEVICES.")
     share = 1 / -(-replicas // gpus) if gpus else 0
-    service = replace(service, models=[Folder.at(model).uri for model in service.models])
+    config = replace(config, models=[Folder.at(model).uri for model in config.models])
     reload = threading.Event()
     with ExitStack() as stack:
         stack.enter_context(embedded(max(cores, replicas), gpus))
-        from offrl.distributed.on_serve import deploy, listening
+        from offrl.pipeline.ray.on_serve import deploy, listening
 
         stack.enter_context(listening(host, port))
-        built = partial(_application, service, replicas, max(1, cores // replicas), int(100 * share) / 100)
+        built = partial(_application, config, replicas, max(1, cores // replicas), int(100 * share) / 100)
         deploy(built())
         stack.enter_context(keeping_handler(signal.SIGHUP))
         signal.signal(signal.SIGHUP, lambda *_: reload.set())
@@ -99,7 +101,7 @@ def serve_replicas(service: Service, host: str, port: int, replicas: int) -> Non
         while reload.wait():
             reload.clear()
             try:
-                service.check(host)
+                config.check(host)
                 deploy(built())
                 log.info("Every replica has loaded the models again")
             except UserError as error:

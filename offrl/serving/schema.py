@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from offrl.suggestion.request import MAX_ARTICLES, MAX_SUGGESTIONS, MAX_TYPED, SURE
+from offrl.suggest.request import MAX_ARTICLES, MAX_SUGGESTIONS, MAX_TYPED, SURE
 
 _Name = Annotated[str, Field(min_length=1, max_length=200)]
 _Amount = Annotated[float, Field(ge=0)]

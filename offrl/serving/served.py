@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from offrl.corpus.dialogue import ASSISTANT, BLANK, Message
-from offrl.storage.stage import fingerprint, stable_seed
-from offrl.suggestion.exploring import draw_list, prefix_probabilities, rank_weights
-from offrl.suggestion.request import SuggestRequest
-from offrl.suggestion.suggester import Suggester, Suggestions
+from offrl.core.storage.stage import fingerprint, stable_seed
+from offrl.data.dialogue import ASSISTANT, BLANK, Message
+from offrl.suggest.exploring import draw_list, prefix_probabilities, rank_weights
+from offrl.suggest.request import SuggestRequest
+from offrl.suggest.suggester import Suggester, Suggestions
 
 _MOST_LISTS = 40
 """For one turn. Beyond that, the first and the latest are kept."""

@@ -9,22 +9,22 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from offrl.config.loading import checked
-from offrl.config.showing import Showing
-from offrl.errors import UserError
+from offrl.core.config.loading import checked
+from offrl.core.config.suggesting import SuggestOptions
+from offrl.core.errors import UserError
+from offrl.core.storage.feedback_store import open_feedback
+from offrl.core.storage.folder import Folder
 from offrl.models.metadata import ModelMetadata, require_whole
-from offrl.serving.gate import is_loopback
+from offrl.serving.admission import is_loopback
 from offrl.serving.trial import Trial
-from offrl.storage.feedback_store import open_feedback
-from offrl.storage.folder import Folder
-from offrl.suggestion.exploring import POOL
-from offrl.suggestion.request import SuggestRequest
-from offrl.suggestion.suggester import Suggester
+from offrl.suggest.exploring import POOL
+from offrl.suggest.request import SuggestRequest
+from offrl.suggest.suggester import Suggester
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-    from offrl.serving.desk import Desk
+    from offrl.serving.service import SuggestionService
 
 log = logging.getLogger(__name__)
 TOKEN = "OFFRL_TOKEN"
@@ -36,7 +36,7 @@ _KERNELS = 128
 
 
 @dataclass(frozen=True)
-class Service:
+class ServerConfig:
     """All that a server, or each of its replicas, is told."""
 
     models: Sequence[str]
@@ -59,18 +59,18 @@ class Service:
                 raise UserError(f"{flag} needs --log, which is what it is for.")
         if trial.split and (len(self.models) < 2 or trial.pilot):
             raise UserError("--split needs a second model from --compare, and cannot run beside --pilot.")
-        checked(Showing, self.options, "")
+        checked(SuggestOptions, self.options, "")
         for model in map(Folder.at, self.models):
             ModelMetadata.of_writer(model)
             require_whole(model)
 
-    def open(self, stack: ExitStack) -> tuple["FastAPI", "Desk"]:
+    def open(self, stack: ExitStack) -> tuple["FastAPI", "SuggestionService"]:
         import torch
 
         from offrl.models.hardware import tune_process
         from offrl.serving.app import create_app
         from offrl.serving.batcher import Batcher
-        from offrl.serving.desk import Desk
+        from offrl.serving.service import SuggestionService
 
         tune_process(torch.get_num_threads(), _KERNELS)
         feedback = open_feedback(self.log) if self.log else None
@@ -79,8 +79,8 @@ class Service:
         batcher = stack.enter_context(closing(Batcher(loaded, self.capacity)))
         for name in loaded:  # builds the tables that the first request would wait for
             batcher.submit(name, SuggestRequest((), typed="a")).result()
-        desk = Desk(batcher, feedback, self.trial)
-        return create_app(desk, os.environ.get(TOKEN, "").strip() or None), desk
+        service = SuggestionService(batcher, feedback, self.trial)
+        return create_app(service, os.environ.get(TOKEN, "").strip() or None), service
 
 
 def _names(models: Sequence[str]) -> list[str]:
@@ -95,30 +95,30 @@ def _allow_many_connections() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
 
 
-def serve(service: Service, host: str, port: int) -> None:
-    service.check(host)
+def serve(config: ServerConfig, host: str, port: int) -> None:
+    config.check(host)
     import uvicorn
 
     _allow_many_connections()
     with ExitStack() as stack:
-        app, desk = service.open(stack)
+        app, service = config.open(stack)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = stack.enter_context(socket.create_server((host, port), family=family, backlog=1024))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        log.info("Serving %s at http://%s:%d", ", ".join(desk.batcher.models), host, listener.getsockname()[1])
+        log.info("Serving %s at http://%s:%d", ", ".join(service.batcher.models), host, listener.getsockname()[1])
         if service.trial.temperature:
             log.info(
                 "Each first list is drawn from the best %d, by weights of 1 / rank^%g",
                 POOL,
                 1 / service.trial.temperature,
             )
-            stack.callback(_log_exploring_cost, desk)
+            stack.callback(_log_exploring_cost, service)
         settings = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
         uvicorn.Server(settings).run([listener])
 
 
-def _log_exploring_cost(desk: "Desk") -> None:
-    metrics = desk.metrics
+def _log_exploring_cost(service: "SuggestionService") -> None:
+    metrics = service.metrics
     log.info(
         "By the model's confidences, exploring gave up %.1f click(s) in %d lists. `offrl replay` measures it",
         metrics.clicks_given_up,

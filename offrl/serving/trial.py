@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from offrl.storage.stage import stable_seed
+from offrl.core.storage.stage import stable_seed
 
 SUGGESTED = "suggested"
 WITHHELD = "withheld"

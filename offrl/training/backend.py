@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from offrl.models.hardware import Hardware
 from offrl.models.network import ForwardRequest, Outputs
-from offrl.tokens.packing import Pack
+from offrl.models.tokens.packing import Pack
 
 PORTABLE = "optimiser-{}.safetensors"
 """One worker's file of a checkpoint that any number of workers, at any ZeRO stage, can load."""

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from offrl.errors import UserError
-from offrl.storage.checksums import checksums, damaged_files
-from offrl.storage.stage import POINTER, StageFolder, read_versioned, write_versioned
+from offrl.core.errors import UserError
+from offrl.core.storage.checksums import checksums, damaged_files
+from offrl.core.storage.stage import POINTER, StageFolder, read_versioned, write_versioned
 from offrl.training.backend import PORTABLE
 from offrl.training.learner import Learner
 
@@ -32,14 +32,6 @@ class Position:
     validation_score: float | None = None
     history: list[dict[str, float]] = field(default_factory=list)
     """One entry for each finished epoch."""
-
-    def stored(self) -> dict[str, Any]:
-        """Format 1 calls the validation score `merit`."""
-        return {"merit" if name == "validation_score" else name: value for name, value in asdict(self).items()}
-
-    @classmethod
-    def from_stored(cls, stored: dict[str, Any]) -> "Position":
-        return cls(**{"validation_score" if name == "merit" else name: value for name, value in stored.items()})
 
 
 class Checkpoints:
@@ -67,7 +59,7 @@ class Checkpoints:
         with (self._folder / saved["state"]).on_disk() as path:
             self._learner.backend.load(path)
             self._learner.objective.restore(torch.load(path / "method.pt", map_location="cpu"))
-        return Position.from_stored(saved["position"])
+        return Position(**saved["position"])
 
     def _check_setup(self, saved: dict[str, Any], is_portable: bool) -> None:
         free = {"dtype", "workers", "zero"} if is_portable else {"dtype"}
@@ -97,7 +89,7 @@ class Checkpoints:
 
     def _point_at(self, name: str, position: Position) -> None:
         files = self._files(name, position.model)
-        content = {"state": name, "setup": self._setup, "position": position.stored(), "files": files}
+        content = {"state": name, "setup": self._setup, "position": asdict(position), "files": files}
         if self._folder.is_local:  # an object store checks its own, and reading a checkpoint back would take minutes
             self._folder.sync(files)
             content["sha256"] = checksums(self._folder, files)
@@ -116,7 +108,7 @@ class Checkpoints:
         return name
 
     def publish(self, position: Position) -> None:
-        facts = {key: value for key, value in position.stored().items() if key not in ("epoch", "step")}
+        facts = {key: value for key, value in asdict(position).items() if key not in ("epoch", "step")}
         self._stage.publish(list(self._files(position.model)), **facts, setup=self._setup)
         self._folder.remove(POINTER)
         self._keep_only(position.model)

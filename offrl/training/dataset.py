@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from offrl.corpus.batching import batches
-from offrl.corpus.dialogue import Example
+from offrl.core.batching import batches
+from offrl.data.dialogue import Example
 
 if TYPE_CHECKING:
-    from offrl.corpus.shards import Shard
+    from offrl.data.shards import Shard
 
 _OPEN_SHARDS = 64
 """Dialogues are mixed within this many shards at a time, which bounds a worker's memory."""

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from offrl.corpus.batching import by_length
-from offrl.corpus.dialogue import Example
+from offrl.core.batching import by_length
+from offrl.data.dialogue import Example
 from offrl.training.dataset import Dataset
 from offrl.training.learner import Learner
 from offrl.training.objective import Objective, Totals
 from offrl.training.trainer import Evaluation
 
 if TYPE_CHECKING:
-    from offrl.corpus.shards import Shard
+    from offrl.data.shards import Shard
 
 EncoderGroup = list[Any]
 """Samples that one term of the loss compares. Each has a `size` in tokens."""

@@ -13,12 +13,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from offrl.corpus.batching import batches
-from offrl.errors import PackTooBig, UserError
+from offrl.core.batching import batches
+from offrl.core.errors import PackTooBig, UserError
 from offrl.models.memory import too_little_memory
 from offrl.models.network import ForwardRequest, Network
+from offrl.models.tokens.packing import Pack, SampleGroup
 from offrl.models.utilisation import memory_gb
-from offrl.tokens.packing import Pack, SampleGroup
 from offrl.training.backend import Backend
 from offrl.training.dataset import Dataset, DialogueIndex
 from offrl.training.objective import LossInputs, Objective, Predictions, Totals

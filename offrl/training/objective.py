@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from offrl.models.network import ForwardRequest, Network
 from offrl.models.output_layer import VocabSample
-from offrl.tokens.packing import Pack, SampleGroup, pack, partition
+from offrl.models.tokens.packing import Pack, SampleGroup, pack, partition
 
 Gathered = Callable[[Iterable[nn.Parameter]], AbstractContextManager[Any]]
 """Makes parameters whole for a while; ZeRO-3 otherwise keeps only a slice of each."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from offrl.tokens.tree import Sample
+from offrl.models.tokens.tree import Sample
 
 
 @dataclass(frozen=True)

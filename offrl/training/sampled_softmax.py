@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from offrl.models.output_layer import VocabSample
-from offrl.tokens.packing import on_device
+from offrl.models.tokens.packing import on_device
 from offrl.training.dataset import Dataset
 
 _COUNTED_DIALOGUES = 2000

@@ -15,10 +15,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from offrl.errors import UserError
+from offrl.core.errors import UserError
+from offrl.core.progress import Progress
+from offrl.core.storage.stage import stable_seed
 from offrl.models.fast_paths import has_kernels
-from offrl.progress import Progress
-from offrl.storage.stage import stable_seed
 from offrl.training.backend import Optimisation
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.dataset import Dataset

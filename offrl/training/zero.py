@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from offrl.models.hardware import Hardware, release_memory
 from offrl.models.network import ForwardRequest, Outputs
-from offrl.tokens.packing import Pack
+from offrl.models.tokens.packing import Pack
 from offrl.training.backend import PORTABLE, Optimisation
 from offrl.training.worker_group import WorkerGroup
 
@@ -192,7 +192,7 @@ class DeepSpeedBackend:
 
     def load(self, path: Path) -> None:
         self._group.barrier()
-        if not (path / PORTABLE.format(0)).exists():  # the first release stored DeepSpeed's own checkpoints
+        if not (path / PORTABLE.format(0)).exists():  # format 1 also allows DeepSpeed's own checkpoints
             self._engine.load_checkpoint(str(path), tag="deepspeed", load_module_strict=False)
             return
         saved = {name: value for file in path.glob(PORTABLE.format("*")) for name, value in load_file(file).items()}

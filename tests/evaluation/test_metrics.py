@@ -12,12 +12,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import offrl
-from offrl.corpus.dialogue import Candidate
-from offrl.evaluation.measuring import Measured
-from offrl.evaluation.metrics import Perplexity
+from offrl.data.dialogue import Candidate
+from offrl.data.text.contradiction import contradiction
+from offrl.evaluation.metrics.catalogue import Perplexity
+from offrl.evaluation.metrics.measuring import Measured
 from offrl.models.hardware import CPU
 from offrl.rewards.bleurt import Bleurt
-from offrl.rewards.contradiction import contradiction
 from offrl.rewards.rule import CONSISTENT, RewardRule
 from tests.support import toy
 from tests.support.tiny import chat

@@ -10,18 +10,18 @@ from typer.testing import CliRunner
 
 import offrl
 from offrl.cli.app import app
-from offrl.config.data import Data
-from offrl.corpus.cleaning import Cleaning
-from offrl.corpus.splits import Splitter
-from offrl.evaluation.off_policy import ClickEstimator, Draw, doubly_robust, effective_sample_size
-from offrl.evaluation.pilot import compare_groups
-from offrl.evaluation.replay import compare_lists, read_draws, replay
+from offrl.core.config.data import Data
+from offrl.core.storage.feedback_store import open_feedback
+from offrl.data.splits import Splitter
+from offrl.data.text.cleaning import Cleaning
+from offrl.evaluation.online.off_policy import ClickEstimator, Draw, doubly_robust, effective_sample_size
+from offrl.evaluation.online.pilot import compare_groups
+from offrl.evaluation.online.replay import compare_lists, read_draws, replay
 from offrl.serving.app import create_app
 from offrl.serving.batcher import Batcher
-from offrl.serving.desk import Desk
+from offrl.serving.service import SuggestionService
 from offrl.serving.trial import Trial
-from offrl.storage.feedback_store import open_feedback
-from offrl.suggestion.exploring import draw_list, prefix_probabilities, rank_weights
+from offrl.suggest.exploring import draw_list, prefix_probabilities, rank_weights
 from tests.support import toy
 from tests.support.commands import said
 
@@ -104,7 +104,9 @@ def work(client, conversations, k=1):
 
 
 def client_of(batcher, log, **trial):
-    return TestClient(create_app(Desk(batcher, open_feedback(str(log)), Trial(**trial)), None), "http://localhost")
+    return TestClient(
+        create_app(SuggestionService(batcher, open_feedback(str(log)), Trial(**trial)), None), "http://localhost"
+    )
 
 
 def test_an_exploring_servers_log_gates_a_release(batcher, toy_run, toy_job, tmp_path):

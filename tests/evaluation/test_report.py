@@ -6,7 +6,7 @@ import json
 import pytest
 
 import offrl
-from offrl.commands.dry_run import describe_job
+from offrl.cli.commands.dry_run import describe_job
 from offrl.evaluation.table import Estimate, Table
 from tests.support.browser import browser_page
 from tests.support.commands import said
@@ -54,7 +54,7 @@ def test_a_runs_report_has_every_part_in_order(toy_run):
         "<h1>",
         "Methods",
         "Tests of",
-        "Showing more",
+        "SuggestOptions more",
         "How scores",
         "Learning curves",
         "by words of",

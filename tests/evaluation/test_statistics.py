@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from offrl.corpus.dialogue import Example
-from offrl.corpus.shards import Shard, write_dialogues
-from offrl.evaluation.baselines import Commonest, Tfidf
-from offrl.evaluation.results import Comparison, summarise
+from offrl.core.storage.folder import Folder
+from offrl.data.dialogue import Example
+from offrl.data.shards import Shard, write_dialogues
+from offrl.evaluation.metrics.baselines import Commonest, Tfidf
+from offrl.evaluation.report.results import Comparison, summarise
 from offrl.evaluation.statistics import Bootstrap, holm, t_test
 from offrl.evaluation.turns import Turns
-from offrl.rl.clock import covered
-from offrl.storage.folder import Folder
+from offrl.training.rl.clock import covered
 from tests.support.tiny import chat
 
 

@@ -7,13 +7,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import offrl
-from offrl.corpus.dialogue import Message
-from offrl.corpus.synthetic import synthetic_dialogues
+from offrl.data.dialogue import Message
+from offrl.data.synthetic import synthetic_dialogues
 from offrl.models.hardware import CPU
 from offrl.models.language_model import LanguageModel
 from offrl.models.metadata import ModelMetadata
-from offrl.tokens.chat import ChatRenderer
-from offrl.tokens.prompt_format import PromptFormat
+from offrl.models.tokens.chat import ChatRenderer
+from offrl.models.tokens.prompt_format import PromptFormat
 from tests.support import tiny, toy
 from tests.support.server import served
 

@@ -11,8 +11,8 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import offrl
-from offrl.generation.interface import Prompt, SamplingParams
-from offrl.generation.tree_decoder import TreeDecoder
+from offrl.models.decoding.interface import Prompt, SamplingParams
+from offrl.models.decoding.tree_decoder import TreeDecoder
 from offrl.models.hardware import CPU
 from offrl.models.language_model import LanguageModel, pretrained
 from offrl.models.sources import model_identity, require_model

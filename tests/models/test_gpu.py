@@ -9,23 +9,23 @@ import pytest
 import torch
 import transformers
 
-from offrl.errors import PackTooBig, UserError
-from offrl.generation.tree_decoder import TreeDecoder
+from offrl.core.errors import PackTooBig, UserError
 from offrl.models import tree_layout
+from offrl.models.decoding.tree_decoder import TreeDecoder
 from offrl.models.hardware import CPU, Hardware
 from offrl.models.language_model import LanguageModel
 from offrl.models.memory import tokens_that_fit
 from offrl.models.network import ForwardRequest, Network
-from offrl.rehearsal.random_inputs import Likelihood
+from offrl.models.tokens.packing import pack
+from offrl.models.tokens.prompt_format import PromptFormat
+from offrl.models.tokens.tree import Sample
+from offrl.pipeline.rehearsal.random_inputs import Likelihood
 from offrl.rewards.bertscore import BertScore
 from offrl.rewards.encoders import Encoder
-from offrl.tokens.packing import pack
-from offrl.tokens.prompt_format import PromptFormat
-from offrl.tokens.tree import Sample
 from offrl.training.backend import Optimisation, TorchBackend
 from offrl.training.dataset import Dataset
 from offrl.training.learner import Learner
-from tests.generation.test_decoding import SEARCHES, prompts_for
+from tests.models.test_decoding import SEARCHES, prompts_for
 from tests.support import tiny
 
 DIALOGUES = [

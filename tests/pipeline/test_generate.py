@@ -10,14 +10,14 @@ import pyarrow.parquet as pq
 import pytest
 
 import offrl
-from offrl.commands.estimate import estimate
-from offrl.config.data import Reading
-from offrl.corpus.files import sources
-from offrl.corpus.formats.names import Reader
-from offrl.corpus.reading import in_parts, read_source
-from offrl.errors import UserError
+from offrl.cli.commands.estimate import estimate
+from offrl.core.config.data import Reading
+from offrl.core.errors import UserError
+from offrl.core.redaction import redacted
+from offrl.data.files import sources
+from offrl.data.formats.names import Reader
+from offrl.data.reading import in_parts, read_source
 from offrl.pipeline.stages.generate import Generate
-from offrl.redaction import redacted
 from offrl.rewards.scoring import Scorer
 from tests.support import toy
 from tests.support.interrupts import stop_at

@@ -11,18 +11,18 @@ import torch
 from safetensors.torch import load_file
 
 import offrl
-from offrl.commands.dry_run import describe_job
-from offrl.commands.fetch import fetch
-from offrl.config.loading import load_job
-from offrl.corpus.shards import examples_of
-from offrl.errors import UserError
+from offrl.cli.commands.dry_run import describe_job
+from offrl.cli.commands.fetch import fetch
+from offrl.core.errors import UserError
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.lease import lease
+from offrl.core.versions import VERSIONS
+from offrl.data.shards import examples_of
 from offrl.pipeline import preflight
+from offrl.pipeline.job_file import load_job
 from offrl.pipeline.run import planned, run
 from offrl.pipeline.stages.step import ShardWorker
-from offrl.storage.folder import Folder
-from offrl.storage.lease import lease
 from offrl.training.learner import Learner
-from offrl.versions import VERSIONS
 from tests.support import toy
 from tests.support.interrupts import stop_at
 
@@ -177,7 +177,7 @@ def test_the_best_epoch_is_kept_and_never_the_starting_weights(toy_job, toy_run,
     methods = {"tf_all": {"epochs": 4, "lr": 0.3, "schedule": "constant"}}
     history = offrl.run(toy_job(tmp_path, methods=methods, reuse=[str(toy_run)]))["training"]["tf_all"]
     manifest = json.loads(next(tmp_path.glob("stages/tf_all-*/manifest.json")).read_text())
-    assert -manifest["merit"] == min(point["validation_loss"] for point in history)
+    assert -manifest["validation_score"] == min(point["validation_loss"] for point in history)
     assert len({(tmp_path / "models" / label / "model.safetensors").read_bytes() for label in ("tf", "tf_all")}) == 2
 
 

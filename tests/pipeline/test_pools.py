@@ -3,7 +3,7 @@
 import pytest
 
 import offrl
-from offrl.distributed.runner import InProcess
+from offrl.pipeline.runner import InProcess
 
 
 @pytest.mark.parametrize("order", [list, reversed])

@@ -1,11 +1,11 @@
 """Sizes that follow the devices."""
 
-from offrl.config.loading import as_given, load_job
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.run_file import RunFile
+from offrl.pipeline.job_file import as_given, load_job
 from offrl.pipeline.run import planned
 from offrl.pipeline.session import Session
 from offrl.pipeline.sizing import with_shards_sized
-from offrl.storage.folder import Folder
-from offrl.storage.run_file import RunFile
 
 
 def plan_on(gpus, job):

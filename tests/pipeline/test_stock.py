@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import offrl
-from offrl.config.loading import load_job
-from offrl.corpus.dialogue import Dialogue, Example, Message
-from offrl.corpus.synthetic import synthetic_dialogues
-from offrl.errors import UserError
+from offrl.core.errors import UserError
+from offrl.data.dialogue import Dialogue, Example, Message
+from offrl.data.synthetic import synthetic_dialogues
 from offrl.models.hardware import CPU
+from offrl.pipeline.job_file import load_job
 from offrl.rewards import bertscore
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.stock import StockReplies

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import offrl
-from offrl.errors import UserError
+from offrl.core.errors import UserError
 from offrl.evaluation.statistics import Bootstrap
 from offrl.training.learner import Learner
 from tests.support import toy

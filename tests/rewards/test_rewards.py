@@ -5,9 +5,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from offrl.corpus.dialogue import Candidate
-from offrl.corpus.synthetic import synthetic_dialogues
-from offrl.errors import UserError
+from offrl.core.errors import UserError
+from offrl.data.dialogue import Candidate
+from offrl.data.synthetic import synthetic_dialogues
 from offrl.models.hardware import CPU
 from offrl.rewards.bertscore import BertScore
 from offrl.rewards.encoders import Encoder

@@ -13,8 +13,8 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
 import offrl
-from offrl.corpus.dialogue import Candidate
-from offrl.errors import UserError
+from offrl.core.errors import UserError
+from offrl.data.dialogue import Candidate
 from offrl.rewards.functions import RewardFunction, naming
 from offrl.rewards.judge import JudgeReward, rating_of
 from tests.support import toy

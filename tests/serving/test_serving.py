@@ -15,15 +15,15 @@ import pytest
 from fastapi.testclient import TestClient
 
 import offrl
-from offrl.errors import UserError
-from offrl.evaluation.pilot import compare_groups, pilot_table
+from offrl.core.errors import UserError
+from offrl.core.storage.feedback_log import FeedbackLog
+from offrl.evaluation.online.pilot import compare_groups, pilot_table
 from offrl.serving.app import create_app
 from offrl.serving.batcher import IDLE_SECONDS, Batcher
-from offrl.serving.desk import Desk
 from offrl.serving.server import Service, serve
+from offrl.serving.service import SuggestionService
 from offrl.serving.trial import Trial
-from offrl.storage.feedback_log import FeedbackLog
-from tests.suggestion.test_suggestions import BROKEN, CHATS, plain
+from tests.suggest.test_suggestions import BROKEN, CHATS, plain
 from tests.support import toy
 from tests.support.server import metric, served
 
@@ -42,7 +42,7 @@ def server(support_run, toy_run, tmp_path_factory):
 def in_process(toy_run):
     with closing(Batcher({"tf": offrl.load(toy_run / "models/tf")}, 2)) as batcher:
         yield lambda log=None, pilot=0, token=None: TestClient(
-            create_app(Desk(batcher, log, Trial(pilot)), token), "http://localhost"
+            create_app(SuggestionService(batcher, log, Trial(pilot)), token), "http://localhost"
         )
 
 
@@ -123,7 +123,7 @@ def test_a_token_is_needed_to_leave_loopback_and_is_then_checked(in_process, mon
 
 
 def test_a_full_server_says_so_rather_than_queueing(in_process, monkeypatch):
-    from offrl.generation.branches import Stepper
+    from offrl.models.decoding.branches import Stepper
 
     client, step, go = in_process(), Stepper.step, threading.Event()
     monkeypatch.setattr(Stepper, "step", lambda engine: go.wait() and step(engine))

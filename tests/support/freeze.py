@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import offrl
-from offrl.storage.stage import FORMAT
+from offrl.core.storage.stage import FORMAT
 from tests.support import tiny, toy
 
 JOB = {

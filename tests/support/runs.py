@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from offrl.evaluation.report import write_report
-from offrl.evaluation.results import Comparison, summarise
+from offrl.core.storage.folder import Folder
+from offrl.evaluation.report.page import write_report
+from offrl.evaluation.report.results import Comparison, summarise
 from offrl.evaluation.turns import Turns
-from offrl.storage.folder import Folder
 from tests.support.tiny import chat
 
 

@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from offrl.config.job import Job
-from offrl.corpus.dialogue import OUTCOME, Candidate, Example
-from offrl.corpus.outcomes import OutcomeScale
-from offrl.corpus.shards import Shard, write_candidates, write_dialogues
-from offrl.distributed.resources import ClusterResources, plan_resources
-from offrl.methods.on_policy import OnPolicyMethod
-from offrl.pipeline.stages.train import MethodSpec, TrainSpec
+from offrl.core.storage.folder import Folder
+from offrl.data.dialogue import OUTCOME, Candidate, Example
+from offrl.data.outcomes import OutcomeScale
+from offrl.data.shards import Shard, write_candidates, write_dialogues
+from offrl.models.tokens.prompt_format import PromptFormat
+from offrl.pipeline.job import Job
+from offrl.pipeline.resources import ClusterResources, plan_resources
+from offrl.pipeline.stages.train import LanguageTask, TrainSpec
 from offrl.pipeline.stages.train_worker import TrainWorker
 from offrl.rewards.returns import Returns
 from offrl.rewards.rule import RewardRule
-from offrl.rl.experience import rollouts_of, with_advantages, with_old_logprobs
-from offrl.storage.folder import Folder
-from offrl.tokens.prompt_format import PromptFormat
 from offrl.training.backend import Optimisation
 from offrl.training.dataset import Dataset
+from offrl.training.methods.on_policy import OnPolicyMethod
+from offrl.training.rl.experience import rollouts_of, with_advantages, with_old_logprobs
 from offrl.training.worker_group import WorkerGroup
 from tests.support.tiny import chat
 
@@ -110,7 +110,7 @@ def task_of(source, kind, shard, compute=None, flat=False, optimisation=None, gr
     worker.flat = flat
     worker.descent = optimisation or Descent()
     rule = RewardRule({"bertclick": 1}, 0.6, Returns(OutcomeScale(0, 4), 0.9))
-    method = MethodSpec(PROMPT_FORMAT, rule, bank_train=[shard] if kind == "click" else [])
+    method = LanguageTask(PROMPT_FORMAT, rule, bank_train=[shard] if kind == "click" else [])
     settings = getattr(job, section) if section else job.methods[kind]
     torch.manual_seed(0)
     return worker.method_task(TrainSpec(kind, settings, 0, str(source), method, [shard]), source)

@@ -8,9 +8,9 @@ import typer
 
 import offrl
 from offrl.cli.app import app
-from offrl.config.schema import job_schema
-from offrl.config.showing import Showing
-from offrl.suggestion.suggester import Suggester
+from offrl.core.config.suggesting import SuggestOptions
+from offrl.pipeline.job_schema import job_schema
+from offrl.suggest.suggester import Suggester
 
 
 def surface():
@@ -19,7 +19,7 @@ def surface():
         "complete": Suggester.complete,
     }
     lines = [f"python {name}: {' '.join(inspect.signature(call).parameters)}" for name, call in calls.items()]
-    lines.append(f"load options: {' '.join(Showing.model_fields)}")
+    lines.append(f"load options: {' '.join(SuggestOptions.model_fields)}")
     for name, command in typer.main.get_command(app).commands.items():
         lines.append(f"offrl {name}: {' '.join(spelt for each in command.params for spelt in each.opts)}")
     lines += [f"job {name}: {' '.join(sorted(each['properties']))}" for name, each in job_schema()["$defs"].items()]

@@ -6,12 +6,12 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from offrl.corpus.dialogue import Dialogue, Message
-from offrl.corpus.synthetic import synthetic_dialogues
+from offrl.data.dialogue import Dialogue, Message
+from offrl.data.synthetic import synthetic_dialogues
 from offrl.models.hardware import CPU
 from offrl.models.language_model import LanguageModel
 from offrl.models.metadata import ModelMetadata
-from offrl.tokens.prompt_format import PromptFormat
+from offrl.models.tokens.prompt_format import PromptFormat
 from tests.support import toy
 
 

@@ -9,8 +9,8 @@ from offrl.models import output_layer
 from offrl.models.hardware import CPU
 from offrl.models.language_model import LanguageModel
 from offrl.models.network import ForwardRequest, Network
-from offrl.tokens.packing import pack
-from offrl.tokens.tree import Sample
+from offrl.models.tokens.packing import pack
+from offrl.models.tokens.tree import Sample
 from offrl.training.sampled_softmax import VocabSampler
 from tests.support import tiny
 from tests.support.steps import (

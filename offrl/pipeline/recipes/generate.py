@@ -4,18 +4,21 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
 
-from offrl.config.job import Regeneration
-from offrl.corpus.dataset import KIND, StoredCandidates
-from offrl.corpus.files import sources
-from offrl.distributed.runner import Runner
-from offrl.distributed.startup import announce_accepted, require_training_extra
-from offrl.errors import UserError
+from offrl.core.errors import UserError
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.lease import lease
+from offrl.core.storage.stage import MANIFEST, StageFolder, fingerprint
+from offrl.core.versions import versioned
+from offrl.data.dataset import KIND, StoredCandidates
+from offrl.data.files import sources
 from offrl.models.metadata import ModelMetadata, require_whole
 from offrl.models.sources import model_identity, require_model
+from offrl.pipeline.job import Regeneration
 from offrl.pipeline.preflight import check_apart
+from offrl.pipeline.ray.startup import announce_accepted, require_training_extra
+from offrl.pipeline.runner import Runner
 from offrl.pipeline.scheduler import run_stages
 from offrl.pipeline.session import Session
-from offrl.pipeline.settings import sampling_of
 from offrl.pipeline.sizing import with_shards_sized
 from offrl.pipeline.stages.dataset import DatasetStage
 from offrl.pipeline.stages.dataset_manifest import DatasetManifest
@@ -23,10 +26,7 @@ from offrl.pipeline.stages.generate import Generate
 from offrl.pipeline.stages.read_chats import parts_to_stream
 from offrl.pipeline.stages.score import ScoreClicks
 from offrl.rewards.encoders import Encoder
-from offrl.storage.folder import Folder
-from offrl.storage.lease import lease
-from offrl.storage.stage import MANIFEST, StageFolder, fingerprint
-from offrl.versions import versioned
+from offrl.training.methods.method import sampling_of
 
 
 def generate_recipe(job: Regeneration) -> DatasetStage:

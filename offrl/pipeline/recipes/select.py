@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
-from offrl.config.job import TFIDF, Selection
-from offrl.config.selection import Contender
+from offrl.core.config.labels import TFIDF
+from offrl.core.config.selection import Contender
+from offrl.models.tokens.truncation import Strategy
 from offrl.pipeline.graph import Graph
+from offrl.pipeline.job import Selection
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage
 from offrl.pipeline.stages.rank import match_words, sample_negatives, select
 from offrl.pipeline.stages.train import TrainStage
 from offrl.pipeline.stages.train_models import train_selector
-from offrl.tokens.truncation import Strategy
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from offrl.config.job import BASELINES, Job, Selection
-from offrl.config.loading import sweep_changes, varied
+from offrl.core.config.labels import BASELINES
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.stage import RUN, fingerprint
 from offrl.evaluation.schema import ByMetric, Results
-from offrl.storage.folder import Folder
-from offrl.storage.stage import RUN, fingerprint
+from offrl.pipeline.job import Job, Selection
+from offrl.pipeline.job_file import sweep_changes, varied
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """The main job: base model → candidates → scores → methods → evaluation."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from offrl.config import methods as config
-from offrl.config.job import BASE, BASELINES, SELECTOR, TRACKER, VALUE, WORDS, Job
-from offrl.grounding.grounder import Grounder
+from offrl.core.config.labels import BASE, BASELINES, SELECTOR, TRACKER, VALUE, WORDS
+from offrl.models.metadata import CRITIC
 from offrl.pipeline.graph import Graph
+from offrl.pipeline.job import Job
 from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.clicks import held_out_replies, word_replies
 from offrl.pipeline.stages.generate import retrieve
@@ -19,7 +20,9 @@ from offrl.pipeline.stages.rank import JobSelector, job_selector, rank
 from offrl.pipeline.stages.score import Scoring
 from offrl.pipeline.stages.track import Tracking, track_states
 from offrl.pipeline.stages.train import TrainStage
-from offrl.pipeline.stages.train_models import train_base, train_control, train_method
+from offrl.pipeline.stages.train_models import train_base, train_on_gold, train_on_replies
+from offrl.training.methods.registry import spec_of
+from offrl.training.methods.spec import Stages
 
 
 @dataclass(frozen=True)
@@ -32,17 +35,16 @@ class TrainPlan:
     models: dict[str, TrainStage]
     repeats: dict[str, list[str]]
     """For each method, its label under each seed."""
-    selector: JobSelector | None
     evaluated: dict[str, MapStage]
     ranked: dict[str, MapStage]
-    tracking: Tracking | None
     suggestions: dict[str, Suggestions]
-    macros: MacroStage | None
     typing: dict[str, MapStage]
-    outcomes: OutcomeStages | None
     valued: dict[str, MapStage]
     """Each model's held-out replies, with their estimated outcomes."""
-    grounder: Grounder
+    selector: JobSelector | None
+    tracking: Tracking | None
+    macros: MacroStage | None
+    outcomes: OutcomeStages | None
 
     def trained(self) -> dict[str, TrainStage]:
         stages = dict(self.models)
@@ -82,19 +84,15 @@ def train_recipe(job: Job, data: Data, folders: tuple[str, ...], missing: dict[s
 
     outcomes = OutcomeStages(graph, job, data, base) if job.reward.outcome else None
 
+    builders: dict[Stages, Any] = {Stages.GOLD: train_on_gold, Stages.OUTCOMES: outcomes and outcomes.train_on_outcomes}
     models = {BASE: base}
     repeats: dict[str, list[str]] = {}
     for method, settings in job.methods.items():
+        train = builders.get(spec_of(settings).stages) or train_on_replies
         for seed in job.seeds or (job.seed,):
             label = f"{method}.seed{seed}" if method in repeats else method
             repeats.setdefault(method, []).append(label)
-            if isinstance(settings, config.Awr):
-                assert outcomes
-                models[label] = outcomes.awr(label, settings, seed)
-            elif isinstance(settings, config.Control):
-                models[label] = train_control(graph, job, data, label, settings, seed, base)
-            else:
-                models[label] = train_method(graph, job, data, label, settings, seed, candidates)
+            models[label] = train(candidates, label, settings, seed)
 
     split = job.evaluate.split
     held_out = data.shards(split)
@@ -124,21 +122,20 @@ def train_recipe(job: Job, data: Data, folders: tuple[str, ...], missing: dict[s
         scoring,
         models,
         repeats,
-        selector,
         evaluated,
         ranked,
-        tracking,
         suggestions,
-        macros,
         typing,
-        outcomes,
         valued,
-        data.grounder,
+        selector=selector,
+        tracking=tracking,
+        macros=macros,
+        outcomes=outcomes,
     )
 
 
 def _ranker_labels(job: Job, repeats: dict[str, list[str]]) -> list[str]:
     named = job.evaluate.rankers
     if named is None:
-        named = tuple(label for label, method in job.methods.items() if isinstance(method, config.Ilql))
+        named = tuple(label for label, method in job.methods.items() if spec_of(method).scorer == CRITIC)
     return [label for ranker in named if ranker != SELECTOR for label in repeats.get(ranker, [ranker])]

@@ -2,19 +2,21 @@
 
 from dataclasses import dataclass
 
-from offrl.config.job import Job
-from offrl.config.parts import Candidates
-from offrl.corpus.dataset import StoredCandidates
-from offrl.errors import UserError
+from offrl.core.config.parts import Candidates
+from offrl.core.errors import UserError
+from offrl.core.storage.stage import fingerprint
+from offrl.core.versions import versioned
+from offrl.data.dataset import StoredCandidates
+from offrl.data.splits import cleaning_of
 from offrl.pipeline.graph import Graph
-from offrl.pipeline.settings import cleaning_of, rule_of, sampling_of
+from offrl.pipeline.job import Job
+from offrl.pipeline.settings import rule_of
 from offrl.pipeline.stages.generate import LoadCandidates, MineReplies, ScoreBank, generate
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.score import Scoring
 from offrl.pipeline.stages.train import TrainStage
-from offrl.storage.stage import fingerprint
-from offrl.versions import versioned
+from offrl.training.methods.method import sampling_of
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,10 @@ class CandidateSource:
         title, stage = self._candidates(split, wanted, rule_of(self.job).needs_encoder)
         return self.scoring.with_rewards(title, stage)
 
-    def with_bertscore(self, split: str, wanted: Candidates) -> MapStage:
+    def written_with_bertscore(self, split: str, wanted: Candidates) -> MapStage:
+        """For a model that learns to judge replies. Mined ones are chosen by the gold reply, so beams stand in."""
+        if wanted.search == "logs":
+            wanted = wanted.model_copy(update={"search": "beam"})
         return self._candidates(split, wanted, needs_bertscore=True)[1]
 
     def bank_scores(self, split: str, size: int) -> MapStage:

@@ -2,39 +2,26 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, ClassVar
 
-from offrl.config import methods as config
-from offrl.config.job import WORDS
-from offrl.corpus.shards import Shard
-from offrl.generation.interface import EngineConfig, top_k
+from offrl.core.config.labels import WORDS
+from offrl.core.versions import versioned
+from offrl.data.shards import Shard
+from offrl.models.decoding.interface import EngineConfig, top_k
+from offrl.models.metadata import CLICK_HEAD
 from offrl.pipeline.settings import prompt_format_of
 from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.generate import generate
+from offrl.pipeline.stages.index import Propose, index_of
 from offrl.pipeline.stages.map import MapStage, add_map
-from offrl.pipeline.stages.step import Step, Transform, model_folder
+from offrl.pipeline.stages.step import Step, Transform
 from offrl.pipeline.stages.train import TrainStage
-from offrl.storage.stage import StageFolder
-from offrl.versions import versioned
+from offrl.training.methods.click_loss import BANK, Click
+from offrl.training.methods.registry import METHODS
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
-
-
-@dataclass(frozen=True)
-class Choose(Step):
-    """A click model's lists, from its bank and its greedy replies."""
-
-    name: ClassVar[str] = "choose"
-    model: StageFolder
-    count: int
-
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
-        from offrl.suggestion.by_clicks import ClickRanker
-
-        ranker = ClickRanker(stack.enter_context(model_folder(self.model).on_disk()), hardware)
-        return partial(ranker.choose, count=self.count)
 
 
 @dataclass(frozen=True)
@@ -42,6 +29,7 @@ class ChooseByWords(Step):
     """The lists of the word baseline, which each worker trains for itself."""
 
     name: ClassVar[str] = "words"
+    verb: ClassVar[str] = "word baseline"
     bank: tuple[Shard, ...]
     threshold: float
     roles: tuple[str, ...]
@@ -49,7 +37,7 @@ class ChooseByWords(Step):
     seed: int
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
-        from offrl.clicks.words import WordClicks
+        from offrl.evaluation.metrics.word_baseline import WordClicks
 
         # Trained with the first shard, so that it counts in the stage's time.
         model = cache(lambda: WordClicks(self.bank, self.threshold, self.roles, self.count, self.seed))
@@ -57,21 +45,21 @@ class ChooseByWords(Step):
 
 
 def held_out_replies(source: CandidateSource, label: str, model: TrainStage) -> MapStage:
-    """Of any model: its greedy reply and beams, or the list that its click head chooses."""
+    """A model's greedy reply and beams. For a click model, the list that a server would show."""
     job = source.job
     title = f"{label} on {job.evaluate.split}"
     shards = source.data.shards(job.evaluate.split)
     count = job.evaluate.top_k
-    if not isinstance(model.spec.settings, config.Click):
+    if METHODS[model.spec.kind].scorer != CLICK_HEAD:
         return generate(source.graph, title, model, top_k(count), shards, job.compute.engine)
-    greedy = generate(source.graph, title, model, top_k(1), shards, job.compute.engine)
-    return add_map(source.graph, title, Choose(model.store, count), [count], greedy)
+    index = index_of(source.graph, job, source.data, label, model)
+    return add_map(source.graph, title, Propose(model.store, index.store, count), [index.key, count], shards, [index])
 
 
 def word_replies(source: CandidateSource) -> MapStage:
     job = source.job
-    sizes = [method.bank for method in job.methods.values() if isinstance(method, config.Click)]
-    bank = source.bank_scores("train", max(sizes, default=config.BANK))
+    sizes = [method.bank for method in job.methods.values() if isinstance(method, Click)]
+    bank = source.bank_scores("train", max(sizes, default=BANK))
     roles = prompt_format_of(job).roles
     step = ChooseByWords(tuple(bank.outputs), job.reward.threshold, roles, job.evaluate.top_k, job.seed)
     identity = versioned(WORDS, [bank.key, roles, step.count, step.seed])

@@ -9,23 +9,23 @@ from functools import partial
 from itertools import chain
 from typing import Any, Self
 
-from offrl.config.job import Regeneration
-from offrl.corpus.dataset import StoredCandidates
-from offrl.corpus.files import Source
-from offrl.distributed.resources import ResourcePlan
-from offrl.distributed.runner import Lost, Pool, Runner
-from offrl.errors import UserError
-from offrl.generation.interface import EngineConfig
+from offrl.core.errors import UserError
+from offrl.core.progress import Progress
+from offrl.core.storage.folder import Folder
+from offrl.data.dataset import StoredCandidates
+from offrl.data.files import Source
+from offrl.models.decoding.interface import EngineConfig
 from offrl.models.devices import DeviceSpec
 from offrl.pipeline.graph import Stage
+from offrl.pipeline.job import Regeneration
+from offrl.pipeline.resources import ResourcePlan
+from offrl.pipeline.runner import Lost, Pool, Runner
 from offrl.pipeline.stages.dataset_manifest import UNSCORED, DatasetManifest
 from offrl.pipeline.stages.generate import Generate
 from offrl.pipeline.stages.ingest_dataset import AllRead, Sharder
 from offrl.pipeline.stages.read_ahead import readers_of
 from offrl.pipeline.stages.read_chats import BadRows, ChatReader, Chunk, PartRead
 from offrl.pipeline.stages.step import ShardWorker, Step
-from offrl.progress import Progress
-from offrl.storage.folder import Folder
 
 log = logging.getLogger(__name__)
 

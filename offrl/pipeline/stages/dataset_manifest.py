@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from offrl.corpus.dataset import StoredCandidates
-from offrl.corpus.dialogue import Example
-from offrl.errors import UserError
+from offrl.core.errors import UserError
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.stage import MANIFEST, write_versioned
+from offrl.data.dataset import StoredCandidates
+from offrl.data.dialogue import Example
 from offrl.pipeline.stages.ingest_dataset import IDENTITY
-from offrl.storage.folder import Folder
-from offrl.storage.stage import MANIFEST, write_versioned
 
 log = logging.getLogger(__name__)
 UNSCORED = "unscored"

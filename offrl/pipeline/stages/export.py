@@ -4,13 +4,17 @@ from dataclasses import asdict, replace
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from offrl.config.job import BASE, SELECTOR, TRACKER, VALUE
-from offrl.evaluation.metrics import NAMES
+from offrl.core.config.labels import BASE, SELECTOR, TRACKER, VALUE
+from offrl.core.storage.checksums import checksums
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.run_file import RunFile
+from offrl.data.grounding.grounder import GROUNDING_FOLDER, Grounder
+from offrl.data.splits import cleaning_of
+from offrl.evaluation.metrics.catalogue import NAMES
 from offrl.evaluation.schema import Results
-from offrl.grounding.grounder import Grounder
 from offrl.models.metadata import (
     CHECKSUMS,
-    GROUNDING_FOLDER,
+    CRITIC,
     MACROS,
     METADATA,
     SUGGESTIONS,
@@ -19,16 +23,14 @@ from offrl.models.metadata import (
     damaged_in,
     read_metadata,
     write_checksums,
+    write_metadata,
 )
 from offrl.pipeline.graph import Stage
 from offrl.pipeline.recipes.select import SelectPlan, strategy_of
 from offrl.pipeline.recipes.train import TrainPlan
-from offrl.pipeline.settings import cleaning_of
 from offrl.pipeline.stages.train import TrainStage
-from offrl.storage.checksums import checksums
-from offrl.storage.folder import Folder
-from offrl.storage.run_file import RunFile
-from offrl.suggestion.choosing import Calibration
+from offrl.suggest.calibration import Calibration
+from offrl.training.methods.registry import METHODS
 
 
 def _model_card(label: str, kind: str, results: Results) -> str:
@@ -82,8 +84,8 @@ def _place_model(
 
 
 def _share_with_base(stage: TrainStage, base: TrainStage) -> None:
-    """An ILQL model holds the base model's weights, unchanged."""
-    if stage.spec.kind == "ilql":
+    """A model with a critic holds the base model's weights, unchanged."""
+    if METHODS[stage.spec.kind].scorer == CRITIC:
         own, theirs = (checksums(each.model(), each.model().sizes()) for each in (stage, base))
         same = [name for name in own if name.endswith(".safetensors") and own[name] == theirs.get(name)]
         base.model().link_to(stage.model(), same)
@@ -97,7 +99,7 @@ def export_selectors(plan: SelectPlan, results: Results) -> None:
         metadata.write(_place_model(Folder.at(job.out), label, stage, results))
 
 
-def export_models(plan: TrainPlan, calibrations: dict[str, Calibration], results: Results) -> None:
+def export_models(plan: TrainPlan, grounder: Grounder, calibrations: dict[str, Calibration], results: Results) -> None:
     job = plan.job
     out = Folder.at(job.out)
     encoder = plan.scoring.encoder
@@ -108,7 +110,7 @@ def export_models(plan: TrainPlan, calibrations: dict[str, Calibration], results
         parts: dict[str, Stage] = {MACROS: plan.macros} if plan.macros else {}
         if label in plan.suggestions:
             parts[SUGGESTIONS] = plan.suggestions[label].bank
-        target = _place_model(out, label, stage, results, parts, plan.grounder)
+        target = _place_model(out, label, stage, results, parts, grounder)
         metadata = replace(ModelMetadata.read(stage.model()), reward=reward, cleaning=cleaning_of(job))
         if label in plan.suggestions:
             metadata = replace(metadata, confidence=asdict(calibrations[label]))
@@ -121,4 +123,4 @@ def export_models(plan: TrainPlan, calibrations: dict[str, Calibration], results
         value.write(_place_model(out, VALUE, plan.outcomes.value, results))
     if plan.tracking:
         tracker = plan.tracking.model
-        _place_model(out, TRACKER, tracker, results).write_json(METADATA, read_metadata(tracker.model()))
+        write_metadata(_place_model(out, TRACKER, tracker, results), read_metadata(tracker.model()))

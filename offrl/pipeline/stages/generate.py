@@ -6,17 +6,17 @@ from dataclasses import asdict, dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from offrl.corpus.dialogue import STORED, Candidate, Example
-from offrl.corpus.shards import Shard
-from offrl.corpus.words import ENGLISH
-from offrl.generation.interface import EngineConfig, SamplingParams
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.stage import StageFolder
+from offrl.data.dialogue import STORED, Candidate, Example
+from offrl.data.shards import Shard
+from offrl.data.text.words import ENGLISH
+from offrl.models.decoding.interface import EngineConfig, SamplingParams
 from offrl.pipeline.graph import Graph, Stage
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.step import Step, Transform, model_folder
 from offrl.rewards.encoders import Encoder
-from offrl.storage.folder import Folder
-from offrl.storage.stage import StageFolder
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
@@ -38,12 +38,12 @@ class Generate(Step):
         return self.samplings
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Any:
-        from offrl.generation.engines import open_engine
+        from offrl.models.decoding.engines import open_engine
 
         return open_engine(stack.enter_context(model_folder(self.model).on_disk()), engine, hardware)
 
     def apply(self, opened: Any, examples: list[Example]) -> list[Example]:
-        from offrl.generation.candidates import propose
+        from offrl.models.decoding.candidates import propose
 
         return propose(opened, examples, self.samplings)
 
@@ -60,6 +60,7 @@ class LoadCandidates(Step):
     """The candidates that came with the dialogues, from a dataset of `offrl generate`."""
 
     name: ClassVar[str] = "recall"
+    verb: ClassVar[str] = "load"
     count: int
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
@@ -78,6 +79,7 @@ class MineReplies(Step):
     """Candidates from the stock replies of the training dialogues, already scored."""
 
     name: ClassVar[str] = "gather"
+    verb: ClassVar[str] = "mine"
     encoder: Encoder
     train: tuple[Shard, ...]
     threshold: float
@@ -99,13 +101,14 @@ class ScoreBank(Step):
     """The bank's replies that would have been a click at each turn, or nearly."""
 
     name: ClassVar[str] = "bank"
+    verb: ClassVar[str] = "score bank"
     encoder: Encoder
     train: tuple[Shard, ...]
     threshold: float
     size: int
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
-        from offrl.clicks.bank import bank_replies, with_bank_scores
+        from offrl.rewards.bank_scores import bank_replies, with_bank_scores
         from offrl.rewards.scoring import Scorer
 
         scorer = Scorer(self.encoder, hardware)
@@ -125,7 +128,7 @@ class Retrieve(Step):
     count: int
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
-        from offrl.evaluation.baselines import BASELINES
+        from offrl.evaluation.metrics.baselines import BASELINES
 
         return BASELINES[self.baseline](self.train, self.count)
 

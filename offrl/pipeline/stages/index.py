@@ -9,21 +9,22 @@ from functools import partial
 from operator import methodcaller
 from typing import TYPE_CHECKING, ClassVar, Self
 
-from offrl.config.job import Job
-from offrl.corpus.dialogue import Example
-from offrl.corpus.shards import Shard, examples_of
-from offrl.corpus.words import ENGLISH
-from offrl.distributed.resources import ResourcePlan
-from offrl.distributed.runner import Runner
-from offrl.generation.interface import EngineConfig, SamplingParams
+from offrl.core.storage.stage import StageFolder
+from offrl.core.versions import versioned
+from offrl.data.dialogue import Example
+from offrl.data.shards import Shard, examples_of
+from offrl.data.text.guard import Guard
+from offrl.data.text.words import ENGLISH
+from offrl.models.decoding.interface import EngineConfig, SamplingParams
 from offrl.models.devices import DeviceSpec
 from offrl.pipeline.graph import Graph, Stage
+from offrl.pipeline.job import Job
+from offrl.pipeline.resources import ResourcePlan
+from offrl.pipeline.runner import Runner
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.score import Scoring
 from offrl.pipeline.stages.step import Step, Transform, model_folder
-from offrl.storage.stage import StageFolder
-from offrl.versions import versioned
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
@@ -52,12 +53,12 @@ class IndexSpec:
         return found
 
     def build(self, store: StageFolder, device: DeviceSpec) -> None:
-        from offrl.generation.candidates import propose
-        from offrl.generation.tree_decoder import TreeDecoder
-        from offrl.models.hardware import pack_weights
+        from offrl.models.decoding.candidates import propose
+        from offrl.models.decoding.tree_decoder import TreeDecoder
         from offrl.models.language_model import LanguageModel
         from offrl.models.metadata import ModelMetadata
-        from offrl.suggestion.bank import build_bank
+        from offrl.models.packed_weights import pack_weights
+        from offrl.suggest.index import build_index
 
         dialogues = [example.dialogue for example in self._first(self.turns)]
         hardware = device.open()
@@ -71,7 +72,7 @@ class IndexSpec:
             if not model.flat:
                 pack_weights(model.lm.base_model)
             began = time.monotonic()
-            build_bank(model, dialogues, [[c.tokens or () for (c,) in e.generated()] for e in written]).save(path)
+            build_index(model, dialogues, [[c.tokens or () for (c,) in e.generated()] for e in written]).save(path)
             names = [each.name for each in path.glob("bank.*")]
         seconds = writing_seconds + time.monotonic() - began
         turns = sum(len(dialogue.agent_turns) for dialogue in dialogues)
@@ -98,17 +99,19 @@ class Propose(Step):
 
     name: ClassVar[str] = "propose"
     model: StageFolder
-    bank: StageFolder
-    wide: bool
+    bank: StageFolder | None
+    count: int = 3
+    wide: bool = False
     """For calibrating, since a confidence must also suit forks, and the last replies of a long list."""
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
-        from offrl.suggestion.pool import PoolBuilder, Rules
+        from offrl.suggest.index import ReplyIndex
+        from offrl.suggest.pipeline import SuggestionPipeline
 
         model = stack.enter_context(model_folder(self.model).on_disk())
-        bank = stack.enter_context(self.bank.folder.on_disk())
-        pools = PoolBuilder(model, bank, hardware, Rules(), hardware.spare_bytes(1 << 29))
-        return partial(pools.for_every_turn, wide=self.wide)
+        index = ReplyIndex.load(stack.enter_context(self.bank.folder.on_disk())) if self.bank else None
+        pipeline = SuggestionPipeline(model, index, index.guard if index else Guard(), hardware)
+        return partial(pipeline.for_every_turn, count=self.count, wide=self.wide)
 
 
 @dataclass(frozen=True)
@@ -120,16 +123,20 @@ class Suggestions:
     held_out: MapStage | None
 
 
-def prepare_suggestions(graph: Graph, job: Job, data: Data, label: str, model: Stage, scoring: Scoring) -> Suggestions:
+def index_of(graph: Graph, job: Job, data: Data, label: str, model: Stage) -> IndexStage:
     spec = IndexSpec(model.store, data.shards("train"), job.suggest.turns)
     identity = [versioned("index", model.key), data.splits["train"].key, job.suggest.turns]
     if data.language != ENGLISH:  # it decides the guard's rules, and how replies are split into words
         identity.append(data.language)
-    bank = graph.add(f"index {label}", "index", identity, partial(IndexStage, needs=[model], spec=spec))
+    return graph.add(f"index {label}", "index", identity, partial(IndexStage, needs=[model], spec=spec))
+
+
+def prepare_suggestions(graph: Graph, job: Job, data: Data, label: str, model: Stage, scoring: Scoring) -> Suggestions:
+    bank = index_of(graph, job, data, label, model)
 
     def scored_pools(title: str, shards: list[Shard], wide: bool) -> MapStage:
         identity = [bank.key] if wide else [bank.key, "as served"]
-        pools = add_map(graph, title, Propose(model.store, bank.store, wide), identity, shards, [bank])
+        pools = add_map(graph, title, Propose(model.store, bank.store, wide=wide), identity, shards, [bank])
         return scoring.with_bertscore(title, pools)
 
     calibration_shards = -(-job.suggest.calibrate // job.data.shard_size)

@@ -8,26 +8,26 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from offrl.config.data import Reading
-from offrl.config.job import Job, Selection
-from offrl.config.loading import checked
-from offrl.config.macros import Macro, MacroList
-from offrl.corpus.dialogue import OUTCOME, Dialogue
-from offrl.corpus.formats.names import Reader, plain
-from offrl.corpus.outcomes import Outcomes, OutcomeScale
-from offrl.corpus.reading import describe
-from offrl.corpus.shards import Shard, examples_of
-from offrl.corpus.splits import Read, Splitter
-from offrl.corpus.storing import Split, store_splits
-from offrl.corpus.words import main_language
-from offrl.errors import UserError
-from offrl.grounding.articles import read_articles
-from offrl.grounding.grounder import Grounder
-from offrl.macros.templates import as_cleaned, fields_used_by
-from offrl.pipeline.settings import cleaning_of, rule_of
-from offrl.storage.checksums import checksums, damaged_files
-from offrl.storage.folder import Folder
-from offrl.storage.run_file import RunFile
+from offrl.core.config.data import Reading
+from offrl.core.config.loading import checked
+from offrl.core.config.macros import Macro, MacroList
+from offrl.core.errors import UserError
+from offrl.core.storage.checksums import checksums, damaged_files
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.run_file import RunFile
+from offrl.data.dialogue import OUTCOME, Dialogue
+from offrl.data.formats.names import Reader, plain
+from offrl.data.grounding.articles import read_articles
+from offrl.data.grounding.grounder import Grounder
+from offrl.data.outcomes import Outcomes, OutcomeScale
+from offrl.data.reading import describe
+from offrl.data.shards import Shard, examples_of
+from offrl.data.splits import Read, Splitter, cleaning_of
+from offrl.data.storing import Split, store_splits
+from offrl.data.text.words import main_language
+from offrl.pipeline.job import Job, Selection
+from offrl.pipeline.settings import rule_of
+from offrl.suggest.macros.templates import as_cleaned, fields_used_by
 
 log = logging.getLogger(__name__)
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from offrl.config.job import Regeneration
-from offrl.corpus.dialogue import FIELDS
-from offrl.corpus.forgotten import is_positional
-from offrl.corpus.formats.names import BAD_ROWS, Reader
-from offrl.corpus.reading import describe, require_named_agents
-from offrl.errors import UserError
+from offrl.core.errors import UserError
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.stage import fingerprint
+from offrl.data.dialogue import FIELDS
+from offrl.data.forgotten import is_positional
+from offrl.data.formats.names import BAD_ROWS, Reader
+from offrl.data.reading import describe, require_named_agents
+from offrl.pipeline.job import Regeneration
 from offrl.pipeline.stages.read_chats import BadRows, Chunk, PartRead
-from offrl.storage.folder import Folder
-from offrl.storage.stage import fingerprint
 
 log = logging.getLogger(__name__)
 QUARANTINE = "quarantine.jsonl"

@@ -6,16 +6,17 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, ClassVar
 
-from offrl.config.job import NGRAM
-from offrl.corpus.shards import Shard, examples_of
-from offrl.generation.interface import EngineConfig
+from offrl.core.config.labels import NGRAM
+from offrl.core.storage.stage import StageFolder
+from offrl.core.versions import versioned
+from offrl.data.bank import ReplyBank
+from offrl.data.shards import Shard, examples_of
+from offrl.models.decoding.interface import EngineConfig
 from offrl.pipeline.graph import Graph
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.step import Step, Transform, model_folder
 from offrl.pipeline.stages.train import TrainStage
-from offrl.storage.stage import StageFolder
-from offrl.versions import versioned
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
@@ -32,16 +33,14 @@ class ReplayTyping(Step):
     train: tuple[Shard, ...]
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
-        from offrl.evaluation.keystrokes import NgramCompleter, replay_typing
-        from offrl.suggestion.facts import drafted_guard
-        from offrl.suggestion.pool import PoolBuilder, Rules
+        from offrl.evaluation.metrics.keystrokes import NgramCompleter, replay_typing
+        from offrl.suggest.pipeline import SuggestionPipeline
 
         if self.model is None:
             return NgramCompleter(examples_of(self.train))
         path = stack.enter_context(model_folder(self.model).on_disk())
-        pools = PoolBuilder(path, None, hardware, Rules(), hardware.spare_bytes(1 << 29))
-        pools.guard = drafted_guard(each.dialogue for each in islice(examples_of(self.train), _GUARD_DIALOGUES))
-        return partial(replay_typing, pools)
+        bank = ReplyBank(each.dialogue for each in islice(examples_of(self.train), _GUARD_DIALOGUES))
+        return partial(replay_typing, SuggestionPipeline(path, None, bank.guard, hardware))
 
 
 def replay_keys(graph: Graph, data: Data, split: str, models: dict[str, TrainStage]) -> dict[str, MapStage]:

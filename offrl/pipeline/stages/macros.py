@@ -7,14 +7,14 @@ from functools import partial
 from operator import methodcaller
 from typing import Self
 
-from offrl.config.macros import Macro
-from offrl.corpus.shards import Shard, examples_of
-from offrl.distributed.resources import ResourcePlan
-from offrl.distributed.runner import Runner
+from offrl.core.config.macros import Macro
+from offrl.core.storage.stage import StageFolder
+from offrl.core.versions import versioned
+from offrl.data.shards import Shard, examples_of
 from offrl.pipeline.graph import Graph, Stage
+from offrl.pipeline.resources import ResourcePlan
+from offrl.pipeline.runner import Runner
 from offrl.pipeline.stages.ingest import Data
-from offrl.storage.stage import StageFolder
-from offrl.versions import versioned
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class MacroSpec:
     seed: int
 
     def learn(self, store: StageFolder) -> None:
-        from offrl.macros.learning import learn_macros
-        from offrl.macros.ranker import FILES
+        from offrl.suggest.macros.learning import learn_macros
+        from offrl.suggest.macros.ranker import FILES
 
         began = time.monotonic()
         train, dev = ((example.dialogue for example in examples_of(shards)) for shards in (self.train, self.dev))

@@ -1,6 +1,7 @@
 """Stages that pass each shard through a step, on a pool of actors."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,17 +9,17 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import Any, Self
 
-from offrl.corpus.batching import batches
-from offrl.corpus.shards import Shard
-from offrl.distributed.resources import ResourcePlan, Role
-from offrl.distributed.runner import Runner
-from offrl.errors import UserError
+from offrl.core.batching import batches
+from offrl.core.errors import UserError
+from offrl.core.progress import Progress
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.stage import MANIFEST
+from offrl.data.shards import Shard
 from offrl.models.metadata import ModelMetadata
 from offrl.pipeline.graph import Graph, Stage
+from offrl.pipeline.resources import ResourcePlan, Role
+from offrl.pipeline.runner import Runner
 from offrl.pipeline.stages.step import ShardResult, ShardTask, ShardWorker, Step, model_folder
-from offrl.progress import Progress
-from offrl.storage.folder import Folder
-from offrl.storage.stage import MANIFEST
 
 log = logging.getLogger(__name__)
 
@@ -144,7 +145,9 @@ def _bundled(items: list[list[ShardTask]], role: Role) -> list[list[ShardTask]]:
     """Several shards for a GPU at once, so that its seats stay full, but enough bundles for every worker."""
     if not role.gpus or not items:
         return items
-    size = max(1, min(_GPU_DIALOGUES // items[0][0].shard.size, len(items) // role.workers))
+    most = max(1, _GPU_DIALOGUES // items[0][0].shard.size)
+    rounds = math.ceil(len(items) / (role.workers * most))
+    size = math.ceil(len(items) / (role.workers * rounds))
     return [list(chain.from_iterable(bundle)) for bundle in batches(items, size)]
 
 
@@ -168,7 +171,7 @@ def _wave_of(own: list[MapStage], stages: Sequence[MapStage], taken: set[tuple[F
         for shard in missing:
             of_model[shard.name][folder] = ShardTask(stages.index(stage), shard, folder)
     items = [item for own in tasks.values() for item in _bundled([list(each.values()) for each in own.values()], role)]
-    return _Wave(own, items, " and ".join(dict.fromkeys(stages[item[0].step].step.name for item in items)))
+    return _Wave(own, items, " and ".join(dict.fromkeys(stages[item[0].step].step.title for item in items)))
 
 
 def _waves(stages: Sequence[MapStage], role: Role) -> list[_Wave]:
@@ -225,6 +228,6 @@ def add_map(
     """A stage that applies `step` to stored dialogues, or to another stage's output."""
     if isinstance(over, MapStage):
         build = partial(MapStage, needs=[over, *needs], step=step, inputs=over.outputs, source=over)
-        return graph.add(f"{step.name} {title}", step.name, [over.key, *identity], build)
+        return graph.add(f"{step.title} {title}", step.name, [over.key, *identity], build)
     build = partial(MapStage, needs=needs, step=step, inputs=over, source=None)
-    return graph.add(f"{step.name} {title}", step.name, identity, build)
+    return graph.add(f"{step.title} {title}", step.name, identity, build)

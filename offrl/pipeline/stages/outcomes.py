@@ -4,20 +4,24 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
-from offrl.config import methods as config
-from offrl.config.job import VALUE, Job
-from offrl.corpus.dialogue import Example
-from offrl.corpus.shards import Shard
-from offrl.generation.interface import EngineConfig
+from offrl.core.config.labels import VALUE
+from offrl.core.config.training import Training
+from offrl.core.storage.stage import StageFolder
+from offrl.data.dialogue import Example
+from offrl.data.shards import Shard
+from offrl.models.decoding.interface import EngineConfig
 from offrl.pipeline.graph import Graph, Stage
+from offrl.pipeline.job import Job
 from offrl.pipeline.settings import prompt_format_of, rule_of
+from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.step import Step, Transform, model_folder
-from offrl.pipeline.stages.train import MethodSpec, TrainSpec, TrainStage
+from offrl.pipeline.stages.train import LanguageTask, TrainSpec, TrainStage
 from offrl.pipeline.stages.train_models import add_training
 from offrl.rewards.returns import FOLDS, Returns, fold_of
-from offrl.storage.stage import StageFolder
+from offrl.training.methods.awr import Awr
+from offrl.training.methods.registry import spec_of
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
@@ -32,15 +36,15 @@ class EstimateValues(Step):
     """One, or for each fold the model that did not train on it."""
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
-        from offrl.models.value_model import ValueModel
+        from offrl.suggest.scorers import ValueScorer
 
-        models = [ValueModel(stack.enter_context(model_folder(each).on_disk()), hardware) for each in self.models]
+        models = [ValueScorer(stack.enter_context(model_folder(each).on_disk()), hardware) for each in self.models]
 
         def valued(examples: list[Example]) -> list[Example]:
             found = [each if each.candidates else each.dialogue.answered(lambda _: []) for each in examples]
             folds = [fold_of(each.dialogue) % len(models) for each in found]
             parts = [
-                iter(model.valued([each for each, own in zip(found, folds, strict=True) if own == fold]))
+                iter(model.rank([each for each, own in zip(found, folds, strict=True) if own == fold]))
                 for fold, model in enumerate(models)
             ]
             return [next(parts[fold]) for fold in folds]
@@ -64,7 +68,7 @@ class OutcomeStages:
     def _train(
         self,
         label: str,
-        settings: config.Value | config.Awr,
+        settings: Training,
         seed: int,
         returns: Returns,
         values: tuple[MapStage, ...] = (),
@@ -72,9 +76,8 @@ class OutcomeStages:
         """`values` are those of train and dev."""
         splits = ("train", "dev")
         train, dev = [each.outputs for each in values] or map(self._data.shards_with_fields, splits)
-        task = MethodSpec(prompt_format_of(self._job), replace(rule_of(self._job), returns=returns))
-        kind = settings.kind if isinstance(settings, config.Awr) else VALUE
-        spec = TrainSpec(kind, settings, seed, self._base.store, task, train, dev)
+        task = LanguageTask(prompt_format_of(self._job), replace(rule_of(self._job), returns=returns))
+        spec = TrainSpec(spec_of(settings).kind, settings, seed, self._base.store, task, train, dev)
         inputs = [self._data.with_fields[split].key for split in splits] + [each.key for each in values]
         identity = [self._base.key, settings.identity(), seed, asdict(returns), inputs]
         return add_training(self._graph, label, spec, identity, [self._base, *values])
@@ -89,7 +92,7 @@ class OutcomeStages:
         needs: list[Stage] = [*models]
         return add_map(self._graph, title, step, [model.key for model in models], over, needs)
 
-    def awr(self, label: str, settings: config.Awr, seed: int) -> TrainStage:
+    def train_on_outcomes(self, source: CandidateSource, label: str, settings: Awr, seed: int) -> TrainStage:
         if settings.weights == "success":
             return self._train(label, settings, seed, self._returns)
         folds = [self._value_model(f"{VALUE} without fold {fold + 1}", fold) for fold in range(FOLDS)]

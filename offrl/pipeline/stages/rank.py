@@ -4,16 +4,20 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from offrl.config.job import BASE, SELECTOR, TFIDF, Job
-from offrl.config.methods import SamplingSettings
-from offrl.config.selection import SelectorTraining
-from offrl.corpus.dialogue import Example
-from offrl.corpus.shards import Shard, examples_of
-from offrl.errors import UserError
-from offrl.generation.interface import EngineConfig, top_k
-from offrl.models.metadata import CLICKS, VALUE, SelectorMetadata
+from offrl.core.config.labels import BASE, SELECTOR, TFIDF
+from offrl.core.config.selection import SelectorTraining
+from offrl.core.errors import UserError
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.stage import StageFolder
+from offrl.core.versions import versioned
+from offrl.data.dialogue import Example
+from offrl.data.shards import Shard, examples_of
+from offrl.models.decoding.interface import EngineConfig, top_k
+from offrl.models.metadata import SelectorMetadata
 from offrl.models.sources import model_identity
+from offrl.models.tokens.truncation import Strategy
 from offrl.pipeline.graph import Graph, Stage
+from offrl.pipeline.job import Job
 from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.generate import generate
 from offrl.pipeline.stages.ingest import Data
@@ -24,10 +28,6 @@ from offrl.pipeline.stages.train import TrainStage
 from offrl.pipeline.stages.train_models import train_selector
 from offrl.rewards.reply_metric import MetricFunction, ReplyMetric
 from offrl.rewards.rule import LEARNED
-from offrl.storage.folder import Folder
-from offrl.storage.stage import StageFolder
-from offrl.tokens.truncation import Strategy
-from offrl.versions import versioned
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
@@ -41,14 +41,9 @@ class Rank(Step):
     model: StageFolder | Folder
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
-        from offrl.generation.ranking import Ranker
-        from offrl.models.value_model import ValueModel
-        from offrl.suggestion.by_clicks import ClickRanker
+        from offrl.suggest.scorers import open_scorer
 
-        path = stack.enter_context(model_folder(self.model).on_disk())
-        if (path / VALUE).is_dir():
-            return ValueModel(path, hardware).valued
-        return (ClickRanker if (path / CLICKS).is_dir() else Ranker)(path, hardware).rank
+        return open_scorer(stack.enter_context(model_folder(self.model).on_disk()), hardware).rank
 
 
 @dataclass(frozen=True)
@@ -66,7 +61,7 @@ class Select(Step):
         return self.model
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Any:
-        from offrl.selection.selector import Selector
+        from offrl.training.selector.selector import Selector
 
         return Selector(stack.enter_context(model_folder(self.model).on_disk()), hardware)
 
@@ -82,7 +77,7 @@ class MatchWords(Step):
     train: tuple[Shard, ...]
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
-        from offrl.evaluation.baselines import TfidfSelector
+        from offrl.evaluation.metrics.baselines import TfidfSelector
 
         return TfidfSelector(examples_of(self.train))
 
@@ -92,12 +87,13 @@ class SampleNegatives(Step):
     """A group of right and wrong responses for each turn."""
 
     name: ClassVar[str] = "distract"
+    verb: ClassVar[str] = "sample negatives"
     split: tuple[Shard, ...]
     count: int
     seed: int
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
-        from offrl.selection.groups import Distractors
+        from offrl.training.selector.groups import Distractors
 
         return Distractors(examples_of(self.split), self.count, self.seed)
 
@@ -114,7 +110,7 @@ class LearnedReward(ReplyMetric):
         return versioned(self.name, model.key if isinstance(model, StageFolder) else model_identity(model.uri))
 
     def open(self, hardware: "Hardware", stack: ExitStack) -> MetricFunction:
-        from offrl.selection.selector import Selector
+        from offrl.training.selector.selector import Selector
 
         selector = Selector(stack.enter_context(model_folder(self.model).on_disk()), hardware)
         return lambda replies: selector.chances([(d.messages, c.turn, c.text) for d, c in replies])
@@ -143,10 +139,8 @@ def job_selector(graph: Graph, job: Job, data: Data, source: CandidateSource) ->
     wanted = job.candidates
     if not wanted.count and not data.samples["train"].logged:
         raise UserError("selector: candidates.count is 0, and the data holds no logged suggestions.")
-    if wanted.search == "logs":  # stock replies are chosen by the gold reply, so they are not what it will meet
-        wanted = wanted.but(SamplingSettings(search="beam"))
     train, dev = (
-        source.with_bertscore(split, wanted) if wanted.count else data.sampled_shards(split)
+        source.written_with_bertscore(split, wanted) if wanted.count else data.sampled_shards(split)
         for split in ("train", "dev")
     )
     training = SelectorTraining(**settings.identity("model", "trained", "length", "strategy"))

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, groupby
 
-from offrl.config.data import Data
-from offrl.corpus.batching import batches
-from offrl.corpus.cleaning import Cleaning
-from offrl.corpus.files import Source, sources
-from offrl.corpus.formats.names import Reader
-from offrl.corpus.reading import read_source, require_named_agents
-from offrl.corpus.splits import Cleaned, with_cleaned
-from offrl.distributed.resources import Role
-from offrl.distributed.runner import Lost, Runner, with_retries
+from offrl.core.batching import batches
+from offrl.core.config.data import Data
+from offrl.data.files import Source, sources
+from offrl.data.formats.names import Reader
+from offrl.data.reading import read_source, require_named_agents
+from offrl.data.splits import Cleaned, with_cleaned
+from offrl.data.text.cleaning import Cleaning
+from offrl.pipeline.resources import Role
+from offrl.pipeline.runner import Lost, Runner, with_retries
 
 _BLOCK_DIALOGUES = 1024
 

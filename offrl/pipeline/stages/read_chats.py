@@ -10,20 +10,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from offrl.config.job import AnyJob, Regeneration
-from offrl.corpus.dialogue import Dialogue
-from offrl.corpus.files import Source, sources
-from offrl.corpus.forgotten import LEFT_OUT, is_forgotten
-from offrl.corpus.formats.names import Reader, plain
-from offrl.corpus.public import read_named
-from offrl.corpus.reading import Found, in_parts, read_source
-from offrl.corpus.shards import dialogue_table
-from offrl.corpus.splits import cleaned
-from offrl.errors import UserError
-from offrl.grounding.grounder import Grounder
+from offrl.core.errors import UserError
+from offrl.core.redaction import redacted
+from offrl.core.storage.folder import Folder
+from offrl.data.dialogue import Dialogue
+from offrl.data.files import Source, sources
+from offrl.data.forgotten import LEFT_OUT, is_forgotten
+from offrl.data.formats.names import Reader, plain
+from offrl.data.grounding.grounder import Grounder
+from offrl.data.public import read_named
+from offrl.data.reading import Found, in_parts, read_source
+from offrl.data.shards import dialogue_table
+from offrl.data.splits import cleaned
 from offrl.models.metadata import ModelMetadata
-from offrl.redaction import redacted
-from offrl.storage.folder import Folder
+from offrl.pipeline.job import AnyJob, Regeneration
 
 _CHUNK_DIALOGUES = 1024
 _CHUNK_CHARACTERS = 1 << 22

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from offrl.config.job import Job
-from offrl.corpus.dialogue import Example
-from offrl.errors import MetricUnavailable, UserError
-from offrl.evaluation.metrics import OVERLAPS, SETTINGS, Perplexity, optional_metrics
-from offrl.generation.interface import EngineConfig
+from offrl.core.errors import MetricUnavailable, UserError
+from offrl.core.versions import versioned
+from offrl.data.dialogue import Example
+from offrl.evaluation.metrics.catalogue import OVERLAPS, SETTINGS, Perplexity, optional_metrics
+from offrl.models.decoding.interface import EngineConfig
 from offrl.models.sources import model_identity
 from offrl.pipeline.graph import Graph, Stage
+from offrl.pipeline.job import Job
 from offrl.pipeline.settings import rule_of
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.step import Step, Transform
@@ -22,7 +23,6 @@ from offrl.rewards.functions import RewardFunction
 from offrl.rewards.judge import JudgeReward
 from offrl.rewards.reply_metric import MetricSet, ReplyMetric
 from offrl.rewards.strict_click import Consistency
-from offrl.versions import versioned
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
@@ -49,6 +49,7 @@ class Rescore(Step):
     """BERTScore again, in fp32, for what bf16 put near the threshold. Apart, so a new threshold scores little."""
 
     name: ClassVar[str] = "settle"
+    verb: ClassVar[str] = "rescore"
     reuses_texts: ClassVar[bool] = True
     encoder: Encoder
     threshold: float
@@ -81,6 +82,7 @@ class ApplyRewards(Step):
     """The parts of the reward other than BERTScore."""
 
     name: ClassVar[str] = "call"
+    verb: ClassVar[str] = "reward"
     rewards: tuple[ReplyMetric, ...]
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from offrl.corpus.dialogue import Example
-from offrl.corpus.shards import Shard, write_candidates
-from offrl.generation.interface import EngineConfig, SamplingParams
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.stage import StageFolder
+from offrl.data.dialogue import Example
+from offrl.data.shards import Shard, write_candidates
+from offrl.models.decoding.interface import EngineConfig, SamplingParams
 from offrl.models.devices import DeviceSpec
-from offrl.storage.folder import Folder
-from offrl.storage.stage import StageFolder
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
@@ -31,8 +31,14 @@ class Step(ABC):
 
     name: ClassVar[str]
     """Starts the names of its stages' folders, and so must never change."""
+    verb: ClassVar[str] = ""
+    """What the terminal calls it, if not by its name."""
     reuses_texts: ClassVar[bool] = False
     """It caches by text, so the stages of one shard should go to one worker."""
+
+    @property
+    def title(self) -> str:
+        return self.verb or self.name
 
     @property
     def tool(self) -> Any:
@@ -91,14 +97,15 @@ class ShardWorker:
         """Leaves out a task whose input another worker has still not written."""
         results = []
         for (step, folder), own in groupby(tasks, lambda task: (task.step, task.folder)):
-            results += self.process(self._steps[step], [t.shard for t in own if self._has_input(t.shard)], folder)
+            deadline = time.monotonic() + _INPUT_SECONDS
+            ready = [task.shard for task in own if self._has_input(task.shard, deadline)]
+            results += self.process(self._steps[step], ready, folder)
         return results
 
-    def _has_input(self, shard: Shard) -> bool:
+    def _has_input(self, shard: Shard, deadline: float) -> bool:
         """The wait is short, or workers could hold the room that a lost one needs to start again."""
-        deadline = time.monotonic() + (0 if shard.name in self._given_up else _INPUT_SECONDS)
         while not all(folder.has(shard.name) for folder in shard.candidates):
-            if time.monotonic() >= deadline:
+            if shard.name in self._given_up or time.monotonic() >= deadline:
                 self._given_up.add(shard.name)
                 return False
             time.sleep(0.1)

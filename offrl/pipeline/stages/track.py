@@ -6,22 +6,23 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, ClassVar
 
-from offrl.config.job import REAL_DIALOGUES, TRACKER, Job
-from offrl.config.parts import Tracker
-from offrl.corpus.public import schema_of
-from offrl.corpus.shards import examples_of
-from offrl.errors import UserError
-from offrl.generation.interface import EngineConfig
+from offrl.core.config.labels import REAL_DIALOGUES, TRACKER
+from offrl.core.config.parts import Tracker
+from offrl.core.errors import UserError
+from offrl.core.storage.stage import StageFolder
+from offrl.data.public import schema_of
+from offrl.data.shards import examples_of
+from offrl.models.decoding.interface import EngineConfig
 from offrl.models.sources import anchored, model_identity
 from offrl.pipeline.graph import Graph
+from offrl.pipeline.job import Job
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.step import Step, Transform, model_folder
 from offrl.pipeline.stages.train import TrainSpec, TrainStage
 from offrl.pipeline.stages.train_models import add_training
-from offrl.state_tracking.asking import ASKING, Asking
-from offrl.state_tracking.slots import Slot, read_slots, states_of
-from offrl.storage.stage import StageFolder
+from offrl.training.tracker.asking import ASKING, Asking
+from offrl.training.tracker.slots import Slot, read_slots, states_of
 
 if TYPE_CHECKING:
     from offrl.models.hardware import Hardware
@@ -37,7 +38,7 @@ class TrackerSpec:
     seed: int
 
     def open(self, source: str) -> "EncoderObjective":
-        from offrl.state_tracking.task import TrackerObjective
+        from offrl.training.tracker.task import TrackerObjective
 
         settings = self.settings
         return TrackerObjective(source, self.asking, settings.length, settings.rows, settings.empty, self.seed)
@@ -55,7 +56,7 @@ class Track(Step):
     """The ids and keys of the dialogues to track; none for all."""
 
     def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
-        from offrl.state_tracking import tracker
+        from offrl.training.tracker import tracker
 
         loaded = tracker.Tracker(stack.enter_context(model_folder(self.model).on_disk()), self.asking, self.length)
         return partial(loaded.ready(hardware).track, keys=self.keys)

@@ -7,26 +7,27 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
-from offrl.config.methods import Binned, OnPolicy, Optimising
-from offrl.corpus.shards import Shard
-from offrl.distributed.resources import ResourcePlan
-from offrl.distributed.runner import Runner
-from offrl.errors import PackTooBig
-from offrl.evaluation.health import CandidateHealth
-from offrl.generation.interface import SamplingParams
+from offrl.core.config.training import OnPolicy, Optimising
+from offrl.core.errors import PackTooBig
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.stage import StageFolder
+from offrl.data.shards import Shard
+from offrl.evaluation.metrics.health import CandidateHealth
+from offrl.models.decoding.interface import SamplingParams
+from offrl.models.tokens.prompt_format import PromptFormat
 from offrl.pipeline.graph import Stage
+from offrl.pipeline.resources import ResourcePlan
+from offrl.pipeline.runner import Runner
 from offrl.pipeline.stages.map import MapStage
 from offrl.pipeline.stages.step import model_folder
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.reply_metric import ReplyMetric
 from offrl.rewards.rule import RewardRule
-from offrl.storage.folder import Folder
-from offrl.storage.stage import StageFolder
-from offrl.tokens.prompt_format import PromptFormat
+from offrl.training.methods.dt import Binned
 
 if TYPE_CHECKING:
-    from offrl.rl.rollout_pool import RolloutPool
     from offrl.training.encoder_task import EncoderObjective
+    from offrl.training.rl.rollout_pool import RolloutPool
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class RolloutSpec:
 
 
 @dataclass(frozen=True)
-class MethodSpec:
+class LanguageTask:
     """What a language model's training needs beside its settings."""
 
     prompt_format: PromptFormat
@@ -68,13 +69,13 @@ class TrainSpec:
     seed: int
     start: StageFolder | str
     """A stage's model, or a pretrained one."""
-    task: MethodSpec | EncoderSpec
+    task: LanguageTask | EncoderSpec
     train: list[Shard] = field(default_factory=list)
     dev: list[Shard] = field(default_factory=list)
 
     @property
     def rollouts(self) -> RolloutSpec | None:
-        return self.task.rollouts if isinstance(self.task, MethodSpec) else None
+        return self.task.rollouts if isinstance(self.task, LanguageTask) else None
 
     @property
     def reward_tokens(self) -> int:
@@ -115,7 +116,7 @@ class TrainStage(Stage):
                 log.warning("%s: its model has been damaged, so it is trained again", stage.title)
                 stage.store.folder.remove("")
         for candidates, task in {stage.candidates: stage.spec.task for stage in stages}.items():
-            if candidates and isinstance(task, MethodSpec):
+            if candidates and isinstance(task, LanguageTask):
                 _review(candidates, task.rule.threshold)
         # Reward tokens first, since the vocabulary of an engine that they share cannot grow.
         ordered = sorted(stages, key=lambda stage: -stage.spec.reward_tokens)
@@ -152,11 +153,11 @@ def _rollout_pool(
 ) -> Iterator["RolloutPool | None"]:
     """Generators and scorers, for methods that run in the RL loop. All of a job's methods have one reward."""
     task = specs[0].task
-    if not isinstance(task, MethodSpec) or not task.rollouts:
+    if not isinstance(task, LanguageTask) or not task.rollouts:
         yield None
         return
-    from offrl.rl.rollout_pool import RolloutPool
-    from offrl.rl.workers import GeneratorWorker, ScorerWorker
+    from offrl.training.rl.rollout_pool import RolloutPool
+    from offrl.training.rl.workers import GeneratorWorker, ScorerWorker
 
     engine = resources.engine_of(resources.generator, [spec.rollouts.sampling for spec in specs if spec.rollouts])
     overlaps = any(isinstance(spec.settings, OnPolicy) and spec.settings.overlap for spec in specs)

@@ -1,24 +1,27 @@
 """The training stage of each kind of model: what it trains on, and what its fingerprint covers."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from offrl.config import methods as config
-from offrl.config.job import BASE, SELECTOR, Job
-from offrl.config.selection import SelectorTraining
-from offrl.corpus.shards import Shard
-from offrl.errors import UserError
+from offrl.core.config.labels import BASE, SELECTOR
+from offrl.core.config.selection import SelectorTraining
+from offrl.core.config.training import Training
+from offrl.core.errors import UserError
+from offrl.core.versions import versioned
+from offrl.data.shards import Shard
 from offrl.models.sources import anchored, model_identity
+from offrl.models.tokens.truncation import Strategy
 from offrl.pipeline.graph import Graph, Stage
-from offrl.pipeline.settings import prompt_format_of, rollout_sampling, rule_of
+from offrl.pipeline.job import Job
+from offrl.pipeline.settings import prompt_format_of, rule_of
 from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage
-from offrl.pipeline.stages.train import MethodSpec, RolloutSpec, TrainSpec, TrainStage
-from offrl.rewards.imports import source_digest
-from offrl.tokens.truncation import Strategy
-from offrl.versions import versioned
+from offrl.pipeline.stages.train import LanguageTask, RolloutSpec, TrainSpec, TrainStage
+from offrl.training.methods.registry import METHODS, spec_of
+from offrl.training.methods.spec import Stages
 
 if TYPE_CHECKING:
     from offrl.training.encoder_task import EncoderObjective
@@ -28,7 +31,8 @@ def add_training(
     graph: Graph, label: str, spec: TrainSpec, identity: Any, needs: list[Stage], candidates: MapStage | None = None
 ) -> TrainStage:
     build = partial(TrainStage, needs=needs, spec=spec, candidates=candidates)
-    return graph.add(f"train {label}", spec.kind, versioned(spec.kind, identity), build)
+    version = METHODS[spec.kind].version if spec.kind in METHODS else None
+    return graph.add(f"train {label}", spec.kind, versioned(spec.kind, identity, version), build)
 
 
 def train_base(graph: Graph, job: Job, data: Data) -> TrainStage:
@@ -37,28 +41,44 @@ def train_base(graph: Graph, job: Job, data: Data) -> TrainStage:
         identity.append(list(prompt_format_of(job).roles))
     if job.base:
         identity += [job.base.identity(), job.seed, data.splits["train"].key, data.splits["dev"].key]
-    task = MethodSpec(prompt_format_of(job), rule_of(job))
+    task = LanguageTask(prompt_format_of(job), rule_of(job))
     spec = TrainSpec(BASE, job.base, job.seed, anchored(job.model), task, data.shards("train"), data.shards("dev"))
     return add_training(graph, BASE, spec, identity, [])
 
 
-def train_control(
-    graph: Graph, job: Job, data: Data, label: str, settings: config.Control, seed: int, base: TrainStage
-) -> TrainStage:
+def train_on_gold(source: CandidateSource, label: str, settings: Training, seed: int) -> TrainStage:
     """It needs no candidates, so `candidates.share` does not limit it."""
-    identity = [base.key, settings.identity(), seed, data.splits["train"].key, data.splits["dev"].key]
-    task = MethodSpec(prompt_format_of(job), rule_of(job))
-    spec = TrainSpec(settings.kind, settings, seed, base.store, task, data.shards("train"), data.shards("dev"))
-    return add_training(graph, label, spec, identity, [base])
+    data = source.data
+    identity = [source.base.key, settings.identity(), seed, data.splits["train"].key, data.splits["dev"].key]
+    task = LanguageTask(prompt_format_of(source.job), rule_of(source.job))
+    kind = spec_of(settings).kind
+    spec = TrainSpec(kind, settings, seed, source.base.store, task, data.shards("train"), data.shards("dev"))
+    return add_training(source.graph, label, spec, identity, [source.base])
 
 
-def train_method(
-    graph: Graph, job: Job, data: Data, label: str, settings: config.ByReply, seed: int, source: CandidateSource
-) -> TrainStage:
+def _candidates(source: CandidateSource, label: str, settings: Any, splits: Sequence[str]) -> list[MapStage]:
+    """The scored candidates of each split. None if the method takes only rollouts, or only logged suggestions."""
+    stages = spec_of(settings).stages
+    if stages is Stages.ROLLOUTS:
+        return []
+    wanted = source.job.candidates.but(settings.candidates)
+    if not wanted.count and not source.data.samples["train"].logged:
+        raise UserError(f"methods.{label}: candidates.count is 0, and the data holds no logged suggestions.")
+    scored = source.written_with_bertscore if stages is Stages.CLICKS else source.with_rewards
+    return [scored(split, wanted) for split in splits] if wanted.count else []
+
+
+def train_on_replies(source: CandidateSource, label: str, settings: Any, seed: int) -> TrainStage:
+    """For a method whose reward is a reply's own."""
+    job = source.job
+    data = source.data
     scoring = source.scoring
-    sampling = rollout_sampling(job, settings, seed)
+    record = spec_of(settings)
+    sampling = record.method.rollout_sampling(settings, job.candidates, seed)
     if sampling and not all(sample.turns for sample in data.samples.values()):
         raise UserError(f"methods.{label}: the sampled dialogues have no gold reply to score. Raise candidates.share.")
+    # In the actor loop, a method validates on its own replies.
+    scored = _candidates(source, label, settings, ["train"] if sampling else ["train", "dev"])
     identity = [
         source.base.key,
         settings.identity("candidates", "collect"),  # what those two resolve to follows
@@ -68,40 +88,21 @@ def train_method(
         scoring.versions["encoder"],
         scoring.identity(scoring.rewards),
         asdict(sampling) if sampling else None,
+        *record.method.code_identity(settings),
+        *(stage.key for stage in scored[:1]),
     ]
-    if isinstance(settings, config.Plugin):
-        identity.append(source_digest(settings.loss))
-    needs: list[Stage] = [source.base, *scoring.reward_stages]
-    train = data.sampled_shards("train")
-    dev = data.sampled_shards("dev")
-    candidates = None
-    if not isinstance(settings, config.OnPolicy):
-        wanted = job.candidates.but(settings.candidates)
-        if not wanted.count and not data.samples["train"].logged:
-            raise UserError(f"methods.{label}: candidates.count is 0, and the data holds no logged suggestions.")
-        scored = source.with_rewards
-        if isinstance(settings, config.Click):
-            scored = source.with_bertscore
-            if wanted.search == "logs":  # stock replies are chosen by the gold reply, and the bank has them already
-                wanted = wanted.but(config.SamplingSettings(search="beam"))
-        if wanted.count:
-            candidates = scored("train", wanted)
-            train = candidates.outputs
-            identity.append(candidates.key)
-            needs.append(candidates)
-        if wanted.count and not sampling:  # otherwise it validates on its own replies
-            dev_candidates = scored("dev", wanted)
-            dev = dev_candidates.outputs
-            needs.append(dev_candidates)
+    needs: list[Stage] = [source.base, *scoring.reward_stages, *scored]
     rollouts = RolloutSpec(sampling, scoring.encoder, tuple(scoring.rewards)) if sampling else None
-    task = MethodSpec(prompt_format_of(job), rule_of(job), rollouts)
-    if isinstance(settings, config.Click):
+    task = LanguageTask(prompt_format_of(job), rule_of(job), rollouts)
+    if record.stages is Stages.CLICKS:
         banks = [source.bank_scores(split, settings.bank) for split in ("train", "dev")]
         task = replace(task, bank_train=banks[0].outputs, bank_dev=banks[1].outputs)
         identity.append([banks[0].key, data.splits["dev"].key])
         needs += banks
-    spec = TrainSpec(settings.kind, settings, seed, source.base.store, task, train, dev)
-    return add_training(graph, label, spec, identity, needs, candidates)
+    train = scored[0].outputs if scored else data.sampled_shards("train")
+    dev = scored[1].outputs if scored[1:] else data.sampled_shards("dev")
+    spec = TrainSpec(record.kind, settings, seed, source.base.store, task, train, dev)
+    return add_training(source.graph, label, spec, identity, needs, scored[0] if scored else None)
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class SelectorSpec:
     threshold: float | None
 
     def open(self, source: str) -> "EncoderObjective":
-        from offrl.selection.task import SelectorObjective
+        from offrl.training.selector.task import SelectorObjective
 
         return SelectorObjective(source, self.strategy, self.learns, self.threshold)
 

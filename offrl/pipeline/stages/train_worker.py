@@ -13,35 +13,33 @@ from typing import Any
 import torch
 from torch import nn
 
-from offrl.config import methods as config
-from offrl.distributed.resources import ResourcePlan
-from offrl.errors import UserError
-from offrl.methods.click import ClickMethod
-from offrl.methods.click_task import ClickTask
-from offrl.methods.ilql import IlqlMethod
-from offrl.methods.registry import METHODS
-from offrl.methods.task import CriticTask, MethodTask
+from offrl.core.config import training as config
+from offrl.core.errors import UserError
+from offrl.core.storage.stage import StageFolder
 from offrl.models.checksum import share_changed_in_bf16
 from offrl.models.hardware import CPU, Hardware
 from offrl.models.language_model import LanguageModel, place
 from offrl.models.lora import Unadapted
 from offrl.models.mapped import Streamed
-from offrl.models.memory import pack_budget, recompute_layers
+from offrl.models.memory import pack_budget
 from offrl.models.metadata import CRITIC, ModelMetadata
 from offrl.models.network import Network
 from offrl.models.sources import local_source
+from offrl.models.stock_layers import recompute_layers
 from offrl.models.utilisation import peak_flops, training_flops
+from offrl.pipeline.resources import ResourcePlan
 from offrl.pipeline.stages.step import model_folder
-from offrl.pipeline.stages.train import MethodSpec, TrainSpec
-from offrl.rl.loop import RlLoop
-from offrl.rl.rollout_pool import RolloutPool
-from offrl.rl.weight_sync import WeightTransport
-from offrl.storage.stage import StageFolder
+from offrl.pipeline.stages.train import LanguageTask, TrainSpec
 from offrl.training.backend import Backend, Optimisation, TorchBackend
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.encoder_task import EncoderTask
 from offrl.training.learner import Learner
+from offrl.training.methods.registry import METHODS
+from offrl.training.methods.task import MethodTask
 from offrl.training.objective import Objective
+from offrl.training.rl.loop import RlLoop
+from offrl.training.rl.rollout_pool import RolloutPool
+from offrl.training.rl.weight_sync import WeightTransport
 from offrl.training.trainer import Schedule, Trainer
 from offrl.training.worker_group import WorkerGroup
 
@@ -90,7 +88,9 @@ class TrainWorker:
         if settings is None:
             return self._workers.lead(partial(self._keep_pretrained, store, spec, source))
         torch.manual_seed(spec.seed)
-        task = self.method_task(spec, source) if isinstance(spec.task, MethodSpec) else self._encoder_task(spec, source)
+        task = (
+            self.method_task(spec, source) if isinstance(spec.task, LanguageTask) else self._encoder_task(spec, source)
+        )
         schedule = Schedule(
             store.title,
             settings.epoch_count,
@@ -114,8 +114,8 @@ class TrainWorker:
     def method_task(self, spec: TrainSpec, source: str) -> MethodTask:
         settings = spec.settings
         assert isinstance(settings, config.Training)
-        assert isinstance(spec.task, MethodSpec)
-        method_class = METHODS[spec.kind]
+        assert isinstance(spec.task, LanguageTask)
+        record = METHODS[spec.kind]
         # Weights that stay frozen need no copy in fp32.
         hardware = self._hardware if settings.lora else replace(self._hardware, dtype=torch.float32)
         prompt_format = spec.task.prompt_format
@@ -123,7 +123,7 @@ class TrainWorker:
             prompt_format = replace(
                 prompt_format, reply_header=ModelMetadata.read(Path(source)).prompt_format.reply_header
             )
-        own_format = method_class.prompt_format(settings, prompt_format)
+        own_format = record.method.prompt_format(settings, prompt_format)
         model = LanguageModel.load(source, own_format, None if self._splits_weights else hardware)
         if settings.top_layers:
             model.train_only_top(settings.top_layers)
@@ -131,7 +131,7 @@ class TrainWorker:
             model = model.adapted(settings.lora.rank, settings.lora.alpha)
         model.check_export()
         with Streamed(model.lm, hardware) if self._splits_weights else nullcontext():
-            method = method_class(settings, spec.task.rule, model)
+            method = record.method(settings, spec.task.rule, model)
             method.begin(model, spec.task.bank_train or spec.train)
         load_start = partial(
             LanguageModel.load, source, prompt_format, None if self._splits_weights else self._hardware
@@ -139,15 +139,15 @@ class TrainWorker:
         ref_model = _reference(model, load_start, self._hardware) if settings.needs_ref_model else None
         learner = self.learner(settings, Network(model.lm, model.flat, method.head), method, model.lm, ref_model)
         softmax_sample = settings.softmax_sample if isinstance(settings, config.Supervised) else None
-        rest = model, learner, spec.train, spec.dev, softmax_sample, load_start
-        if isinstance(method, ClickMethod):
-            return ClickTask(spec.kind, method, *rest, spec.task.bank_train, spec.task.bank_dev)
-        task_class = CriticTask if isinstance(method, IlqlMethod) else MethodTask
-        return task_class(spec.kind, method, *rest)
+        shards = spec.train, spec.dev
+        banks = spec.task.bank_train, spec.task.bank_dev
+        return record.task(
+            spec.kind, record.scorer, method, model, learner, *shards, softmax_sample, load_start, *banks
+        )
 
     def _encoder_task(self, spec: TrainSpec, source: str) -> EncoderTask:
         assert spec.settings
-        assert not isinstance(spec.task, MethodSpec)
+        assert not isinstance(spec.task, LanguageTask)
         objective = spec.task.open(source)
         learner = self.learner(spec.settings, objective.network, objective, objective.body, None)
         return EncoderTask(objective, learner, spec.train, spec.dev)
@@ -197,7 +197,7 @@ class TrainWorker:
 
     def _keep_pretrained(self, store: StageFolder, spec: TrainSpec, source: str) -> None:
         """For `base: none`: the model as it is, in the layout that later stages read."""
-        assert isinstance(spec.task, MethodSpec)
+        assert isinstance(spec.task, LanguageTask)
         hardware = None if self._splits_weights else replace(self._hardware, device=CPU.device)
         model = LanguageModel.load(source, spec.task.prompt_format, hardware)
         with (store.folder / "model").filling() as path:

@@ -1,0 +1,50 @@
+"""A first job file for a user's chats."""
+
+import json
+import logging
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+import yaml
+
+from offrl.core.config.loading import load_corpus
+from offrl.core.errors import UserError
+from offrl.data.dialogue import PAIR
+from offrl.data.reading import describe
+from offrl.data.splits import Splitter, cleaning_of
+
+log = logging.getLogger(__name__)
+_DPO = "\nmethods:\n  # Learns from the chosen and rejected replies, as they are.\n  dpo: {candidates: {count: 0}}\n"
+_ACTIONS = "\n# The model sees actions and look-ups, so send those when you serve it.\ncontext: {include: [tool]}\n"
+_ENOUGH_TURNS = 8000
+"""With candidates for this many, a job on two cores stays within hours."""
+
+
+def write_starter(data: str, options: Sequence[str], out: Path) -> str:
+    """The chats are read first, so that the job is known to read them. Returns what to tell the user."""
+    if out.exists():
+        raise UserError(f"{out} exists. Choose another --out.")
+    corpus = load_corpus(data, options)
+    splitter = Splitter(corpus.data, cleaning_of(corpus))
+    turns = 0
+    pairs = 0
+    has_actions = False
+    for dialogue in (dialogue for split, dialogue in splitter if split == "train"):
+        turns += len(dialogue.agent_turns)
+        has_actions = has_actions or any(message.role == "tool" for message in dialogue.messages)
+        pairs += PAIR in dialogue.messages[-1].extra
+    if not turns:
+        raise UserError(f"{data} has no agent turn to train on. Name the agent with data.agent=NAME.")
+    given = {"out": f"runs/{out.stem}"} | corpus.model_dump(mode="json", exclude_defaults=True)
+    template = files("offrl.cli.commands").joinpath("starter.yaml").read_text()
+    share = json.dumps(max(0.001, round(min(1, _ENOUGH_TURNS / turns), 3)))
+    own = yaml.safe_dump(given, sort_keys=False, allow_unicode=True)
+    if has_actions and "context" not in corpus.model_fields_set:
+        own += _ACTIONS
+    if pairs:
+        template = template.replace("\nmethods:\n", _DPO)
+    for warning in splitter.reader.warnings():
+        log.warning("%s", warning)
+    out.write_text(template.replace("SHARE", share).replace("# YOURS\n", own), "utf-8")
+    return f"Read {describe(splitter.reader.counts)}.\nWrote {out}. Look it over, then: offrl run {out}"

@@ -1,0 +1,1 @@
+"""Settings, storage and errors, which every other package uses."""

@@ -1,0 +1,175 @@
+"""An append-only log of what was shown, used and sent. `offrl run` reads it as logged feedback."""
+
+import fcntl
+import json
+import mmap
+import os
+import re
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from offrl.core.errors import UserError
+from offrl.core.storage.folder import Folder, sync_path
+from offrl.core.storage.stage import FORMAT, fingerprint
+
+_REMEMBERED = 100_000
+"""Events whose retries are recognised."""
+_READ_BACK_BYTES = 64 << 20
+_START = f'{{"format": {FORMAT}, "event": '.encode()
+_EVENT = re.compile(re.escape(_START) + rb'"(\w+)"')
+
+
+@dataclass(frozen=True)
+class Event:
+    """What happened at one agent turn, as it is stored."""
+
+    name: str
+    conversation: str
+    lines: bytes
+
+    @classmethod
+    def of(
+        cls,
+        shown: list[str],
+        used: int | None,
+        turn: dict[str, Any],
+        given_id: str | None = None,
+        lists: Sequence[dict[str, Any]] = (),
+    ) -> "Event":
+        """A line for each suggestion, or one without. The first also holds every list that the turn was served."""
+        name = fingerprint(turn["conversation"], given_id) if given_id else os.urandom(8).hex()
+        event = {"format": FORMAT, "event": name, "time": datetime.now(UTC).isoformat()}
+        rows: list[dict[str, Any]] = [
+            {
+                "suggestion": text,
+                "rank": rank,
+                "list_length": len(shown),
+                "used": rank == used,
+                "edited": rank == used and turn["sent_reply"] not in (None, text),
+            }
+            for rank, text in enumerate(shown)
+        ] or [{"suggestion": "", "rank": None, "used": False, "edited": False}]
+        if lists:
+            rows[0]["lists"] = list(lists)
+        return cls(name, turn["conversation"], "".join(json.dumps(event | turn | row) + "\n" for row in rows).encode())
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[int]:
+    """The file that has this name now. It is opened for each write, since it may be rotated or replaced."""
+    while True:
+        file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if path.exists() and os.path.samestat(os.fstat(file), path.stat()):
+                yield file
+                return
+        finally:
+            os.close(file)
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except ValueError:
+        return False
+    return True
+
+
+def _end_of_whole_events(content: mmap.mmap) -> int:
+    """An event has a line for each suggestion, and counts only if all are there."""
+    end = len(content)
+    start = content.rfind(b"\n", 0, end - 1) + 1
+    if content[end - 1 :] != b"\n" and not _is_json(content[start:end]):
+        end = start
+        start = content.rfind(b"\n", 0, max(0, end - 1)) + 1
+    last = json.loads(content[start:end]) if _is_json(content[start:end]) else None
+    if isinstance(last, dict) and (last.get("rank") or 0) + 1 < last.get("list_length", 0):
+        first = content.find(_START + json.dumps(last["event"]).encode())
+        return first if first >= 0 else end
+    return end
+
+
+def _mend(file: int, path: Path) -> None:
+    """A crash may have cut the last write short, which was then never acknowledged."""
+    size = os.fstat(file).st_size
+    if not size:
+        sync_path(path.parent)  # or a power cut could lose the new file's name
+        return
+    with mmap.mmap(file, 0, access=mmap.ACCESS_READ) as content:
+        if not _START.startswith(content[: len(_START)]):
+            raise UserError(f"{path} is not a feedback log of this offrl. Choose another file.")
+        end = _end_of_whole_events(content)
+        lacks_newline = end and content[end - 1 : end] != b"\n"
+    if end < size:
+        os.ftruncate(file, end)
+    if lacks_newline:
+        os.write(file, b"\n")
+
+
+class FeedbackLog:
+    """Appends feedback to a file that a later job can train on. Servers on one machine may share it."""
+
+    def __init__(self, path: Path) -> None:
+        if path.suffix != ".jsonl":
+            raise UserError(f"--log: {path} must end in .jsonl, or in / for a folder, so that `offrl run` can read it.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path = path
+        self._events: OrderedDict[bytes, None] = OrderedDict()
+        self._read_up_to = (0, 0)
+        with _locked(path) as file:
+            _mend(file, path)
+
+    def _catch_up(self, file: int) -> None:
+        """Notes the events that any server has written since this one last looked."""
+        status = os.fstat(file)
+        inode, offset = self._read_up_to
+        if inode != status.st_ino or offset > status.st_size:
+            offset = 0
+        offset = max(offset, status.st_size - _READ_BACK_BYTES)
+        self._events.update(dict.fromkeys(_EVENT.findall(os.pread(file, status.st_size - offset, offset))))
+        while len(self._events) > _REMEMBERED:
+            self._events.popitem(last=False)
+        self._read_up_to = status.st_ino, status.st_size
+
+    def append(self, event: Event) -> None:
+        """It is on disk when this returns, and only once."""
+        name = event.name
+        content = memoryview(event.lines)
+        with _locked(self._path) as file:
+            _mend(file, self._path)
+            self._catch_up(file)
+            if name.encode() in self._events:
+                return os.fsync(file)  # the first attempt may have stopped short of this
+            size = os.fstat(file).st_size
+            try:
+                while content:
+                    content = content[os.write(file, content) :]
+            except OSError:
+                os.ftruncate(file, size)
+                raise
+            os.fsync(file)
+            return self._catch_up(file)
+
+
+def remove_conversations(path: Path, names: Collection[str]) -> set[str]:
+    """Returns those that were there. A running server waits, and then writes to the new file."""
+    found: set[str] = set()
+    with _locked(path) as file:
+        _mend(file, path)
+        with path.open("rb") as lines, Folder.at(path.resolve().parent).writing(path.resolve().name) as kept:
+            os.fchmod(kept.fileno(), os.fstat(file).st_mode)
+            for number, line in enumerate(lines, 1):
+                if line.strip() and not _is_json(line):
+                    raise UserError(f"{path}, line {number} is not JSON, so its conversation is unknown.")
+                name = json.loads(line).get("conversation") if line.strip() else None
+                if name in names:
+                    found.add(str(name))
+                else:
+                    kept.write(line)
+    return found

@@ -1,1 +1,0 @@
-"""Dialogues: the type, its readers, and splits."""

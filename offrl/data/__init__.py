@@ -1,0 +1,1 @@
+"""Dialogues: reading them from any export, cleaning, splitting and storing them."""

@@ -1,0 +1,33 @@
+"""From a help desk's markup to the text that a customer read."""
+
+import re
+
+from offrl.data.formats.names import Reader
+
+_CONVERTED = "messages turned from HTML into text"
+_DOCUMENT = re.compile(r"\s*<(?:!doctype|html|body|div|p|span|table|ul|ol)[\s>]", re.IGNORECASE)
+_CLOSED = re.compile(r"(</\w+|<br ?/?)>$", re.IGNORECASE)
+_SLACK_LINK = re.compile(r"<([^<>|]*)(?:\|([^<>]*))?>")
+
+
+def _is_html(text: str, markup: str | None, option: bool | None) -> bool:
+    """Unless its column is known for it, a text must open and close with a tag. Others only mention one."""
+    if option is not None:
+        return option
+    return markup == "html" or bool(_DOCUMENT.match(text) and _CLOSED.search(text.rstrip()[-20:]))
+
+
+def as_text(text: str, markup: str | None, reader: Reader) -> str:
+    """`markup` is what the text's column is known to hold."""
+    if "<" not in text and "&" not in text:
+        return text
+    reader.applied.add("html")
+    if markup == "mrkdwn":
+        text = _SLACK_LINK.sub(lambda link: link[2] or link[1], text)
+        return text.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")  # Slack escapes only these
+    if not _is_html(text, markup, reader.options.html):
+        return text
+    from inscriptis import get_text
+
+    reader.remarks[_CONVERTED] += 1
+    return "\n".join(line.strip() for line in get_text(text).strip().splitlines())

@@ -1,0 +1,1 @@
+"""Words, facts and private details in a chat's text."""

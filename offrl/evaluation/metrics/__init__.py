@@ -1,0 +1,1 @@
+"""Metrics of replies, and the baselines that they are compared with."""

@@ -1,0 +1,68 @@
+"""Signs that a job's settings leave its methods nothing to learn from, or its report nothing to measure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from offrl.data.dialogue import Candidate
+from offrl.data.shards import Shard, examples_of
+
+FEWEST_CLICKS = 10
+_DIALOGUES = 500
+_FEW_CLICKS = 0.02
+_MANY_CUT_OFF = 0.2
+_SHOWN = 3
+_MORE_CLICKS = "Train the base model on more chats or for more base.epochs, or lower reward.threshold."
+
+
+@dataclass(frozen=True)
+class CandidateHealth:
+    """The candidates of a stage's first dialogues, each with its gold reply."""
+
+    candidates: list[tuple[Candidate, str]]
+    threshold: float
+
+    @classmethod
+    def of(cls, shards: Sequence[Shard], threshold: float) -> "CandidateHealth":
+        examples = islice(examples_of(shards), _DIALOGUES)
+        return cls([(c, e.gold(c)) for e in examples for turn in e.generated() for c in turn], threshold)
+
+    @property
+    def clicks(self) -> int | None:
+        """None if the reward needs no BERTScore."""
+        scores = [candidate.bertscore for candidate, _ in self.candidates if candidate.bertscore is not None]
+        return sum(score > self.threshold for score in scores) if scores else None
+
+    @property
+    def cut_off(self) -> int:
+        return sum(candidate.cut_off for candidate, _ in self.candidates)
+
+    def summary(self) -> str:
+        clicks = "" if self.clicks is None else f"{self.clicks:,} are clicks and "
+        lines = [f"Of {len(self.candidates):,} candidates, {clicks}{self.cut_off:,} were cut off. For example:"]
+        for candidate, gold in self.candidates[:: len(self.candidates) // _SHOWN + 1]:
+            score = "" if candidate.bertscore is None else f"{candidate.bertscore:5.2f} "
+            lines.append(f"  {score}{candidate.text[:80]!r}, where the agent wrote {gold[:80]!r}")
+        return "\n".join(lines)
+
+    def warnings(self) -> list[str]:
+        total = len(self.candidates)
+        found = []
+        if self.clicks is not None and self.clicks < _FEW_CLICKS * total:
+            found.append(
+                f"Only {self.clicks:,} of {total:,} candidates are clicks, too few to learn from. {_MORE_CLICKS}"
+            )
+        if self.cut_off > _MANY_CUT_OFF * total:
+            found.append(f"{self.cut_off / total:.0%} of the candidates were cut off. Raise context.max_new_tokens.")
+        return found
+
+
+def few_clicks(count: int, whose: str, effect: str) -> list[str]:
+    return [f"{whose} got {count} click(s), so {effect}. {_MORE_CLICKS}"] if count < FEWEST_CLICKS else []
+
+
+def english_only(language: str) -> str:
+    return (
+        f"These chats are in `{language}`. The rules for names, dates and negation behind the strict click, stock "
+        "replies and the guard read English only, as do the default model, reward.encoder and evaluate.perplexity."
+    )

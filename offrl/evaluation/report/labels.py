@@ -1,0 +1,25 @@
+"""What each label in a report stands for."""
+
+from offrl.evaluation.schema import Results
+from offrl.training.methods.registry import METHODS
+
+_MEANINGS = {kind: spec.about for kind, spec in METHODS.items()} | {
+    "words": "no language model; the logged reply that the chat's words make likeliest to be clicked.",
+    "ngram": "no model; the words that most often followed in the agents' replies.",
+    "commonest": "no model; always the agents' most frequent reply.",
+    "tfidf": "no model; a choice by the words that texts share.",
+    "selector": "a model that scores a chat and a reply together.",
+    "random": "a random pick among the candidates.",
+    "oracle": "the best pick, known only in hindsight.",
+}
+
+
+def meanings(results: Results) -> dict[str, str]:
+    """In a comparison of runs, a label starts with its run's name."""
+    kinds = results["setup"].get("kinds", {})
+    found = {}
+    for label in [*results["methods"], *results.get("rankers", {}), *results.get("typing", {}).get("saved", {})]:
+        name = label.rpartition("/")[2]
+        if kinds.get(name, name) in _MEANINGS and "." not in name:
+            found[name] = _MEANINGS[kinds.get(name, name)]
+    return found | {"gold": "what the agent really wrote."}

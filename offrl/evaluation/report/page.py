@@ -1,0 +1,114 @@
+"""What a reader gets: results.json, one HTML file that needs no network, and its tables and charts as files."""
+
+import base64
+import hashlib
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from offrl.core.storage.folder import Folder
+from offrl.evaluation.metrics.catalogue import NAMES
+from offrl.evaluation.report import figures, tables, team_tables
+from offrl.evaluation.report.figures import Chart
+from offrl.evaluation.report.labels import meanings
+from offrl.evaluation.schema import Results
+from offrl.evaluation.table import Table
+from offrl.evaluation.turns import RESULTS, Turns
+
+_EXAMPLES = 300
+_CONTEXT_MESSAGES = 4
+_SECTIONS: Sequence[Callable[[Results], Sequence[Table | Chart]]] = (
+    tables.methods,
+    tables.lengths,
+    tables.by_length,
+    tables.tests,
+    tables.seeds,
+    tables.strict,
+    figures.top_k,
+    figures.histograms,
+    tables.rankers,
+    tables.selector,
+    figures.learning,
+    figures.sweep,
+    tables.sweep,
+    tables.slices,
+    tables.tracking,
+    team_tables.savings,
+    team_tables.as_served,
+    team_tables.typing,
+    team_tables.macros,
+    team_tables.outcomes,
+    team_tables.favoured,
+    team_tables.replays,
+    tables.pairs,
+    tables.variety,
+    tables.cost,
+)
+
+
+def _disagreements(turns: Turns, labels: list[str]) -> tuple[list[dict[str, Any]], int]:
+    """An even sample of the turns that some of `labels` get right and others do not, and how many there are."""
+    columns = {label: turns.columns[label] for label in labels}
+    hits = {label: each.get("bertclick", each.get("r10_1")) for label, each in columns.items()}
+    found = np.flatnonzero(np.ptp(np.array(list(hits.values())), axis=0))
+
+    def reply(label: str, index: int) -> dict[str, Any]:
+        known = {name: values[index] for name, values in columns[label].items()}
+        hit = bool(known.get("bertclick", known.get("r10_1")))
+        note = "right" if hit else ""
+        if "bertscore" in known:
+            note = f"BERTScore {known['bertscore']:.2f}" + (", a click" if hit else "")
+        if hit and not known.get("strict_click", 1):
+            note += ", contradicts"
+        return {"text": turns.replies[label][index], "hit": hit, "note": note}
+
+    return [
+        {
+            "context": turns.context(index)[-_CONTEXT_MESSAGES:],
+            "gold": turns.about["gold"][index],
+            "replies": {label: reply(label, index) for label in labels},
+        }
+        for index in found[:: -(-len(found) // _EXAMPLES) or 1]
+    ], len(found)
+
+
+def _encoded(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def write_report(out: Folder, results: Results, turns: Turns) -> None:
+    """results.json goes last, so a folder that has it has the rest."""
+    sections = [section for build in _SECTIONS for section in build(results)]
+    for folder in ("figures", "tables"):
+        out.remove(folder)
+    for section in sections:
+        if isinstance(section, Table):
+            named = {f"tables/{name}": text for name, text in section.files().items()}
+        else:
+            named = {f"figures/{name}.svg": svg for name, svg in section.panels.items()}
+        for name, text in named.items():
+            out.write(name, text)
+    labels = [results["verdict"]["reference"], *results["tests"]]
+    examples, disagreeing = _disagreements(turns, labels)
+    script = files("offrl.evaluation").joinpath("report.js").read_bytes()
+    pages = Environment(
+        loader=PackageLoader("offrl.evaluation.report", "."), autoescape=True, undefined=StrictUndefined
+    )
+    pages.filters["base64"] = lambda text: _encoded(text.encode())
+    page = pages.get_template("report.html").render(
+        results=results,
+        names=NAMES,
+        meanings=meanings(results),
+        sections=sections,
+        labels=labels,
+        examples=examples,
+        disagreeing=disagreeing,
+        script=script.decode(),
+        script_hash=_encoded(hashlib.sha256(script).digest()),
+    )
+    turns.write(out)
+    out.write("report.html", page)
+    out.write_json(RESULTS, results)

@@ -1,0 +1,55 @@
+"""Opening a model folder with an engine."""
+
+import gc
+import logging
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+from offrl.models.decoding.interface import TREE, EngineConfig, InferenceEngine, logprob_tolerance
+from offrl.models.decoding.tree_decoder import TreeDecoder
+from offrl.models.decoding.vllm_engine import VllmEngine
+from offrl.models.hardware import Hardware
+from offrl.models.language_model import stock_logprobs
+from offrl.models.metadata import ModelMetadata
+from offrl.models.tokens.tree import Sample
+
+log = logging.getLogger(__name__)
+_PROBE = "Thank you for waiting. How can I help you today?"
+_running: list[VllmEngine] = []
+"""This process's vLLM, if it has one. It takes minutes to start on a GPU, and seconds to load other weights."""
+
+
+def open_engine(path: Path, config: EngineConfig, hardware: Hardware) -> InferenceEngine:
+    """Any engine that this process opened before must no longer be used."""
+    if config.kind == TREE:
+        return TreeDecoder(path, hardware)
+    if ModelMetadata.read(path).is_guided and not config.kind.runs_critics:
+        log.info("%s cannot run a critic, so this ILQL model uses the tree decoder", config.kind.label)
+        return TreeDecoder(path, hardware)
+    if _running and _running[0].can_run(path, hardware, config) and _goes_on_to(_running[0], path, hardware):
+        return _running[0]
+    if _running:
+        _running.pop().close()
+    gc.collect()  # an old engine that ended later would take the new one's process groups with it
+    log.info("Starting vLLM")
+    _running.append(VllmEngine(path, hardware, config))
+    return _running[0]
+
+
+def _goes_on_to(engine: VllmEngine, path: Path, hardware: Hardware) -> bool:
+    """vLLM reloads some architectures wrongly and says nothing, so the result is compared with transformers'."""
+    before = engine.checksum() if engine.source != path else None
+    engine.load_weights(path)
+    if engine.checksum() == before:  # the models of one job may be closer than the tolerance
+        return False
+    return agrees_with_transformers(engine, path, hardware)
+
+
+def agrees_with_transformers(engine: InferenceEngine, path: Path, hardware: Hardware) -> bool:
+    tokens = engine.renderer.encode(_PROBE)
+    probe = Sample(tokens[:1], tokens[1:8])
+    pairs = zip(engine.logprobs([probe])[0], stock_logprobs(path, probe), strict=True)
+    gap = fmean(abs(found - expected) for found, expected in pairs)
+    return gap <= logprob_tolerance(hardware.dtype == torch.float32)

@@ -1,0 +1,87 @@
+"""Loading a job from its file and overrides, varying it, and writing it back."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from itertools import product
+from operator import getitem
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+
+from offrl.core.config.loading import assign, checked, override, parse_yaml
+from offrl.core.config.section import suggestion
+from offrl.core.errors import UserError
+from offrl.core.redaction import redacted
+from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
+
+_CHAT_FILES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet", ".gz")
+_TASKS: dict[str, Any] = {"train": Job, "select": Selection, "generate": Regeneration}
+J = TypeVar("J", bound=Job | Selection | Regeneration)
+
+
+def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> AnyJob:
+    if isinstance(source, Mapping):
+        origin = "job"
+        given = copy.deepcopy(dict(source))
+    else:
+        origin = os.fspath(source)
+        if Path(source).suffix.lower() in _CHAT_FILES:
+            raise UserError(f"{origin} looks like chats, not a job file. `offrl init {origin}` writes a job for them.")
+        try:
+            given = parse_yaml(Path(source).read_bytes(), origin)
+        except OSError as error:
+            raise UserError(f"Cannot read the job file {origin}: {error.strerror}.") from error
+        if not isinstance(given, dict):
+            raise UserError(f"{origin} is not a job file: it should hold keys such as `out` and `data`.")
+    for assignment in overrides:
+        override(given, assignment)
+    task = given.get("task", "train")
+    if task not in list(_TASKS):
+        raise UserError(f"{origin}: task: unknown task `{task}`. {suggestion(task, list(_TASKS))}")
+    job: AnyJob = checked(_TASKS[task], given, origin)
+    return job
+
+
+def as_given(job: AnyJob) -> dict[str, Any]:
+    """The job as plain values that load to an equal job."""
+    given = job.model_dump(mode="json")
+    if isinstance(job, Regeneration):  # what is left out comes from the model's metadata
+        given["reward"] = job.reward.model_dump(mode="json", exclude_unset=True)
+    for path, _, key in job.sizes_left_out():
+        del reduce(getitem, path.split("."), given)[key]
+    return given
+
+
+def varied(job: J, changes: Mapping[str, Any], origin: str) -> J:
+    """The job with a new value at each dotted key."""
+    given = as_given(job)
+    for path, value in changes.items():
+        assign(given, path, value)
+    return checked(type(job), given, origin)
+
+
+def sweep_changes(job: Job | Selection) -> list[dict[str, Any]]:
+    """For each point of the job's sweep, the values that it sets."""
+    if not job.sweep:
+        return []
+    return [dict(zip(job.sweep, values, strict=True)) for values in product(*job.sweep.values())]
+
+
+def dump_job(job: Job | Selection) -> str:
+    content = job.model_dump(mode="json")
+    reward = content.get("reward", {})
+    places = [
+        (content.get("grounding"), "articles"),
+        (content["evaluate"], "replay"),
+        (reward.get("outcome"), "table"),
+        (reward.get("judge"), "url"),
+        (content["data"], "path"),
+        (content["data"], "mirror"),
+    ]
+    for section, key in places:
+        if section and section.get(key):
+            section[key] = redacted(section[key])
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)

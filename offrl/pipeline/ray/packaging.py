@@ -1,0 +1,190 @@
+"""What goes to a cluster with a job: the job file, the user's own modules, and small local data."""
+
+import json
+import os
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import reduce
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from offrl.core.config.loading import checked
+from offrl.core.config.macros import MacroList
+from offrl.core.errors import UserError
+from offrl.core.redaction import NAMED
+from offrl.core.user_code import user_function
+from offrl.data.dataset import StoredCandidates
+from offrl.data.files import sources
+from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
+from offrl.pipeline.job_file import as_given, sweep_changes, varied
+from offrl.pipeline.ray.startup import SUBMISSION
+from offrl.rewards.functions import RewardFunction
+from offrl.rewards.rule import RewardRule
+
+_MOST_BYTES = 64 << 20
+_MOST_ARCHIVE_BYTES = 99 << 20
+"""Ray's dashboard takes a request of up to 100 MiB."""
+_DATA = "offrl-data"
+_MAYBE_PATHS = (
+    "model",
+    "reward.encoder",
+    "reward.bleurt",
+    "evaluate.perplexity",
+    "selector.model",
+    "selector.trained",
+    "tracker.model",
+    "tracker.slots",
+)
+_SIDE_FILES = ("suggest.macros", "grounding.articles", "reward.outcome.table")
+JOB_FILE = "offrl-job.yaml"
+
+
+@dataclass(frozen=True)
+class Package:
+    """A job and the files that travel with it to a cluster."""
+
+    archive: Path | None
+    """A zip file. From a folder, Ray would leave out whatever its ignore rules match."""
+    variables: dict[str, str]
+    out: str
+
+
+def _own_modules(job: AnyJob, roots: list[Path]) -> dict[str, Path]:
+    """Those of the reward functions and the retriever, and whatever they import, where those are the user's own."""
+    if not isinstance(job, Job):
+        return {}
+    jobs = [job, *(varied(job, changes, "sweep") for changes in sweep_changes(job))]
+    folders = tuple(map(str, roots))
+    names = {name for each in jobs for name in RewardRule(each.reward.kind, each.reward.threshold).functions}
+    functions = [RewardFunction(name, folders) for name in names]
+    retrievers = {each.grounding.retriever for each in jobs if each.grounding.retriever}
+    if not functions and not retrievers:
+        return {}
+    for name in retrievers:
+        with suppress(UserError):  # it may be installed on the cluster alone
+            user_function(name, folders, "retriever")
+    # A reward's sources include what it imports only when it is called.
+    modules = [module for function in functions for module in function.sources().items()]
+    modules += [(name, Path(getattr(module, "__file__", None) or "")) for name, module in list(sys.modules.items())]
+    files = {}
+    for name, path in modules:
+        inner = name.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
+        if name.split(".")[0] != "offrl" and any(path == root / inner for root in roots):
+            files[inner] = path
+    return files
+
+
+def _extra_files(paths: Sequence[Path]) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"--with: {path} does not exist.")
+        found = filter(Path.is_file, path.resolve().rglob("*")) if path.is_dir() else [path.resolve()]
+        root = Path.cwd() if path.resolve().is_relative_to(Path.cwd()) else path.resolve().parent
+        files |= {str(each.relative_to(root)): each for each in found}
+    return files
+
+
+def _data_files(place: str | None) -> dict[str, Path]:
+    """Nothing if the chats are not on this machine, or are too large to ship."""
+    if not place or "://" in place or StoredCandidates.at(place):
+        return {}
+    try:
+        found = [file for source in sources(place) for file in (source, *source.continued)]
+        files = {f"{_DATA}/{file.name}": Path(file.uri).expanduser() for file in found}
+    except UserError:
+        if Path(place).is_absolute():  # it may be on the cluster's disks
+            return {}
+        raise
+    if (schema := Path(place, "schema.json").expanduser()).is_file():
+        files[f"{_DATA}/{schema.name}"] = schema
+    return files if sum(path.stat().st_size for path in files.values()) <= _MOST_BYTES else {}
+
+
+def _side_files(job: dict[str, Any]) -> dict[str, Path]:
+    """Macros, articles and outcomes that are small files on this machine. The job is pointed at their copies."""
+    files = {}
+    for key in _SIDE_FILES:
+        *parents, name = key.split(".")
+        section = reduce(lambda outer, part: outer.get(part) or {}, parents, job)
+        path = Path(section.get(name) or "").expanduser()
+        if path.is_file() and path.stat().st_size <= _MOST_BYTES:
+            section[name] = f"offrl-{name}/{path.name}"
+            files[section[name]] = path
+    return files
+
+
+def _places(job: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Each path's key in the job, and where to change it."""
+    yield "out", job, "out"
+    if job["data"].get("path") and job["data"]["path"].split("/")[0] != _DATA:
+        yield f"data.path (too large to ship, at over {_MOST_BYTES >> 20} MB, or a dataset)", job["data"], "path"
+    yield from (("reuse", job["reuse"], index) for index in range(len(job.get("reuse", ()))))
+    for key in _MAYBE_PATHS:
+        parent, _, name = key.rpartition(".")
+        section = (job.get(parent) or {}) if parent else job
+        if section.get(name) and Path(section[name]).expanduser().exists():  # otherwise a hub's name
+            yield key, section, name
+
+
+def _check_swept_paths(job: Job | Selection) -> None:
+    for key in ("data.path", *_MAYBE_PATHS):
+        for value in map(str, job.sweep.get(key, ())):
+            if not Path(value).is_absolute() and Path(value).expanduser().exists():
+                raise UserError(f"sweep.{key}: {value} is not shipped. Give a URI, or a whole path that nodes share.")
+
+
+def _zip(archive: Path, files: dict[str, Path], job: dict[str, Any]) -> None:
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as zipped:
+        for name, path in files.items():
+            zipped.write(path, name)
+        zipped.writestr(JOB_FILE, yaml.safe_dump(job, sort_keys=False))
+    size = archive.stat().st_size
+    if size > _MOST_ARCHIVE_BYTES:
+        raise UserError(
+            f"The chats and the --with files come to {size >> 20} MB zipped, and Ray takes "
+            f"{_MOST_ARCHIVE_BYTES >> 20} MB. Give data.path as a URI."
+        )
+
+
+def passed_on(names: Sequence[str]) -> dict[str, str]:
+    """The variables that carry those of `names` to a job, whose output will then hide their values."""
+    if missing := [name for name in names if name not in os.environ]:
+        raise UserError(f"--env takes the name of a variable set here, which {missing[0].split('=')[0]} is not.")
+    return {name: os.environ[name] for name in names} | {NAMED: ",".join(names)}
+
+
+@contextmanager
+def package(job: AnyJob, source: str, extras: Sequence[Path], passed: Sequence[str]) -> Iterator[Package]:
+    """`passed` names environment variables for the job. Keep it open until the cluster has checked its paths."""
+    variables = passed_on(passed)
+    if not isinstance(job, Regeneration):
+        _check_swept_paths(job)
+    given = as_given(job)
+    data = _data_files(job.data.path)
+    if data:
+        given["data"]["path"] = next(iter(data)) if Path(job.data.path or "").expanduser().is_file() else _DATA
+    own = _own_modules(job, [Path.cwd(), Path(source).resolve().parent]) | _extra_files(extras)
+    if isinstance(job, Job) and job.suggest.macros:
+        checked(MacroList, {"macros": job.suggest.macros}, "suggest")
+    if sum(path.stat().st_size for path in own.values()) > _MOST_BYTES:
+        raise UserError(f"--with: the files are larger than the limit of {_MOST_BYTES >> 20} MB.")
+    side_files = _side_files(given)
+    client = {"version": version("offrl")}
+    with ExitStack() as stack:
+        for key, section, name in _places(given):
+            if "://" not in section[name] and not Path(section[name]).is_absolute():
+                section[name] = os.path.abspath(os.path.expanduser(section[name]))
+                if "witness" not in client:  # by which the driver can tell that it sees this very disk
+                    witness = stack.enter_context(tempfile.NamedTemporaryFile(dir=Path.cwd(), prefix=".offrl-"))
+                    client |= {"witness": witness.name, "relative": f"{key}: {section[name]}"}
+        archive = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="offrl-")), "job.zip")
+        _zip(archive, own | side_files | data, given)
+        yield Package(archive, variables | {SUBMISSION: json.dumps(client)}, given["out"])

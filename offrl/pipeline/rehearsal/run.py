@@ -1,0 +1,127 @@
+"""`offrl rehearse`: check the folder, plan the memory, and run the job small."""
+
+import logging
+import tempfile
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from transformers import AutoConfig
+
+from offrl.core.config.parts import Reward
+from offrl.core.environment import environment
+from offrl.core.errors import UserError
+from offrl.core.storage.folder import Folder
+from offrl.models.language_model import pretrained
+from offrl.models.metadata import ModelMetadata
+from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
+from offrl.pipeline.job_file import load_job, varied
+from offrl.pipeline.preflight import check_folders
+from offrl.pipeline.ray.startup import require_training_extra
+from offrl.pipeline.recipes.sweep import points_of
+from offrl.pipeline.rehearsal.fit import Fit, supposed_resources
+from offrl.pipeline.rehearsal.memory_plan import GB, ModelShape, encoder_weights
+from offrl.pipeline.rehearsal.scaling import ScaledJob
+from offrl.pipeline.rehearsal.tiny_models import without_weights
+from offrl.pipeline.run import JobSource, module_folders, run_job
+from offrl.pipeline.session import trusting
+from offrl.rewards.encoders import Encoder
+
+log = logging.getLogger(__name__)
+_ABOUT_THE_SAMPLE = ("offrl.pipeline", "offrl.training.rl")
+"""Their warnings judge the results, which for a random model on a few chats mean nothing."""
+
+
+def _check_writable(out: Folder) -> None:
+    """It leaves nothing behind, not even the folders above `out`."""
+    created = out
+    while created.is_local and not Path(created.uri).parent.exists():
+        created = Folder(str(Path(created.uri).parent))
+    is_new = not created.has("")
+    probe = f".probe-{uuid.uuid4().hex}"
+    try:
+        out.write(probe, "")
+        out.remove(probe)
+        if is_new and not created.sizes():
+            created.remove("")
+    except OSError as error:
+        raise UserError(f"out: cannot write to {out}: {error}") from error
+
+
+def _with_gpu_count(job: AnyJob) -> AnyJob:
+    compute = job.compute
+    if compute.gpus == 0:
+        raise UserError("compute.gpus is 0, so there is no GPU plan to rehearse. Use `offrl run` with data.limit.")
+    if compute.gpus:
+        return job
+    gpus = max(compute.workers or 1, (compute.actors or 1) + (compute.scorers or 0), compute.tensor_parallel)
+    if compute.layout == "separate":
+        gpus = max(gpus, (compute.workers or 2) + 2 * compute.tensor_parallel)
+    log.info("compute.gpus is not set, so the rehearsal supposes %d", gpus)
+    return varied(job, {"compute.gpus": gpus}, "")
+
+
+def _reward(job: Job | Regeneration) -> Reward:
+    return job.reward if isinstance(job, Job) else job.reward.over(ModelMetadata.read(Folder.at(job.model)).reward)
+
+
+def fit_of(job: Job | Regeneration, gpu_memory: float, gpus_per_node: int, scratch: Path) -> Fit:
+    reward = _reward(job)
+    encoder = Encoder.named(reward.encoder, reward.layer, reward.baseline)
+    model_config = pretrained(AutoConfig, without_weights(job.model, "model", scratch))
+    encoder_config = pretrained(AutoConfig, without_weights(encoder.name, "reward.encoder", scratch))
+    lengths = job.context if isinstance(job, Job) else ModelMetadata.read(Folder.at(job.model)).prompt_format
+    return Fit(
+        ModelShape(model_config),
+        encoder_weights(encoder_config, encoder.layer),
+        lengths.window + lengths.max_new_tokens,
+        round(gpu_memory * GB),
+        gpus_per_node,
+    )
+
+
+def _bullets(title: str, lines: Sequence[str]) -> str:
+    return "\n".join([title, *(f"- {line}" for line in lines)])
+
+
+def _run_quietly(job: AnyJob, folders: tuple[str, ...]) -> None:
+    def is_useful(record: logging.LogRecord) -> bool:
+        judges_results = record.levelno == logging.WARNING and record.name.startswith(_ABOUT_THE_SAMPLE)
+        return not judges_results and not record.getMessage().startswith("The report is")
+
+    handlers = list(logging.getLogger("offrl").handlers)
+    for handler in handlers:
+        handler.addFilter(is_useful)
+    try:
+        run_job(job, folders)
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_useful)
+
+
+def rehearse(
+    source: JobSource, overrides: Sequence[str], gpu_memory: float, gpus_per_node: int, show: Callable[[str], None]
+) -> None:
+    """`gpu_memory` is in GB. `show` gets each part of the report as soon as it is known."""
+    job = _with_gpu_count(load_job(source, overrides))
+    require_training_extra()
+    resources = supposed_resources(job)
+    if not isinstance(job, Regeneration):
+        points_of(job)
+        check_folders(job)
+    _check_writable(Folder.at(job.out))
+    # Saving a model imports DeepSpeed, which would warn that it found no GPU.
+    with trusting(job), tempfile.TemporaryDirectory(prefix="offrl-") as folder, environment({"DS_ACCELERATOR": "cpu"}):
+        scratch = Path(folder)
+        if not isinstance(job, Selection):
+            fit = fit_of(job, gpu_memory, gpus_per_node, scratch / "configs")
+            show(fit.describe(job))
+            fit.check(job)
+        small = ScaledJob(job, None if isinstance(job, Selection) else _reward(job), resources, scratch)
+        if not isinstance(job, Regeneration) and (isinstance(job, Selection) or job.selector or job.tracker):
+            small.not_tried.append("the memory of a selector or tracker")
+        show(_bullets("\nScaled down:", small.scaled_down))
+        _run_quietly(small.job, module_folders(source))
+    show(
+        _bullets(f"\nThe rehearsal passed, and {job.out} can be written from here. It could not try:", small.not_tried)
+    )

@@ -1,0 +1,85 @@
+"""Direct preference optimisation (Rafailov et al. 2023), on pairs of a clicked and an unclicked reply."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import TYPE_CHECKING, Literal
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from offrl.core.config.section import Count, NotNegative, Positive
+from offrl.core.config.training import Offline
+from offrl.data.dialogue import GOLD, PAIR, Candidate, Example
+from offrl.models.tokens.packing import SampleGroup
+from offrl.models.tokens.tree import Ids
+from offrl.training.methods.method import Method
+from offrl.training.methods.spec import MethodSpec
+from offrl.training.objective import Loss, LossInputs, Totals
+
+if TYPE_CHECKING:
+    pass
+
+
+def dpo_loss(log_ratios: Tensor, beta: float) -> Tensor:
+    """From [pairs, 2] summed log-ratios to the reference model, the chosen reply's first."""
+    return -F.logsigmoid(beta * (log_ratios[:, 0] - log_ratios[:, 1]))
+
+
+class Dpo(Offline):
+    """Direct preference optimisation."""
+
+    kind: Literal["dpo"] = "dpo"
+    lr: NotNegative = 1e-6
+    beta: Positive = 0.1
+    pairs: Count = 4
+    gold: bool | None = None
+
+    @property
+    def needs_ref_model(self) -> bool:
+        return True
+
+
+class DpoMethod(Method[Dpo]):
+    """Raises each chosen reply above a rejected one, relative to the reference model."""
+
+    needs_ref_logprobs = True
+
+    def groups(self, example: Example) -> list[SampleGroup]:
+        """A pair that came with the data is trained on as it is, without any generated reply."""
+        messages = example.dialogue.messages
+        kept = (candidate for candidate in example.candidates if not messages[candidate.turn].extra.get(PAIR))
+        return super().groups(Example(example.dialogue, tuple(kept)))
+
+    def _pairs(self, candidates: list[Candidate]) -> list[tuple[Candidate, Candidate]]:
+        """Those with the widest gaps in score."""
+        score = self.rule.score
+        distinct = {c.text.strip(): c for c in reversed(candidates)}.values()
+        chosen = [c for c in distinct if c.rank == GOLD or score(c) > self.rule.threshold]
+        rejected = [c for c in distinct if c not in chosen]
+        pairs = [(better, worse) for better, worse in product(chosen, rejected) if score(better) > score(worse)]
+        pairs.sort(key=lambda pair: score(pair[1]) - score(pair[0]))
+        return pairs[: self.settings.pairs]
+
+    def samples(self, context: Ids, candidates: list[Candidate]) -> SampleGroup:
+        """Chosen and rejected alternate. A reply that is in several pairs still has one branch of the tree."""
+        group: SampleGroup = []
+        for pair in self._pairs(candidates):
+            rendered = super().samples(context, list(pair))
+            if len(rendered) == 2:
+                group += rendered
+        return group
+
+    def totals(self, groups: Sequence[SampleGroup]) -> Totals:
+        return Totals(sum(map(len, groups)) // 2)
+
+    def loss(self, inputs: LossInputs) -> Loss:
+        predictions = inputs.predictions
+        log_ratios = inputs.pack.sample_sums(predictions.logprobs - predictions.ref_logprobs).view(-1, 2)
+        return Loss(dpo_loss(log_ratios, self.settings.beta), {"pair_accuracy": (log_ratios.diff() < 0).float()})
+
+
+SPECS = [
+    MethodSpec(
+        "dpo", Dpo, DpoMethod, "direct preference optimisation, trained to prefer a clicked reply to an unclicked one."
+    ),
+]

@@ -1,0 +1,99 @@
+"""The Decision Transformer (Chen et al. 2021): every reply, after a token that names its reward's bin."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal, TypeVar
+
+import numpy as np
+from pydantic import Field
+
+from offrl.core.config.section import Count
+from offrl.core.config.training import Offline, Supervised
+from offrl.core.errors import UserError
+from offrl.data.dialogue import Candidate
+from offrl.data.shards import Shard
+from offrl.models.metadata import ModelMetadata
+from offrl.models.tokens.packing import SampleGroup
+from offrl.models.tokens.prompt_format import PromptFormat
+from offrl.models.tokens.tree import Ids
+from offrl.training.methods.method import Method
+from offrl.training.methods.samples import measure_all
+from offrl.training.methods.spec import MethodSpec
+
+
+class Binned(Supervised):
+    """Training that conditions on a reward bin."""
+
+    bins: Annotated[Count, Field(ge=2, le=64)] = 2
+    edges: Literal["fixed", "quantile"] = "fixed"
+    threshold: float | None = None
+    mark_history: bool = False
+
+
+class Dt(Binned, Offline):
+    """Decision Transformer."""
+
+    kind: Literal["dt"] = "dt"
+    gold: bool | None = None
+
+
+Settings = TypeVar("Settings", bound=Binned)
+
+
+def quantile_edges(scores: Sequence[float], bins: int) -> tuple[float, ...]:
+    """An edge at the maximum would leave the top bin empty, so it moves down to the next score."""
+    distinct = np.unique(scores)
+    if len(distinct) < 2:
+        raise UserError("Every reply has the same score, so there is nothing to tell reward bins apart by.")
+    edges = np.quantile(scores, np.arange(1, bins) / bins)
+    return tuple(np.unique(np.where(edges == distinct[-1], distinct[-2], edges)).tolist())
+
+
+def bin_of(score: float, edges: Sequence[float]) -> int:
+    return bisect_left(edges, score)
+
+
+class DtMethod(Method[Settings]):
+    """Learns every reply after its reward's token, and is then prompted with the best token."""
+
+    @classmethod
+    def prompt_format(cls, settings: Any, base: PromptFormat) -> PromptFormat:
+        return replace(base, bins=settings.bins, mark_history=settings.mark_history)
+
+    def prepare(self, shards: Sequence[Shard]) -> None:
+        bins = self.settings.bins
+        threshold = self.settings.threshold
+        if self.settings.edges == "quantile":
+            self.edges = quantile_edges(measure_all(shards, self.uses, self.rule.score), bins)
+        elif bins == 2:
+            self.edges = (self.rule.threshold if threshold is None else threshold,)
+        else:
+            self.edges = tuple(index / bins for index in range(1, bins))
+        scores = (score for shard in shards for score in measure_all([shard], self.uses, self.rule.score))
+        if not any(score > self.edges[-1] for score in scores):
+            raise UserError(
+                f"No reply scores above {self.edges[-1]:g}, so the top reward token would never be trained. "
+                f"Lower `{'threshold' if bins == 2 else 'bins'}`, or set `edges: quantile`."
+            )
+
+    def _bin_from_top(self, candidate: Candidate) -> int:
+        """As a negative index, so that the best bin has the top token even when equal edges have merged."""
+        return bin_of(self.rule.score(candidate), self.edges) - len(self.edges) - 1
+
+    def samples(self, context: Ids, candidates: list[Candidate]) -> SampleGroup:
+        builder = self.builder
+        return builder.group(builder.sample(context, c, self.rule.reward(c), self._bin_from_top(c)) for c in candidates)
+
+    def metadata(self, base: ModelMetadata) -> ModelMetadata:
+        return replace(base, edges=self.edges)
+
+
+SPECS = [
+    MethodSpec(
+        "dt",
+        Dt,
+        DtMethod,
+        "a Decision Transformer, trained on replies marked good or bad, and then asked for a good one.",
+    ),
+]

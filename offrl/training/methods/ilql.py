@@ -1,0 +1,180 @@
+"""Implicit language Q-learning (Snell et al. 2022). The critic is trained; the policy stays the base model."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import torch
+from pydantic import Field
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from offrl.core.config.section import Fraction, NotNegative, Share
+from offrl.core.config.training import Beta, InEpochs, SamplingSettings, Supervised
+from offrl.data.dialogue import GOLD, Example
+from offrl.data.shards import Shard
+from offrl.models.heads import CriticHeads
+from offrl.models.metadata import CRITIC, CRITIC_HEADS, Guide, ModelMetadata
+from offrl.models.network import ForwardRequest, Network, part
+from offrl.models.output_layer import VocabSample
+from offrl.models.tokens.packing import Pack, SampleGroup
+from offrl.training.dataset import Dataset
+from offrl.training.methods.method import Method
+from offrl.training.methods.samples import measure_all
+from offrl.training.methods.spec import MethodSpec
+from offrl.training.methods.task import MethodTask
+from offrl.training.objective import Gathered, Loss, LossInputs, Predictions
+from offrl.training.trainer import Evaluation
+
+if TYPE_CHECKING:
+    from offrl.models.language_model import LanguageModel
+if TYPE_CHECKING:
+    pass
+
+
+class Ilql(Supervised, InEpochs):
+    """Implicit language Q-learning."""
+
+    kind: Literal["ilql"] = "ilql"
+    candidates: SamplingSettings = SamplingSettings()
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    tau: Annotated[float, Field(gt=0, lt=1)] = 0.7
+    gamma: Fraction = 0.99
+    alpha: NotNegative = 0.05
+    eta: NotNegative = 1.0
+    polyak: Share = 0.005
+    regulariser: Literal["kl", "soft_cql", "cql"] = "kl"
+    rank_by: Literal["v", "q"] = "v"
+    standardise: bool = False
+    gold: bool | None = None
+
+    @property
+    def needs_ref_model(self) -> bool:
+        return self.regulariser != "cql"
+
+
+def q_loss(q: Tensor, values: Tensor, rewards: Tensor, last: Tensor, gamma: float) -> Tensor:
+    """[T], summed over the heads of `q` [2, T]. A sample's reward lands on its last token."""
+    return ((q - torch.where(last, rewards, gamma * values.detach().roll(-1))) ** 2).sum(0)
+
+
+def expectile_loss(target_q: Tensor, values: Tensor, tau: float) -> Tensor:
+    gap = target_q.detach() - values
+    return torch.where(gap < 0, 1 - tau, tau) * gap**2
+
+
+def regulariser(mode: str, q: Tensor, ref_logits: Tensor | None, eta: float, log_weights: Tensor | float = 0) -> Tensor:
+    """[U] from Q and the reference model's logits [U, V]. `cql` lacks its last term, minus Q at the action taken."""
+    if ref_logits is None:
+        return (q + log_weights).logsumexp(1)
+    ref_logprobs = (ref_logits + log_weights).log_softmax(1)
+    expected_q = (ref_logprobs.exp() * q).sum(1)
+    if mode == "kl":
+        return (ref_logprobs + eta * q).logsumexp(1) - eta * expected_q
+    return (q + log_weights).logsumexp(1) - expected_q
+
+
+class IlqlMethod(Method[Ilql]):
+    """Twin Q heads and a V head on a copy of the base model, which then steer or rank the base model's replies."""
+
+    def build_head(self, model: "LanguageModel") -> nn.Module:
+        self.heads = CriticHeads(model.hidden_size, model.vocabulary)
+        # Outside the network, so ZeRO leaves them whole, and in fp32, where a small Polyak step still registers.
+        self.targets = copy.deepcopy(self.heads.q).requires_grad_(False).to(model.lm.device)
+        return self.heads
+
+    def prepare(self, shards: Sequence[Shard]) -> None:
+        rewards = measure_all(shards, self.uses, self.rule.reward) if self.settings.standardise else [0.0]
+        self._centre = fmean(rewards)
+        self._scale = pstdev(rewards) or 1.0
+
+    def request(self, pack: Pack, vocab_sample: VocabSample | None, ref_model: Network | None) -> ForwardRequest:
+        log_weights = 0 if vocab_sample is None else vocab_sample.log_weights
+        ref_logits_at = ref_model.logits_of(pack, vocab_sample) if ref_model else None
+
+        def reduce(q: Tensor, states: slice) -> Tensor:
+            ref_logits = ref_logits_at(states) if ref_logits_at else None
+            return regulariser(self.settings.regulariser, q, ref_logits, self.settings.eta, log_weights)
+
+        return ForwardRequest(logprobs=False, vocab_sample=vocab_sample, head_reduce=reduce)
+
+    @torch.no_grad()
+    def _target_q(self, pack: Pack, predictions: Predictions) -> Tensor:
+        return torch.minimum(*(head(predictions.hidden.float(), pack)[0] for head in self.targets))
+
+    def loss(self, inputs: LossInputs) -> Loss:
+        settings = self.settings
+        pack = inputs.pack
+        predictions = inputs.predictions
+        rewards = (pack.rewards[pack.sample] - self._centre) / self._scale
+        of_q = q_loss(predictions.q, predictions.values, rewards, pack.last, settings.gamma)
+        of_v = expectile_loss(self._target_q(pack, predictions), predictions.values, settings.tau)
+        penalties = predictions.regulariser
+        if settings.regulariser == "cql":
+            penalties = penalties - predictions.q
+        penalty = penalties.sum(0)
+        return Loss(of_q + of_v + settings.alpha * penalty, {"q_loss": of_q, "v_loss": of_v, "regulariser": penalty})
+
+    @torch.no_grad()
+    def after_step(self, gathered: Gathered) -> None:
+        for target, online in zip(self.targets.parameters(), self.heads.q.parameters(), strict=True):
+            with gathered([online]):
+                target.lerp_(online.float(), self.settings.polyak)
+
+    def ranking_scores(self, pack: Pack, predictions: Predictions) -> Tensor:
+        """One for each sample."""
+        per_token = predictions.values if self.settings.rank_by == "v" else self._target_q(pack, predictions)
+        return per_token[pack.last]
+
+    def state(self) -> dict[str, Any]:
+        return self.targets.state_dict()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.targets.load_state_dict(state)
+
+    def metadata(self, base: ModelMetadata) -> ModelMetadata:
+        return replace(base, guide=Guide(self.settings.eta, self.settings.rank_by))
+
+
+class CriticTask(MethodTask):
+    """Trains a critic, and leaves the policy as it was."""
+
+    method: IlqlMethod
+
+    def validate(self) -> Evaluation:
+        """Validates it as a ranker, by the mean reward of the candidate that it puts first."""
+        rewards = []
+        dataset = Dataset.of_shards(self.dev, self._without_gold)
+        for pack, predictions in self.learner.infer(dataset, ForwardRequest(logprobs=False)):
+            scores = self.method.ranking_scores(pack, predictions).split([len(group) for group in pack.groups])
+            rewards += [group[int(own.argmax())].reward for group, own in zip(pack.groups, scores, strict=True)]
+        sums = self.learner.workers.sum({"reward": sum(rewards), "turns": len(rewards)})
+        if not sums["turns"]:
+            return Evaluation()
+        mean = sums["reward"] / sums["turns"]
+        return Evaluation(mean, {"validation_pick_reward": mean})
+
+    def _without_gold(self, example: Example) -> list[SampleGroup]:
+        return self.method.groups(Example(example.dialogue, tuple(c for c in example.candidates if c.rank != GOLD)))
+
+    def export(self, weights: dict[str, Tensor], path: Path) -> None:
+        self.load_start().save(path)
+        self.model.save(path / CRITIC, part(weights, "lm."))
+        heads = part(weights, "head.") | self.method.targets.state_dict(prefix="q.")
+        save_file({name: value.cpu() for name, value in heads.items()}, path / CRITIC / CRITIC_HEADS)
+        self.method.metadata(self.metadata).write(path)
+
+
+SPECS = [
+    MethodSpec(
+        "ilql",
+        Ilql,
+        IlqlMethod,
+        "implicit language Q-learning, in which a learned value steers the base model.",
+        task=CriticTask,
+        scorer=CRITIC,
+    ),
+]

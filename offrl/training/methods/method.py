@@ -1,0 +1,102 @@
+"""What a method is. The defaults are those of supervised training on every scored reply."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from torch import Tensor, nn
+
+from offrl.core.config.parts import Candidates, Reward
+from offrl.core.config.training import Offline
+from offrl.core.storage.folder import Folder
+from offrl.data.dialogue import GOLD, Candidate, Example
+from offrl.data.shards import Shard
+from offrl.models.decoding.interface import SamplingParams
+from offrl.models.metadata import ModelMetadata
+from offrl.models.tokens.packing import SampleGroup
+from offrl.models.tokens.prompt_format import PromptFormat
+from offrl.models.tokens.tree import Ids
+from offrl.rewards.rule import RewardRule
+from offrl.training.methods.samples import SampleBuilder
+from offrl.training.objective import Loss, LossInputs, Objective
+
+if TYPE_CHECKING:
+    from offrl.models.language_model import LanguageModel
+Settings = TypeVar("Settings")
+
+
+def sampling_of(wanted: Candidates, seed: int) -> SamplingParams:
+    if wanted.search == "beam":
+        return SamplingParams("beam", wanted.count)
+    return SamplingParams("sample", wanted.count, wanted.temperature, seed)
+
+
+class Method(Objective, Generic[Settings]):
+    """A way to fine-tune a language model: which replies become samples, and their loss."""
+
+    collects = False
+    """Whether each round after the first samples and stores new replies, for `pool`."""
+
+    def __init__(self, settings: Settings, rule: RewardRule, model: "LanguageModel") -> None:
+        self.settings = settings
+        self.rule = rule
+        self.builder = SampleBuilder(model.renderer)
+        self.head = self.build_head(model)
+
+    @classmethod
+    def check(cls, settings: Any, candidates: Candidates, reward: Reward) -> None:
+        """Raises ValueError if its settings do not suit each other or the rest of the job."""
+
+    @classmethod
+    def rollout_sampling(cls, settings: Any, candidates: Candidates, seed: int) -> SamplingParams | None:
+        """How it draws replies in the actor loop. None if it trains outside that loop."""
+        return SamplingParams() if isinstance(settings, Offline) and settings.select == "reward" else None
+
+    @classmethod
+    def code_identity(cls, settings: Any) -> list[str]:
+        """Digests of any code outside offrl that its result depends on."""
+        return []
+
+    @classmethod
+    def prompt_format(cls, settings: Any, base: PromptFormat) -> PromptFormat:
+        return base
+
+    def build_head(self, model: "LanguageModel") -> nn.Module | None:
+        return None
+
+    def begin(self, model: "LanguageModel", shards: Sequence[Shard]) -> None:
+        """Before the learner takes the network, for a head whose shape or first weights come from the data."""
+
+    def prepare(self, shards: Sequence[Shard]) -> None:
+        """Derives cuts or bins from the training candidates."""
+
+    def pool(self, shards: Sequence[Shard], rounds: Sequence[Folder]) -> Sequence[Shard]:
+        """What a round trains on, given the base model's candidates and the replies that each round has collected."""
+        return shards
+
+    def uses(self, candidate: Candidate) -> bool:
+        """A method that has the setting `gold` can leave out the agents' own replies."""
+        return candidate.rank != GOLD or getattr(self.settings, "gold", None) is not False
+
+    def groups(self, example: Example) -> list[SampleGroup]:
+        """One for each agent turn that has something to train on."""
+        contexts = self.builder.renderer.contexts(example.dialogue.messages, example.dialogue.grounding)
+        groups = []
+        for turn, candidates in example.with_logged().by_turn().items():
+            group = self.samples(contexts[turn], list(filter(self.uses, candidates)))
+            if group:
+                groups.append(group)
+        return groups
+
+    def samples(self, context: Ids, candidates: list[Candidate]) -> SampleGroup:
+        return self.builder.group(self.builder.sample(context, c, self.rule.reward(c)) for c in candidates)
+
+    def loss(self, inputs: LossInputs) -> Loss:
+        return Loss(-inputs.predictions.logprobs)
+
+    def export_head(self, weights: dict[str, Tensor], path: Path) -> None:
+        """Adds the head to a model folder, if inference needs it."""
+
+    def metadata(self, base: ModelMetadata) -> ModelMetadata:
+        """With whatever inference needs to know of this method."""
+        return base

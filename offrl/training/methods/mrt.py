@@ -1,0 +1,89 @@
+"""Minimum risk training (Shen et al. 2016): the expected reward over a turn's distinct candidates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from offrl.core.config.section import Fraction, NotNegative, Positive
+from offrl.core.config.training import Offline, Supervised
+from offrl.data.dialogue import GOLD, Candidate
+from offrl.models.tokens.packing import Pack, SampleGroup
+from offrl.models.tokens.tree import Ids, Sample
+from offrl.training.methods.method import Method
+from offrl.training.methods.spec import MethodSpec
+from offrl.training.objective import Loss, LossInputs, Totals
+
+if TYPE_CHECKING:
+    pass
+
+
+def expected_reward(logprobs: Tensor, rewards: Tensor, sharpness: float) -> Tensor:
+    """[turns] from [turns, replies], where padding has a log-probability of minus infinity."""
+    return ((sharpness * logprobs).softmax(1) * rewards).sum(1)
+
+
+@dataclass(frozen=True)
+class _Anchor(Sample):
+    """The gold reply, whose likelihood keeps the model fluent. It takes no part in the expected reward."""
+
+
+def _anchor_weights(sample: Sample) -> list[float]:
+    weight = 1 / len(sample.reply) if isinstance(sample, _Anchor) else 0.0
+    return [weight] * len(sample.reply)
+
+
+def _by_group(pack: Pack, values: Tensor, padding: float = 0) -> Tensor:
+    """[groups, most samples] from a value for each sample."""
+    return pad_sequence(list(values.split([len(group) for group in pack.groups])), True, padding)
+
+
+class Mrt(Supervised, Offline):
+    """Minimum risk training."""
+
+    kind: Literal["mrt"] = "mrt"
+    lr: NotNegative = 5e-5
+    sharpness: Positive = 0.3
+    blend: Fraction = 0.5
+    anchor: NotNegative = 0.05
+
+
+class MrtMethod(Method[Mrt]):
+    """Moves probability among a turn's candidates toward those with more reward."""
+
+    def _blended(self, context: Ids, candidates: Sequence[Candidate]) -> SampleGroup:
+        blend = self.settings.blend
+        rewards = [(1 - blend) * self.rule.reward(c) + blend * max(0, self.rule.score(c)) for c in candidates]
+        return self.builder.group(self.builder.sample(context, *pair) for pair in zip(candidates, rewards, strict=True))
+
+    def samples(self, context: Ids, candidates: list[Candidate]) -> SampleGroup:
+        """The gold reply is in the list only if the model wrote it too. Otherwise it is only the anchor."""
+        distinct = {c.text.strip(): c for c in reversed(candidates) if c.rank != GOLD}
+        listed = self._blended(context, list(distinct.values()))
+        gold = self._blended(context, [c for c in candidates if c.rank == GOLD])
+        if not listed:
+            return []
+        return [*listed, *(_Anchor(sample.prompt, sample.reply, sample.reward) for sample in gold)]
+
+    def totals(self, groups: Sequence[SampleGroup]) -> Totals:
+        return Totals(len(groups))
+
+    def loss(self, inputs: LossInputs) -> Loss:
+        pack = inputs.pack
+        logprobs = inputs.predictions.logprobs
+        anchor_weights = pack.per_token(_anchor_weights)
+        listed = pack.sample_sums(logprobs).masked_fill(pack.sample_sums(anchor_weights) > 0, -torch.inf)
+        rewards = _by_group(pack, pack.rewards)
+        reward = expected_reward(_by_group(pack, listed, -torch.inf), rewards, self.settings.sharpness)
+        gold_loss = _by_group(pack, pack.sample_sums(-logprobs * anchor_weights)).sum(1)
+        return Loss(self.settings.anchor * gold_loss - reward, {"expected_reward": reward, "gold_loss": gold_loss})
+
+
+SPECS = [
+    MethodSpec(
+        "mrt", Mrt, MrtMethod, "minimum risk training, which raises the expected reward over a turn's candidates."
+    ),
+]

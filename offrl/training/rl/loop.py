@@ -1,0 +1,197 @@
+"""The RL loop. Each round is: rollouts with their rewards, advantages, an update, a weight sync, and validation.
+
+Every training worker runs it. Only the first talks to the generators and scorers, and it shares what they return.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from offrl.core.batching import batches
+from offrl.core.storage.folder import Folder
+from offrl.core.storage.stage import stable_seed
+from offrl.data.dialogue import GOLD, Example
+from offrl.data.shards import examples_of, write_candidates
+from offrl.models.decoding.interface import SamplingParams
+from offrl.models.network import ForwardRequest
+from offrl.training.dataset import Dataset
+from offrl.training.methods.on_policy import OnPolicyMethod
+from offrl.training.methods.task import MethodTask
+from offrl.training.rl.clock import GENERATOR, SCORER, RoundClock
+from offrl.training.rl.experience import Experience, rollouts_of, with_advantages, with_old_logprobs
+from offrl.training.rl.prompts import PromptSource, sync_probe
+from offrl.training.rl.rollout_pool import RolloutPool
+from offrl.training.rl.weight_sync import WeightTransport
+from offrl.training.rl.workers import RolloutBatch
+from offrl.training.trainer import Evaluation, Trainer
+
+log = logging.getLogger(__name__)
+
+
+class RlLoop:
+    """Trains PPO, GRPO or Quark, or an offline method that is validated by the reward of its own replies."""
+
+    def __init__(
+        self,
+        task: MethodTask,
+        trainer: Trainer,
+        pool: RolloutPool,
+        transport: WeightTransport,
+        sampling: SamplingParams,
+        stored_rounds: Folder,
+    ) -> None:
+        self._task = task
+        self._trainer = trainer
+        self._pool = pool
+        self._transport = transport
+        self._sampling = sampling
+        self._stored_rounds = stored_rounds
+        self._learner = trainer.learner
+        self._workers = trainer.learner.workers
+        self._prompts = PromptSource(task.train, trainer.schedule.seed)
+        self._probe = sync_probe(task.train, task.model.renderer)
+        self._clock = self._new_clock()
+        self._ahead: Iterator[RolloutBatch] | None = None
+        self._warned: set[str] = set()
+
+    def run(self) -> None:
+        self.start()
+        for index in self._trainer.epochs_left():
+            self.round(index)
+        self._workers.lead(self._pool.sleep)  # the next method sizes its packs by the memory that is free
+        self._trainer.finish()
+
+    def start(self) -> None:
+        """Engines start after any checkpoint is loaded, and before the first round's clock does."""
+        self._workers.lead(partial(self._pool.warm_up, self._learner.device))
+        self._sync_weights(policy_version=self._trainer.epochs_left().start)
+
+    def round(self, index: int) -> None:
+        method = self._task.method
+        self._trainer.begin_epoch()
+        self._clock = self._new_clock()
+
+        metrics: dict[str, float] = {}
+        if isinstance(method, OnPolicyMethod):
+            experience = self._workers.lead(partial(self._collect_experience, method, index))
+            if not method.settings.overlap:
+                self._workers.lead(self._pool.sleep)
+            experience = with_old_logprobs(self._learner, experience)
+            experience, metrics = with_advantages(method, experience)
+            dataset = Dataset.in_memory(experience, method.settings.passes)
+        else:
+            dataset = self._stored_candidates(index)
+            self._workers.lead(self._pool.sleep)
+
+        resumable = not isinstance(method, OnPolicyMethod)  # fresh rollouts are not stored
+        trained = self._trainer.train(dataset, resumable)
+        if isinstance(method, OnPolicyMethod) and trained:
+            metrics["clip_fraction"] = trained["clip_fraction"]
+            self._warn_once(method.health_warnings(metrics))
+
+        metrics["sync_gap"] = self._sync_weights(policy_version=index + 1)
+
+        score = None
+        if self._trainer.validates_after(index):
+            score = self._workers.lead(self._validation_reward)
+            metrics["validation_reward"] = score
+        evaluation = Evaluation(score, metrics | self._task.dropped() | self._clock.metrics())
+        self._trainer.end_epoch(trained, evaluation, self._task.export, resumable)
+
+    def _new_clock(self) -> RoundClock:
+        return RoundClock({GENERATOR: len(self._pool.generators), SCORER: len(self._pool.scorers)})
+
+    def _batches(self, examples: Iterable[Example], total: int) -> Iterator[list[Example]]:
+        """Of `total` prompts, and small enough that every actor has work."""
+        size = min(self._task.train[0].size, -(-total // (2 * len(self._pool.generators))))
+        needs_gold = self._task.method.rule.needs_gold
+        return batches((Example(e.dialogue if needs_gold else e.dialogue.awaiting_reply()) for e in examples), size)
+
+    def _received(self, answers: Iterator[RolloutBatch], purpose: str) -> Iterator[tuple[Example, RolloutBatch]]:
+        """Each dialogue with its scored replies, and the batch that it came in."""
+        with self._clock.collecting(purpose) as work:
+            for batch in answers:
+                work += batch.work
+                for example in batch.examples:
+                    self._clock.counts["reply_tokens"] += sum(len(c.tokens or ()) for c in example.candidates)
+                    without_blank_gold = tuple(c for c in example.candidates if c.rank != GOLD or c.text)
+                    yield Example(example.dialogue, without_blank_gold), batch
+
+    def _rollout(
+        self, examples: Iterable[Example], total: int, sampling: SamplingParams, purpose: str
+    ) -> Iterator[tuple[Example, RolloutBatch]]:
+        return self._received(self._pool.rollout(self._batches(examples, total), sampling), purpose)
+
+    def _sampling_for(self, index: int) -> SamplingParams:
+        return replace(self._sampling, seed=stable_seed(self._trainer.schedule.seed, index))
+
+    def _ask(self, method: OnPolicyMethod[Any], index: int) -> Iterator[RolloutBatch]:
+        prompts = self._prompts.for_round(index, method.settings.dialogues)
+        ask = self._pool.start_rollout if method.settings.overlap else self._pool.rollout
+        return ask(self._batches(prompts, len(prompts)), self._sampling_for(index))
+
+    def _collect_experience(self, method: OnPolicyMethod[Any], index: int) -> Experience:
+        """With `overlap`, the next round's rollouts start now, with the weights that this round is about to change."""
+        overlap = bool(method.settings.overlap)
+        answers = self._ahead or self._ask(method, index)
+        self._ahead = self._ask(method, index + 1) if overlap and index + 1 < self._trainer.schedule.epochs else None
+        experience = []
+        for example, batch in self._received(answers, "collection"):
+            assert index - overlap <= batch.policy_version <= index
+            experience.append(rollouts_of(method, example, batch.sampler_logprobs))
+        return experience
+
+    def _stored_candidates(self, index: int) -> Dataset:
+        """The base model's candidates, with any replies that the method collects from its second round on."""
+        method = self._task.method
+        shards = self._task.train
+        if method.collects and index:
+            rounds = [self._stored_rounds / str(number) for number in range(2, index + 2)]
+            self._workers.lead(partial(self._store_round, rounds[-1], index))
+            shards = method.pool(shards, rounds)
+        return self._task.dataset_of(shards)
+
+    def _store_round(self, folder: Folder, index: int) -> None:
+        missing = list({shard.name: shard for shard in self._task.train if not folder.has(shard.name)}.values())
+        if not missing:
+            return
+        total = sum(shard.size for shard in missing)
+        replies = self._rollout(examples_of(missing), total, self._sampling_for(index), "collection")
+        for shard in missing:
+            write_candidates(folder, shard.name, [example for example, _ in islice(replies, shard.size)])
+        next(replies, None)  # lets the clock stop
+
+    def _sync_weights(self, policy_version: int) -> float:
+        """Returns the gap that is left between the engines' log-probabilities and the learner's."""
+        with self._clock.timing("sync"):
+            probed = self._learner.infer(Dataset.in_memory([[self._probe]]), ForwardRequest())
+            expected = [own for pack, predictions in probed for own in pack.by_sample(predictions.logprobs)]
+            needs_frozen = self._workers.lead(lambda: self._transport.needs_every_weight)
+            weights = self._learner.weights(exact=False, frozen=needs_frozen)
+            if self._pool.sleeps:
+                torch.cuda.empty_cache()  # the engines wake into the memory that this frees
+                self._workers.barrier()
+
+            def send() -> float:
+                updates = self._transport.prepare(weights)
+                self._clock.counts["sync_bytes"] += sum(update.nbytes for update in updates)
+                return self._pool.sync(updates, policy_version, self._probe, expected)
+
+            return self._workers.lead(send)
+
+    def _validation_reward(self) -> float:
+        dev = self._task.dev
+        greedy = self._rollout(examples_of(dev), sum(shard.size for shard in dev), SamplingParams(), "validation")
+        return fmean(self._task.method.rule.reward(turn[0]) for example, _ in greedy for turn in example.generated())
+
+    def _warn_once(self, warnings: list[str]) -> None:
+        for text in warnings:
+            if self._workers.is_first and text not in self._warned:
+                log.warning("%s: %s", self._task.kind, text)
+                self._warned.add(text)
