@@ -23,7 +23,9 @@ PARTS += ["sync", "overlap", "tiny", "reading", "shards"]
 def main() -> None:
     parser = argparse.ArgumentParser(description="offrl beside its peers, on this machine's processor.")
     parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--run", type=Path, help="a finished run of jobs/experiments/abcd-cpu.yaml; a small one is made without it")
+    parser.add_argument(
+        "--run", type=Path, help="a finished run of jobs/experiments/abcd-cpu.yaml; a small one is made without it"
+    )
     parser.add_argument("--data", help="a folder of ABCD chats for that small run, in place of a download")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--json", action="store_true", help="print every measurement")

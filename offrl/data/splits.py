@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
 
+from offrl.core.config.data import Data, Days
 from offrl.core.config.parts import Corpus
 from offrl.core.errors import UserError
 from offrl.core.storage.stage import stable_seed
@@ -17,9 +17,6 @@ from offrl.data.formats.times import aware, counts_days, day_first_readings, par
 from offrl.data.public import read_named
 from offrl.data.reading import Found, read_corpus
 from offrl.data.text.cleaning import Cleaning
-
-if TYPE_CHECKING:
-    from offrl.core.config.data import Data, Days
 
 _EMPTIED = "messages dropped as blank after cleaning"
 
@@ -48,7 +45,7 @@ class Splitter:
 
     def __init__(
         self,
-        data: "Data",
+        data: Data,
         cleaning: Cleaning,
         forgotten: Collection[str] = (),
         fields: Collection[str] | None = None,
@@ -97,7 +94,7 @@ class Splitter:
                 "data.columns.time, and the order of day and month with data.dates."
             ) from error
 
-    def _count_back(self, days: "Days", named: set[str | None]) -> None:
+    def _count_back(self, days: Days, named: set[str | None]) -> None:
         """From the newest conversation rather than from today, so that the same files give the same run."""
         if named - {None}:
             raise UserError("data.days cuts the splits by date, but these files are already named after splits.")

@@ -25,6 +25,7 @@ from offrl.data.splits import cleaned
 from offrl.data.text.cleaning import Cleaning
 from offrl.data.text.contradiction import contradiction
 from offrl.evaluation.metrics.catalogue import NAMES, OVERLAPS, SETTINGS, optional_metrics
+from offrl.models.decoding.candidates import propose
 from offrl.models.decoding.interface import top_k
 from offrl.models.metadata import CLICK_HEAD, ModelMetadata, SelectorMetadata, require_whole, scorer_of
 from offrl.models.sources import require_model
@@ -114,7 +115,6 @@ def evaluate_model(
     scorer = _scorer(reward, precision)
     from offrl.evaluation.metrics.measuring import Measured
     from offrl.evaluation.statistics import Bootstrap
-    from offrl.models.decoding.candidates import propose
     from offrl.models.decoding.tree_decoder import TreeDecoder
     from offrl.models.hardware import Hardware
     from offrl.suggest.pipeline import SuggestionPipeline

@@ -33,11 +33,12 @@ from offrl.pipeline.results import (
     tracking_results,
 )
 from offrl.pipeline.settings import rule_of
+from offrl.pipeline.stages.call import CallStage
 from offrl.pipeline.stages.export import export_models, export_selectors
 from offrl.pipeline.stages.ingest import Data
-from offrl.pipeline.stages.macros import MacroStage
 from offrl.pipeline.stages.map import MapStage
 from offrl.pipeline.stages.train import TrainStage
+from offrl.suggest.macros.ranker import MacroRanker
 from offrl.suggest.suggester import Suggester
 
 _COUNTED_DIALOGUES = 50_000
@@ -94,8 +95,7 @@ def _scoring_versions(plan: TrainPlan, results: Results, turns: Turns) -> dict[s
     return {name: fingerprint(value) for name, value in known.items()}
 
 
-def _of_macros(job: Job, stage: MacroStage, data: Data) -> dict[str, Any]:
-    from offrl.suggest.macros.ranker import MacroRanker
+def _of_macros(job: Job, stage: CallStage, data: Data) -> dict[str, Any]:
 
     with stage.store.folder.on_disk() as path:
         ranker = MacroRanker.load(path)

@@ -84,7 +84,7 @@ def test_the_reference_explains_every_key():
     assert not {key for key in keys if not re.search(rf"[`.]{key}`", reference)}
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted((ROOT / "jobs").rglob("*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_job_plans(path, real_data, toy_run, tmp_path):
     data = "multiwoz" if "multiwoz" in path.name else "taskmaster3-rewards" if "feedback" in path.name else "abcd"
     changes = [f"data.path={real_data / data}", f"out={tmp_path / 'run'}", "data.limit=40"]

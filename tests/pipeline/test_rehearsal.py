@@ -162,7 +162,7 @@ def test_zero_3_with_lora_is_rehearsed_in_both_layouts(layout, real_data, downlo
 
 
 @pytest.mark.rehearsal
-@pytest.mark.parametrize("name", ["smoke", "regenerate-large", "qwen-7b", "paper-abcd-80"])
+@pytest.mark.parametrize("name", ["smoke", "regenerate-large", "qwen-7b", "paper/abcd-80"])
 def test_the_shipped_gpu_jobs_are_rehearsed(name, real_data, downloaded, toy_run, tmp_path):
     changes = [f"out={tmp_path}", *([] if name == "smoke" else [f"data.path={real_data / 'abcd'}"])]
     models = {"regenerate-large": toy_run / "models/tf", "qwen-7b": downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")}

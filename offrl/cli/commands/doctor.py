@@ -7,22 +7,23 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
+import torch
+
 from offrl.core.config.parts import Compute
 from offrl.core.storage.folder import Folder
 from offrl.models.devices import DeviceSpec
 from offrl.pipeline.ray.startup import is_submitted, require_training_extra
 from offrl.pipeline.session import Session
+from offrl.training.worker_group import WorkerGroup
 
 if TYPE_CHECKING:
     from offrl.pipeline.rehearsal.node_checks import Finding
-    from offrl.training.worker_group import WorkerGroup
 
 _COLLECTIVE_BYTES = 64 << 20
 _RATE = "collective.txt"
 
 
-def _time_collective(device: DeviceSpec, scratch: Folder, workers: "WorkerGroup") -> None:
-    import torch
+def _time_collective(device: DeviceSpec, scratch: Folder, workers: WorkerGroup) -> None:
 
     ones = torch.ones(_COLLECTIVE_BYTES // 4, device=device.open().device)
     for _ in range(2):  # the first sets the links up

@@ -10,10 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from offrl.core.config.training import OnPolicy
 from offrl.core.errors import UserError
 from offrl.data.formats.names import Reader
 from offrl.data.public import read_named
+from offrl.models.hardware import tune_process
 from offrl.pipeline.graph import Stage
 from offrl.pipeline.job import Job, Regeneration, Selection
 from offrl.pipeline.job_file import load_job, varied
@@ -22,8 +25,8 @@ from offrl.pipeline.recipes.generate import run_regeneration
 from offrl.pipeline.run import JobSource, Plan, execute, module_folders, planned
 from offrl.pipeline.runner import InProcess, Pool
 from offrl.pipeline.session import trusting
-from offrl.pipeline.stages.index import WRITTEN_TURNS, IndexStage
-from offrl.pipeline.stages.macros import MacroStage
+from offrl.pipeline.stages.call import CallStage
+from offrl.pipeline.stages.index import WRITTEN_TURNS
 from offrl.pipeline.stages.map import MapStage
 from offrl.pipeline.stages.track import Track
 from offrl.pipeline.stages.train import TrainStage
@@ -33,16 +36,12 @@ from offrl.training.methods.spec import Stages
 
 
 def _device() -> str:
-    import torch
 
     return torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()}-core processor"
 
 
 def _as_a_worker() -> None:
     """The sample runs in this process, which would otherwise be slower than the workers that it stands for."""
-    import torch
-
-    from offrl.models.hardware import tune_process
 
     tune_process(torch.get_num_threads())
 
@@ -107,9 +106,8 @@ def _map_seconds(stage: MapStage, twin: MapStage) -> float:
     return timed.seconds / max(1, min(most, timed.timed_dialogues)) * min(most, _size(stage.missing()))
 
 
-def _index_seconds(stage: IndexStage, twin: Stage, turns: int) -> float:
+def _index_seconds(twin: Stage, indexed: int) -> float:
     timed = twin.store.manifest()
-    indexed = min(stage.spec.turns, turns)
     writing = timed["writing_seconds"] * min(WRITTEN_TURNS, indexed) / min(WRITTEN_TURNS, timed["turns"])
     return float((timed["seconds"] - timed["writing_seconds"]) * indexed / timed["turns"] + writing)
 
@@ -133,13 +131,13 @@ def _of_training(whole: Plan, sample: Plan, turns: int) -> dict[str, float]:
     twins: dict[str, Any] = {stage.title: stage for stage in sample.graph.stages}
     seconds = {}
     for stage in whole.graph.stages:
-        if stage.finished() or isinstance(stage, MacroStage):
+        if stage.finished() or stage.key.startswith("macros"):
             continue
         twin = twins[re.sub(r"\.seed\d+", "", stage.title)]
         if isinstance(stage, MapStage):
             seconds[stage.title] = _map_seconds(stage, twin)
-        elif isinstance(stage, IndexStage):
-            seconds[stage.title] = _index_seconds(stage, twin, turns)
+        elif isinstance(stage, CallStage) and isinstance(whole.job, Job):
+            seconds[stage.title] = _index_seconds(twin, min(turns, whole.job.suggest.turns))
         elif isinstance(stage, TrainStage):
             seconds[stage.title] = _training_seconds(stage, twin)
             if isinstance(stage.spec.settings, Quark):  # later rounds collect as the first did

@@ -1,6 +1,5 @@
 """Feedback as a folder with a file for each turn. It needs no lock, so servers on many machines can share it, on S3."""
 
-import uuid
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,7 +51,5 @@ def open_feedback(place: str) -> FeedbackLog | FeedbackStore:
         return FeedbackLog(Path(folder.uri))
     if folder.is_local:
         Path(folder.uri).mkdir(0o700, parents=True, exist_ok=True)  # as private as a log's one file
-    probe = f".probe-{uuid.uuid4().hex}"  # so that a store which cannot be written fails now
-    folder.write(probe, "")
-    folder.remove(probe)
-    return FeedbackStore(folder)
+    with folder.probe():  # so that a store which cannot be written fails now
+        return FeedbackStore(folder)

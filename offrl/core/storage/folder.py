@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 from pyarrow import fs
 
 from offrl.core.errors import UserError
+from offrl.core.storage.node_cache import shared_copy
 
 WEB = ("http://", "https://")
 """Such an address can be read, but is no folder."""
@@ -160,6 +161,20 @@ class Folder:
             return bytes(stream.read())
 
     @contextmanager
+    def probe(self, content: str | bytes = "") -> Iterator[str]:
+        """Writes a file, and yields its name. It then removes the file, and any local folders that it had to make."""
+        name = f".probe-{uuid.uuid4().hex}"
+        made = [path for path in (Path(self.uri), *Path(self.uri).parents) if self.is_local and not path.exists()]
+        self.write(name, content)
+        try:
+            yield name
+        finally:
+            self.remove(name)
+            with suppress(OSError):  # something else has been put there since
+                for path in made:
+                    path.rmdir()
+
+    @contextmanager
     def writing(self, name: str) -> Iterator[Any]:
         system, path = self._locate(name)
         if not self.is_local:
@@ -237,9 +252,6 @@ class Folder:
         if self.is_local:
             yield Path(self.uri)
             return
-        from offrl.core.storage.node_cache import (
-            shared_copy,  # Windows lacks its locks, and can still use local folders
-        )
 
         stamps = self.stamps()
         key = hashlib.sha256(json.dumps([self.uri, stamps], sort_keys=True).encode()).hexdigest()[:32]

@@ -2,11 +2,13 @@
 
 import math
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from offrl.core.versions import VERSIONS, versioned
 from offrl.models.sources import anchored, local_source, model_identity
+from offrl.models.tokens.prompt_format import plain_tokenizer
+from offrl.models.tokens.tree import Sample
 from offrl.rewards.bleurt import Bleurt
 from offrl.rewards.reply_metric import MetricFunction, Replies, ReplyMetric, with_gold
 
@@ -68,15 +70,11 @@ class Perplexity(ReplyMetric):
         return versioned(self.name, model_identity(self.source))
 
     def open(self, hardware: "Hardware", stack: ExitStack) -> MetricFunction:
-        from dataclasses import replace
-
         import torch
         from transformers import AutoTokenizer
 
         from offrl.models.language_model import load_causal, positions_of, pretrained
         from offrl.models.network import ForwardRequest, Network
-        from offrl.models.tokens.prompt_format import plain_tokenizer
-        from offrl.models.tokens.tree import Sample
 
         source = local_source(self.source, stack)
         lm, flat = load_causal(source, replace(hardware, dtype=torch.float32))

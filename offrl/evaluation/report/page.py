@@ -93,7 +93,7 @@ def write_report(out: Folder, results: Results, turns: Turns) -> None:
             out.write(name, text)
     labels = [results["verdict"]["reference"], *results["tests"]]
     examples, disagreeing = _disagreements(turns, labels)
-    script = files("offrl.evaluation").joinpath("report.js").read_bytes()
+    script = files(__package__).joinpath("report.js").read_bytes()
     pages = Environment(
         loader=PackageLoader("offrl.evaluation.report", "."), autoescape=True, undefined=StrictUndefined
     )

@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import tempfile
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -125,17 +124,12 @@ def on_each_node(
 def check_nodes(out: Folder, models: Files, device: DeviceSpec, compute: Compute) -> None:
     """Every node must have the driver's versions, see `out` and the files in `models`, and open its GPU."""
     packages = _PINNED if compute.engine == "tree" or not device.holds_gpu else (*_PINNED, "vllm")
-    probe = f".probe-{uuid.uuid4().hex}"
-    is_new = out.is_local and not out.has("")  # removing a folder from a store would write to its parent
-    out.write(probe, "")
-    try:
+    with out.probe() as probe:
         inspect = partial(_inspect_node, {"out": (out, probe), **models}, packages)
         head = inspect(DeviceSpec())
         if head.fault:
             raise UserError(head.fault)
         reports = on_each_node(inspect, device, _SLIVER_OF_A_GPU, compute.wait_minutes)
-    finally:
-        out.remove("" if is_new and out.children() == [probe] else probe)
     for _, node in reports:
         for package, theirs in node.versions.items():
             # A head without GPUs may have the CPU build of the same release.

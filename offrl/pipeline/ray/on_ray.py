@@ -24,10 +24,10 @@ from offrl.pipeline.ray.waiting import Wait
 from offrl.pipeline.ray.workers import Host, WorkerSetup
 from offrl.pipeline.resources import Role
 from offrl.pipeline.runner import Lost, Pool
+from offrl.training.worker_group import WorkerGroup
 
 if TYPE_CHECKING:
     from offrl.training.rl.rollout_pool import Remote
-    from offrl.training.worker_group import WorkerGroup
 
 _ANSWER_MINUTES = 24 * 60
 """A batch may rightly take hours on a CPU."""
@@ -121,7 +121,7 @@ class OnRay:
             self._close_pool()
             raise
 
-    def train(self, role: Role, work: Callable[["WorkerGroup"], None]) -> None:
+    def train(self, role: Role, work: Callable[[WorkerGroup], None]) -> None:
         wait = Wait(f"room for the training workers, {role}", self._wait_minutes)
         while not self._group_for(role).run(work):
             self._check_shared_nodes()

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
@@ -18,9 +18,7 @@ from offrl.pipeline.ray.failures import DEATHS, first_cause
 from offrl.pipeline.ray.rendezvous import BoundTorchConfig
 from offrl.pipeline.ray.workers import WORK, WorkerSetup, train_worker
 from offrl.pipeline.resources import Role
-
-if TYPE_CHECKING:
-    from offrl.training.worker_group import WorkerGroup
+from offrl.training.worker_group import WorkerGroup
 
 log = logging.getLogger(__name__)
 _CLOSING_SECONDS = 90
@@ -74,7 +72,7 @@ class TrainGroup:
     def has_ended(self) -> bool:
         return self._failure.done()
 
-    def run(self, work: Callable[["WorkerGroup"], None]) -> bool:
+    def run(self, work: Callable[[WorkerGroup], None]) -> bool:
         """Runs `work` on every worker. False if they found no room."""
         self._is_working = True
         self._board.put((WORK, self._calls), [ray.put(work)])  # by reference, or the board would import transformers

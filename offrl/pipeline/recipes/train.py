@@ -7,13 +7,14 @@ from offrl.core.config.labels import BASE, BASELINES, SELECTOR, TRACKER, VALUE, 
 from offrl.models.metadata import CRITIC
 from offrl.pipeline.graph import Graph
 from offrl.pipeline.job import Job
+from offrl.pipeline.stages.call import CallStage
 from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.clicks import held_out_replies, word_replies
 from offrl.pipeline.stages.generate import retrieve
 from offrl.pipeline.stages.index import Suggestions, prepare_suggestions
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.keystrokes import replay_keys
-from offrl.pipeline.stages.macros import MacroStage, learn_picks
+from offrl.pipeline.stages.macros import learn_picks
 from offrl.pipeline.stages.map import MapStage
 from offrl.pipeline.stages.outcomes import OutcomeStages
 from offrl.pipeline.stages.rank import JobSelector, job_selector, rank
@@ -43,7 +44,7 @@ class TrainPlan:
     """Each model's held-out replies, with their estimated outcomes."""
     selector: JobSelector | None
     tracking: Tracking | None
-    macros: MacroStage | None
+    macros: CallStage | None
     outcomes: OutcomeStages | None
 
     def trained(self) -> dict[str, TrainStage]:

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import tempfile
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -136,17 +135,13 @@ def _fast_paths() -> Iterator[Finding]:
 
 
 def _store(folder: Folder) -> str:
-    name = f".probe-{uuid.uuid4().hex}"
     content = os.urandom(_STORE_BYTES)
     began = time.perf_counter()
-    folder.write(name, content)
-    try:
+    with folder.probe(content) as name:
         written = time.perf_counter()
         if folder.read(name) != content:
             raise UserError(f"{folder} gave back other bytes than it was given.")
         rates = [_STORE_BYTES / 1e6 / seconds for seconds in (written - began, time.perf_counter() - written)]
-    finally:
-        folder.remove(name)
     return f"{folder} writes {rates[0]:,.0f} and reads {rates[1]:,.0f} MB a second"
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -33,17 +32,9 @@ _ABOUT_THE_SAMPLE = ("offrl.pipeline", "offrl.training.rl")
 
 
 def _check_writable(out: Folder) -> None:
-    """It leaves nothing behind, not even the folders above `out`."""
-    created = out
-    while created.is_local and not Path(created.uri).parent.exists():
-        created = Folder(str(Path(created.uri).parent))
-    is_new = not created.has("")
-    probe = f".probe-{uuid.uuid4().hex}"
     try:
-        out.write(probe, "")
-        out.remove(probe)
-        if is_new and not created.sizes():
-            created.remove("")
+        with out.probe():
+            pass
     except OSError as error:
         raise UserError(f"out: cannot write to {out}: {error}") from error
 

@@ -1,27 +1,23 @@
 """The held-out replies of models that predict clicks, and of their baseline."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from offrl.core.config.labels import WORDS
 from offrl.core.versions import versioned
 from offrl.data.shards import Shard
-from offrl.models.decoding.interface import EngineConfig, top_k
+from offrl.models.decoding.interface import top_k
 from offrl.models.metadata import CLICK_HEAD
 from offrl.pipeline.settings import prompt_format_of
 from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.generate import generate
 from offrl.pipeline.stages.index import Propose, index_of
 from offrl.pipeline.stages.map import MapStage, add_map
-from offrl.pipeline.stages.step import Step, Transform
+from offrl.pipeline.stages.step import Step, Transform, Worker
 from offrl.pipeline.stages.train import TrainStage
 from offrl.training.methods.click_loss import BANK, Click
 from offrl.training.methods.registry import METHODS
-
-if TYPE_CHECKING:
-    from offrl.models.hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,7 @@ class ChooseByWords(Step):
     count: int
     seed: int
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+    def open(self, worker: Worker) -> Transform:
         from offrl.evaluation.metrics.word_baseline import WordClicks
 
         # Trained with the first shard, so that it counts in the stage's time.

@@ -1,25 +1,22 @@
 """Steps that give each agent turn some replies: from a model, from a dataset, or from the logs."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import StageFolder
 from offrl.data.dialogue import STORED, Candidate, Example
 from offrl.data.shards import Shard
 from offrl.data.text.words import ENGLISH
-from offrl.models.decoding.interface import EngineConfig, SamplingParams
+from offrl.models.decoding.candidates import propose
+from offrl.models.decoding.interface import SamplingParams
 from offrl.pipeline.graph import Graph, Stage
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
-from offrl.pipeline.stages.step import Step, Transform, model_folder
+from offrl.pipeline.stages.step import Step, Transform, Worker
 from offrl.rewards.encoders import Encoder
-
-if TYPE_CHECKING:
-    from offrl.models.hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -37,14 +34,12 @@ class Generate(Step):
     def engine_samplings(self) -> Sequence[SamplingParams]:
         return self.samplings
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Any:
+    def open(self, worker: Worker) -> Any:
         from offrl.models.decoding.engines import open_engine
 
-        return open_engine(stack.enter_context(model_folder(self.model).on_disk()), engine, hardware)
+        return open_engine(worker.on_disk(self.model), worker.engine, worker.hardware)
 
     def apply(self, opened: Any, examples: list[Example]) -> list[Example]:
-        from offrl.models.decoding.candidates import propose
-
         return propose(opened, examples, self.samplings)
 
 
@@ -63,7 +58,7 @@ class LoadCandidates(Step):
     verb: ClassVar[str] = "load"
     count: int
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+    def open(self, worker: Worker) -> Transform:
         return lambda examples: list(map(self._loaded, examples))
 
     def _loaded(self, example: Example) -> Example:
@@ -85,11 +80,11 @@ class MineReplies(Step):
     threshold: float
     count: int
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+    def open(self, worker: Worker) -> Transform:
         from offrl.rewards.scoring import Scorer
         from offrl.rewards.stock import StockReplies, sampled_replies
 
-        scorer = Scorer(self.encoder, hardware)
+        scorer = Scorer(self.encoder, worker.hardware)
         metric = scorer.fast
         # Made with the first shard, so that it counts in the stage's time.
         stock = cache(lambda: StockReplies(metric, sampled_replies(self.train), self.threshold))
@@ -107,11 +102,11 @@ class ScoreBank(Step):
     threshold: float
     size: int
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+    def open(self, worker: Worker) -> Transform:
         from offrl.rewards.bank_scores import bank_replies, with_bank_scores
         from offrl.rewards.scoring import Scorer
 
-        scorer = Scorer(self.encoder, hardware)
+        scorer = Scorer(self.encoder, worker.hardware)
         replies = bank_replies(self.train, self.size)
         return partial(
             with_bank_scores, replies=replies, metric=scorer.fast, threshold=self.threshold, rough=scorer.rough
@@ -127,7 +122,7 @@ class Retrieve(Step):
     train: tuple[Shard, ...]
     count: int
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+    def open(self, worker: Worker) -> Transform:
         from offrl.evaluation.metrics.baselines import BASELINES
 
         return BASELINES[self.baseline](self.train, self.count)

@@ -1,13 +1,9 @@
 """Preparing a model for serving: an index of the logs, and scored suggestions to calibrate its confidences on."""
 
-import logging
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from operator import methodcaller
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import ClassVar
 
 from offrl.core.storage.stage import StageFolder
 from offrl.core.versions import versioned
@@ -15,21 +11,18 @@ from offrl.data.dialogue import Example
 from offrl.data.shards import Shard, examples_of
 from offrl.data.text.guard import Guard
 from offrl.data.text.words import ENGLISH
-from offrl.models.decoding.interface import EngineConfig, SamplingParams
+from offrl.models.decoding.candidates import propose
+from offrl.models.decoding.interface import SamplingParams
 from offrl.models.devices import DeviceSpec
+from offrl.models.metadata import ModelMetadata
 from offrl.pipeline.graph import Graph, Stage
 from offrl.pipeline.job import Job
-from offrl.pipeline.resources import ResourcePlan
-from offrl.pipeline.runner import Runner
+from offrl.pipeline.stages.call import CallStage
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.score import Scoring
-from offrl.pipeline.stages.step import Step, Transform, model_folder
+from offrl.pipeline.stages.step import Step, Transform, Worker, model_folder
 
-if TYPE_CHECKING:
-    from offrl.models.hardware import Hardware
-
-log = logging.getLogger(__name__)
 WRITTEN_TURNS = 1000
 """Turns that a model answers for its index, to draft from."""
 
@@ -53,10 +46,8 @@ class IndexSpec:
         return found
 
     def build(self, store: StageFolder, device: DeviceSpec) -> None:
-        from offrl.models.decoding.candidates import propose
         from offrl.models.decoding.tree_decoder import TreeDecoder
         from offrl.models.language_model import LanguageModel
-        from offrl.models.metadata import ModelMetadata
         from offrl.models.packed_weights import pack_weights
         from offrl.suggest.index import build_index
 
@@ -79,20 +70,6 @@ class IndexSpec:
         store.publish(names, seconds=seconds, writing_seconds=writing_seconds, turns=turns)
 
 
-@dataclass(frozen=True, eq=False)
-class IndexStage(Stage):
-    """Indexes the logs with one model."""
-
-    spec: IndexSpec
-
-    @classmethod
-    def run(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:
-        builds = [partial(stage.spec.build, stage.store, resources.device) for stage in stages if not stage.finished()]
-        if builds:
-            log.info("Indexing the logs for %d model(s)", len(builds))
-            list(runner.pipe([(resources.pool, partial(methodcaller, "__call__"))], builds))
-
-
 @dataclass(frozen=True)
 class Propose(Step):
     """The pool that `suggest` would choose from."""
@@ -104,13 +81,13 @@ class Propose(Step):
     wide: bool = False
     """For calibrating, since a confidence must also suit forks, and the last replies of a long list."""
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+    def open(self, worker: Worker) -> Transform:
         from offrl.suggest.index import ReplyIndex
         from offrl.suggest.pipeline import SuggestionPipeline
 
-        model = stack.enter_context(model_folder(self.model).on_disk())
-        index = ReplyIndex.load(stack.enter_context(self.bank.folder.on_disk())) if self.bank else None
-        pipeline = SuggestionPipeline(model, index, index.guard if index else Guard(), hardware)
+        model = worker.on_disk(self.model)
+        index = ReplyIndex.load(worker.on_disk(self.bank.folder)) if self.bank else None
+        pipeline = SuggestionPipeline(model, index, index.guard if index else Guard(), worker.hardware)
         return partial(pipeline.for_every_turn, count=self.count, wide=self.wide)
 
 
@@ -118,17 +95,17 @@ class Propose(Step):
 class Suggestions:
     """The stages that prepare one model for serving."""
 
-    bank: IndexStage
+    bank: CallStage
     calibration: MapStage
     held_out: MapStage | None
 
 
-def index_of(graph: Graph, job: Job, data: Data, label: str, model: Stage) -> IndexStage:
+def index_of(graph: Graph, job: Job, data: Data, label: str, model: Stage) -> CallStage:
     spec = IndexSpec(model.store, data.shards("train"), job.suggest.turns)
     identity = [versioned("index", model.key), data.splits["train"].key, job.suggest.turns]
     if data.language != ENGLISH:  # it decides the guard's rules, and how replies are split into words
         identity.append(data.language)
-    return graph.add(f"index {label}", "index", identity, partial(IndexStage, needs=[model], spec=spec))
+    return graph.add(f"index {label}", "index", identity, partial(CallStage, needs=[model], work=spec.build))
 
 
 def prepare_suggestions(graph: Graph, job: Job, data: Data, label: str, model: Stage, scoring: Scoring) -> Suggestions:

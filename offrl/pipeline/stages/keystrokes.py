@@ -1,25 +1,20 @@
 """The stages that replay held-out replies key by key."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from offrl.core.config.labels import NGRAM
 from offrl.core.storage.stage import StageFolder
 from offrl.core.versions import versioned
 from offrl.data.bank import ReplyBank
 from offrl.data.shards import Shard, examples_of
-from offrl.models.decoding.interface import EngineConfig
 from offrl.pipeline.graph import Graph
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
-from offrl.pipeline.stages.step import Step, Transform, model_folder
+from offrl.pipeline.stages.step import Step, Transform, Worker
 from offrl.pipeline.stages.train import TrainStage
-
-if TYPE_CHECKING:
-    from offrl.models.hardware import Hardware
 
 _GUARD_DIALOGUES = 2000
 
@@ -32,15 +27,15 @@ class ReplayTyping(Step):
     model: StageFolder | None
     train: tuple[Shard, ...]
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+    def open(self, worker: Worker) -> Transform:
         from offrl.evaluation.metrics.keystrokes import NgramCompleter, replay_typing
         from offrl.suggest.pipeline import SuggestionPipeline
 
         if self.model is None:
             return NgramCompleter(examples_of(self.train))
-        path = stack.enter_context(model_folder(self.model).on_disk())
+        path = worker.on_disk(self.model)
         bank = ReplyBank(each.dialogue for each in islice(examples_of(self.train), _GUARD_DIALOGUES))
-        return partial(replay_typing, SuggestionPipeline(path, None, bank.guard, hardware))
+        return partial(replay_typing, SuggestionPipeline(path, None, bank.guard, worker.hardware))
 
 
 def replay_keys(graph: Graph, data: Data, split: str, models: dict[str, TrainStage]) -> dict[str, MapStage]:

@@ -1,30 +1,25 @@
 """The stages that learn from outcomes: value models, the values of the agents' replies, and AWR."""
 
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from offrl.core.config.labels import VALUE
 from offrl.core.config.training import Training
 from offrl.core.storage.stage import StageFolder
 from offrl.data.dialogue import Example
 from offrl.data.shards import Shard
-from offrl.models.decoding.interface import EngineConfig
 from offrl.pipeline.graph import Graph, Stage
 from offrl.pipeline.job import Job
 from offrl.pipeline.settings import prompt_format_of, rule_of
 from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
-from offrl.pipeline.stages.step import Step, Transform, model_folder
+from offrl.pipeline.stages.step import Step, Transform, Worker
 from offrl.pipeline.stages.train import LanguageTask, TrainSpec, TrainStage
 from offrl.pipeline.stages.train_models import add_training
 from offrl.rewards.returns import FOLDS, Returns, fold_of
 from offrl.training.methods.awr import Awr
 from offrl.training.methods.registry import spec_of
-
-if TYPE_CHECKING:
-    from offrl.models.hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -35,10 +30,10 @@ class EstimateValues(Step):
     models: tuple[StageFolder, ...]
     """One, or for each fold the model that did not train on it."""
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+    def open(self, worker: Worker) -> Transform:
         from offrl.suggest.scorers import ValueScorer
 
-        models = [ValueScorer(stack.enter_context(model_folder(each).on_disk()), hardware) for each in self.models]
+        models = [ValueScorer(worker.on_disk(each), worker.hardware) for each in self.models]
 
         def valued(examples: list[Example]) -> list[Example]:
             found = [each if each.candidates else each.dialogue.answered(lambda _: []) for each in examples]

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from offrl.core.config.labels import BASE, SELECTOR, TFIDF
 from offrl.core.config.selection import SelectorTraining
@@ -12,7 +12,8 @@ from offrl.core.storage.stage import StageFolder
 from offrl.core.versions import versioned
 from offrl.data.dialogue import Example
 from offrl.data.shards import Shard, examples_of
-from offrl.models.decoding.interface import EngineConfig, top_k
+from offrl.models.decoding.interface import top_k
+from offrl.models.hardware import Hardware
 from offrl.models.metadata import SelectorMetadata
 from offrl.models.sources import model_identity
 from offrl.models.tokens.truncation import Strategy
@@ -23,14 +24,12 @@ from offrl.pipeline.stages.generate import generate
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.score import Scoring
-from offrl.pipeline.stages.step import Step, Transform, model_folder
+from offrl.pipeline.stages.step import Step, Transform, Worker, model_folder
 from offrl.pipeline.stages.train import TrainStage
 from offrl.pipeline.stages.train_models import train_selector
 from offrl.rewards.reply_metric import MetricFunction, ReplyMetric
 from offrl.rewards.rule import LEARNED
-
-if TYPE_CHECKING:
-    from offrl.models.hardware import Hardware
+from offrl.training.selector.groups import Distractors
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,10 @@ class Rank(Step):
     name: ClassVar[str] = "rank"
     model: StageFolder | Folder
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+    def open(self, worker: Worker) -> Transform:
         from offrl.suggest.scorers import open_scorer
 
-        return open_scorer(stack.enter_context(model_folder(self.model).on_disk()), hardware).rank
+        return open_scorer(worker.on_disk(self.model), worker.hardware).rank
 
 
 @dataclass(frozen=True)
@@ -60,10 +59,10 @@ class Select(Step):
     def tool(self) -> Any:
         return self.model
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Any:
+    def open(self, worker: Worker) -> Any:
         from offrl.training.selector.selector import Selector
 
-        return Selector(stack.enter_context(model_folder(self.model).on_disk()), hardware)
+        return Selector(worker.on_disk(self.model), worker.hardware)
 
     def apply(self, opened: Any, examples: list[Example]) -> list[Example]:
         return list(opened.rank(examples, self.strategy))
@@ -76,7 +75,7 @@ class MatchWords(Step):
     name: ClassVar[str] = "match"
     train: tuple[Shard, ...]
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+    def open(self, worker: Worker) -> Transform:
         from offrl.evaluation.metrics.baselines import TfidfSelector
 
         return TfidfSelector(examples_of(self.train))
@@ -92,9 +91,7 @@ class SampleNegatives(Step):
     count: int
     seed: int
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
-        from offrl.training.selector.groups import Distractors
-
+    def open(self, worker: Worker) -> Transform:
         return Distractors(examples_of(self.split), self.count, self.seed)
 
 
@@ -109,7 +106,7 @@ class LearnedReward(ReplyMetric):
         model = self.model
         return versioned(self.name, model.key if isinstance(model, StageFolder) else model_identity(model.uri))
 
-    def open(self, hardware: "Hardware", stack: ExitStack) -> MetricFunction:
+    def open(self, hardware: Hardware, stack: ExitStack) -> MetricFunction:
         from offrl.training.selector.selector import Selector
 
         selector = Selector(stack.enter_context(model_folder(self.model).on_disk()), hardware)

@@ -1,31 +1,26 @@
 """Steps that give replies their numbers: BERTScore, the other parts of the reward, and metrics."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from offrl.core.errors import MetricUnavailable, UserError
 from offrl.core.versions import versioned
 from offrl.data.dialogue import Example
 from offrl.evaluation.metrics.catalogue import OVERLAPS, SETTINGS, Perplexity, optional_metrics
-from offrl.models.decoding.interface import EngineConfig
 from offrl.models.sources import model_identity
 from offrl.pipeline.graph import Graph, Stage
 from offrl.pipeline.job import Job
 from offrl.pipeline.settings import rule_of
 from offrl.pipeline.stages.map import MapStage, add_map
-from offrl.pipeline.stages.step import Step, Transform
+from offrl.pipeline.stages.step import Step, Transform, Worker
 from offrl.rewards.bleurt import Bleurt
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.functions import RewardFunction
 from offrl.rewards.judge import JudgeReward
 from offrl.rewards.reply_metric import MetricSet, ReplyMetric
 from offrl.rewards.strict_click import Consistency
-
-if TYPE_CHECKING:
-    from offrl.models.hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -36,10 +31,10 @@ class Score(Step):
     reuses_texts: ClassVar[bool] = True
     encoder: Encoder
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+    def open(self, worker: Worker) -> Transform:
         from offrl.rewards.scoring import Scorer
 
-        scorer = Scorer(self.encoder, hardware)
+        scorer = Scorer(self.encoder, worker.hardware)
         scorer.fast([])  # loads it now, outside the stage's time
         return scorer.score
 
@@ -57,10 +52,10 @@ class Rescore(Step):
     def changes_nothing(self, any_approximate: bool) -> bool:
         return not any_approximate
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+    def open(self, worker: Worker) -> Transform:
         from offrl.rewards.scoring import Scorer
 
-        return partial(Scorer(self.encoder, hardware).rescore, threshold=self.threshold)
+        return partial(Scorer(self.encoder, worker.hardware).rescore, threshold=self.threshold)
 
 
 @dataclass(frozen=True)
@@ -71,10 +66,10 @@ class ScoreClicks(Step):
     encoder: Encoder
     threshold: float
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+    def open(self, worker: Worker) -> Transform:
         from offrl.rewards.scoring import Scorer
 
-        return partial(Scorer(self.encoder, hardware).score_clicks, threshold=self.threshold)
+        return partial(Scorer(self.encoder, worker.hardware).score_clicks, threshold=self.threshold)
 
 
 @dataclass(frozen=True)
@@ -85,8 +80,8 @@ class ApplyRewards(Step):
     verb: ClassVar[str] = "reward"
     rewards: tuple[ReplyMetric, ...]
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
-        return MetricSet(self.rewards, hardware, stack)
+    def open(self, worker: Worker) -> Transform:
+        return MetricSet(self.rewards, worker.hardware, worker.stack)
 
 
 @dataclass(frozen=True)
@@ -96,11 +91,11 @@ class Measure(Step):
     name: ClassVar[str] = "measure"
     metrics: tuple[ReplyMetric, ...]
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> list[MetricSet]:
+    def open(self, worker: Worker) -> list[MetricSet]:
         opened = []
         for metric in self.metrics:
             try:
-                opened.append(MetricSet([metric], hardware, stack, gold=False))
+                opened.append(MetricSet([metric], worker.hardware, worker.stack, gold=False))
             except UserError as error:
                 raise MetricUnavailable(metric.name, str(error)) from error
         return opened

@@ -4,9 +4,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby, islice
-from typing import TYPE_CHECKING, Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar
 
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import StageFolder
@@ -14,9 +15,7 @@ from offrl.data.dialogue import Example
 from offrl.data.shards import Shard, write_candidates
 from offrl.models.decoding.interface import EngineConfig, SamplingParams
 from offrl.models.devices import DeviceSpec
-
-if TYPE_CHECKING:
-    from offrl.models.hardware import Hardware
+from offrl.models.hardware import Hardware
 
 _INPUT_SECONDS = 60.0
 Transform = Callable[[list[Example]], list[Example]]
@@ -24,6 +23,18 @@ Transform = Callable[[list[Example]], list[Example]]
 
 def model_folder(model: StageFolder | Folder) -> Folder:
     return model if isinstance(model, Folder) else model.folder / model.manifest()["model"]
+
+
+@dataclass(frozen=True)
+class Worker:
+    """What a step is opened with. `stack` is closed when the worker goes on to another model."""
+
+    hardware: Hardware
+    engine: EngineConfig
+    stack: ExitStack = field(default_factory=ExitStack)
+
+    def on_disk(self, model: StageFolder | Folder) -> Path:
+        return self.stack.enter_context(model_folder(model).on_disk())
 
 
 class Step(ABC):
@@ -54,7 +65,7 @@ class Step(ABC):
         return False
 
     @abstractmethod
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Any: ...
+    def open(self, worker: Worker) -> Any: ...
 
     def apply(self, opened: Any, examples: list[Example]) -> list[Example]:
         result: list[Example] = opened(examples)
@@ -85,10 +96,8 @@ class ShardWorker:
     """Applies steps to shards, and keeps the last step's model loaded."""
 
     def __init__(self, device: DeviceSpec, engine: EngineConfig, steps: Sequence[Step] = ()) -> None:
-        self._hardware = device.open()
-        self._engine = engine
+        self._worker = Worker(device.open(), engine)
         self._steps = steps
-        self._stack = ExitStack()
         self._tool: Any = None
         self._opened: Any = None
         self._given_up: set[str] = set()
@@ -118,8 +127,8 @@ class ShardWorker:
         tool = step.name, step.tool
         if tool != self._tool:
             self._tool = self._opened = None  # or two models would be held at once
-            self._stack.close()
-            self._opened = step.open(self._hardware, self._engine, self._stack)
+            self._worker.stack.close()
+            self._opened = step.open(self._worker)
             self._tool = tool
         began = time.monotonic()
         read = [shard.read() for shard in shards]

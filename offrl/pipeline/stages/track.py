@@ -1,10 +1,9 @@
 """Dialogue state tracking in the main job: training the tracker, and running it over held-out dialogues."""
 
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from offrl.core.config.labels import REAL_DIALOGUES, TRACKER
 from offrl.core.config.parts import Tracker
@@ -12,21 +11,17 @@ from offrl.core.errors import UserError
 from offrl.core.storage.stage import StageFolder
 from offrl.data.public import schema_of
 from offrl.data.shards import examples_of
-from offrl.models.decoding.interface import EngineConfig
 from offrl.models.sources import anchored, model_identity
 from offrl.pipeline.graph import Graph
 from offrl.pipeline.job import Job
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
-from offrl.pipeline.stages.step import Step, Transform, model_folder
+from offrl.pipeline.stages.step import Step, Transform, Worker
 from offrl.pipeline.stages.train import TrainSpec, TrainStage
 from offrl.pipeline.stages.train_models import add_training
+from offrl.training.encoder_task import EncoderObjective
 from offrl.training.tracker.asking import ASKING, Asking
 from offrl.training.tracker.slots import Slot, read_slots, states_of
-
-if TYPE_CHECKING:
-    from offrl.models.hardware import Hardware
-    from offrl.training.encoder_task import EncoderObjective
 
 
 @dataclass(frozen=True)
@@ -37,7 +32,7 @@ class TrackerSpec:
     settings: Tracker
     seed: int
 
-    def open(self, source: str) -> "EncoderObjective":
+    def open(self, source: str) -> EncoderObjective:
         from offrl.training.tracker.task import TrackerObjective
 
         settings = self.settings
@@ -55,11 +50,11 @@ class Track(Step):
     keys: tuple[tuple[str, str], ...]
     """The ids and keys of the dialogues to track; none for all."""
 
-    def open(self, hardware: "Hardware", engine: EngineConfig, stack: ExitStack) -> Transform:
+    def open(self, worker: Worker) -> Transform:
         from offrl.training.tracker import tracker
 
-        loaded = tracker.Tracker(stack.enter_context(model_folder(self.model).on_disk()), self.asking, self.length)
-        return partial(loaded.ready(hardware).track, keys=self.keys)
+        loaded = tracker.Tracker(worker.on_disk(self.model), self.asking, self.length)
+        return partial(loaded.ready(worker.hardware).track, keys=self.keys)
 
 
 @dataclass(frozen=True)

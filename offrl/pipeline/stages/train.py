@@ -23,10 +23,10 @@ from offrl.pipeline.stages.step import model_folder
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.reply_metric import ReplyMetric
 from offrl.rewards.rule import RewardRule
+from offrl.training.encoder_task import EncoderObjective
 from offrl.training.methods.dt import Binned
 
 if TYPE_CHECKING:
-    from offrl.training.encoder_task import EncoderObjective
     from offrl.training.rl.rollout_pool import RolloutPool
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class LanguageTask:
 class EncoderSpec(Protocol):
     """The same for a selector or a state tracker."""
 
-    def open(self, source: str) -> "EncoderObjective": ...
+    def open(self, source: str) -> EncoderObjective: ...
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from offrl.core.config.labels import BASE, SELECTOR
 from offrl.core.config.selection import SelectorTraining
@@ -20,11 +20,9 @@ from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage
 from offrl.pipeline.stages.train import LanguageTask, RolloutSpec, TrainSpec, TrainStage
+from offrl.training.encoder_task import EncoderObjective
 from offrl.training.methods.registry import METHODS, spec_of
 from offrl.training.methods.spec import Stages
-
-if TYPE_CHECKING:
-    from offrl.training.encoder_task import EncoderObjective
 
 
 def add_training(
@@ -113,7 +111,7 @@ class SelectorSpec:
     learns: str
     threshold: float | None
 
-    def open(self, source: str) -> "EncoderObjective":
+    def open(self, source: str) -> EncoderObjective:
         from offrl.training.selector.task import SelectorObjective
 
         return SelectorObjective(source, self.strategy, self.learns, self.threshold)

@@ -1,7 +1,7 @@
 """Advantage-weighted regression (Peng et al. 2019): the agents' replies, weighted by how much each helped."""
 
 import math
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -13,9 +13,6 @@ from offrl.models.tokens.packing import SampleGroup
 from offrl.training.methods.method import Method
 from offrl.training.methods.spec import MethodSpec, Stages
 from offrl.training.objective import Loss, LossInputs
-
-if TYPE_CHECKING:
-    pass
 
 
 class Awr(Supervised, InEpochs):

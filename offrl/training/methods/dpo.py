@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import product
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,9 +15,6 @@ from offrl.models.tokens.tree import Ids
 from offrl.training.methods.method import Method
 from offrl.training.methods.spec import MethodSpec
 from offrl.training.objective import Loss, LossInputs, Totals
-
-if TYPE_CHECKING:
-    pass
 
 
 def dpo_loss(log_ratios: Tensor, beta: float) -> Tensor:

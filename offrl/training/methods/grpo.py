@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 from torch import Tensor
@@ -14,9 +14,6 @@ from offrl.training.methods.on_policy import Advantages, OnPolicyMethod
 from offrl.training.methods.spec import MethodSpec, Stages
 from offrl.training.objective import Loss, LossInputs
 from offrl.training.rollouts import RolloutGroup
-
-if TYPE_CHECKING:
-    pass
 
 _NEARLY_ALL = 0.9
 

@@ -31,8 +31,6 @@ from offrl.training.trainer import Evaluation
 
 if TYPE_CHECKING:
     from offrl.models.language_model import LanguageModel
-if TYPE_CHECKING:
-    pass
 
 
 class Ilql(Supervised, InEpochs):

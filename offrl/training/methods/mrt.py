@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -16,9 +16,6 @@ from offrl.models.tokens.tree import Ids, Sample
 from offrl.training.methods.method import Method
 from offrl.training.methods.spec import MethodSpec
 from offrl.training.objective import Loss, LossInputs, Totals
-
-if TYPE_CHECKING:
-    pass
 
 
 def expected_reward(logprobs: Tensor, rewards: Tensor, sharpness: float) -> Tensor:

@@ -1,7 +1,7 @@
 """A method that another package adds: a loss over one turn's replies."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import Field
@@ -17,9 +17,6 @@ from offrl.models.tokens.tree import Ids
 from offrl.training.methods.method import Method
 from offrl.training.methods.spec import MethodSpec
 from offrl.training.objective import Loss, LossInputs, Totals
-
-if TYPE_CHECKING:
-    pass
 
 
 class Plugin(Offline):

@@ -1,7 +1,7 @@
 """Quark (Lu et al. 2022): DT on a pool that the model itself refills each round."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -21,9 +21,6 @@ from offrl.training.methods.dt import Binned, DtMethod
 from offrl.training.methods.method import sampling_of
 from offrl.training.methods.spec import MethodSpec
 from offrl.training.objective import Loss, LossInputs
-
-if TYPE_CHECKING:
-    pass
 
 
 class Quark(Binned):

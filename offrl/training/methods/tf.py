@@ -1,7 +1,7 @@
 """Teacher forcing (TF), which is supervised fine-tuning, and its uses on scored candidates (Sodhi et al. 2023)."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -15,9 +15,6 @@ from offrl.models.tokens.tree import Ids
 from offrl.training.methods.method import Method
 from offrl.training.methods.samples import measure_all
 from offrl.training.methods.spec import MethodSpec, Stages
-
-if TYPE_CHECKING:
-    pass
 
 
 class Base(Supervised, InEpochs):

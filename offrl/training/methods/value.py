@@ -21,8 +21,6 @@ from offrl.training.objective import Loss, LossInputs, Totals
 
 if TYPE_CHECKING:
     from offrl.models.language_model import LanguageModel
-if TYPE_CHECKING:
-    pass
 
 
 class Value(InEpochs):
