@@ -1,5 +1,6 @@
 """Finding the files of a corpus, and opening them."""
 
+import codecs
 import gzip
 import io
 import re
@@ -39,12 +40,14 @@ class _Unzipping(gzip.GzipFile):
         super().__init__(fileobj=stream, mode="rb")
         self._stream = stream
         self._uri = uri
-        self._given = 0
+        # Reading a file line by line would take minutes to reach the limit, so one that nears it is skimmed first.
+        while self.read(limits.RECORD) and self.tell() > limits.EXPANSION // 4 * stream.tell():
+            pass
+        self.rewind()
 
-    def read1(self, size: int = -1) -> bytes:
-        content = super().read1(size)
-        self._given += len(content)
-        if self._given > 4 * limits.RECORD and self._given > limits.EXPANSION * self._stream.tell():
+    def read(self, size: int | None = -1) -> bytes:
+        content = super().read(size)
+        if self.tell() > max(4 * limits.RECORD, limits.EXPANSION * self._stream.tell()):
             raise limits.expands_too_far(self._uri)
         return content
 
@@ -62,6 +65,8 @@ class Source:
     """Files whose records follow its own. A Slack thread can span the files of several days."""
     part: tuple[int, int] = (0, 1)
     """Of a JSONL file that several readers share: which of how many. They take its lines a block each in turn."""
+    directories: tuple["Source", ...] = ()
+    """The files of a Slack export that list its users and channels."""
 
     @property
     def files(self) -> tuple["Source", ...]:
@@ -111,13 +116,16 @@ class Source:
 
     @contextmanager
     def text(self, encoding: str = "utf-8", errors: str = "strict") -> Iterator[TextIO]:
-        with self.binary() as stream:
+        with self.binary() as binary:
+            stream = io.BufferedReader(binary)
+            if stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and encoding != "utf-32":
+                encoding = "utf-16"
             try:
                 yield io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding, errors, newline="")
             except UnicodeError as error:
                 raise UserError(
                     f"{self.uri} is not {encoding.upper()} text. Save it as UTF-8, or name its encoding, such as "
-                    "data.encoding=cp1252 or data.encoding=utf-16."
+                    "data.encoding=cp1252 or data.encoding=utf-16-le."
                 ) from error
 
 
@@ -134,7 +142,8 @@ def _slack_channels(files: list[Source]) -> list[Source]:
     for file in files:
         if re.fullmatch(r"(.*/)?\d{4}-\d\d-\d\d\.json", file.name):
             channels.setdefault(file.name.rpartition("/")[0], []).append(file)
-    return [replace(days[0], continued=tuple(days[1:])) for days in channels.values()]
+    directories = tuple(file for file in files if PurePosixPath(file.name).name in ("users.json", "channels.json"))
+    return [replace(days[0], continued=tuple(days[1:]), directories=directories) for days in channels.values()]
 
 
 def _is_slack_export(files: list[Source]) -> bool:

@@ -11,6 +11,7 @@ RECORD = 16_000_000
 """Characters in a line, a row or a JSON record."""
 DEPTH = 100
 COLUMNS = 20_000
+XLSX_COLUMNS = 1000
 EXPANSION = 200
 """How many times its stored size a compressed file may be, once it is larger than a record."""
 
@@ -42,9 +43,9 @@ def check_messages(count: int, where: str) -> None:
         raise UserError(f"{where}: a dialogue has more than the limit of {MESSAGES:,} messages.")
 
 
-def check_columns(count: int, where: str) -> None:
-    if count > COLUMNS:
-        raise UserError(f"{where}: a row has more than the limit of {COLUMNS:,} cells.")
+def check_columns(count: int, where: str, limit: int) -> None:
+    if count > limit:
+        raise UserError(f"{where}: a row has more than the limit of {limit:,} cells.")
 
 
 def checked_text(value: Any, what: str) -> str:

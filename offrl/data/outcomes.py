@@ -1,7 +1,5 @@
 """How each conversation ended: from one of its fields, or from a second table joined by id."""
 
-import math
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,38 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from offrl.core.errors import UserError
 from offrl.data.dialogue import OUTCOME, Dialogue
-from offrl.data.formats.names import Reader, identifier, plain, truth
+from offrl.data.formats.names import Reader, plain
 from offrl.data.formats.rows import exact_id
+from offrl.data.formats.scores import outcome_number, unclear_point
 from offrl.data.formats.side_tables import side_rows
 
 if TYPE_CHECKING:
     from offrl.core.config.parts import Outcome
 
 _IDS = ("conversation id", "conversation", "ticket id", "chat id", "dialogue id", "ticket", "id")
-_WORDS = dict.fromkeys(("good", "positive", "satisfied", "happy", "thumbsup", "success"), 1.0) | dict.fromkeys(
-    ("bad", "negative", "unsatisfied", "dissatisfied", "unhappy", "thumbsdown", "failure"), 0.0
-)
-_NOT_YET = frozenset(("", "na", "nan", "none", "null", "offered", "unoffered", "pending", "unrated", "notrated"))
-_NUMBER = re.compile(r"([+-]?\d+(?:[.,]\d+)?(?:e[+-]?\d+)?) ?(?:stars?|%|(?:/|of|out of) ?\d+)?")
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 FEWEST_OUTCOMES = 10
-
-
-def outcome_number(value: Any, where: str) -> tuple[float, bool] | None:
-    """With whether it was a word, such as yes. None if the outcome has not come."""
-    text = identifier(value).casefold()
-    if _GROUPED.fullmatch(text):
-        raise UserError(f"{where}: the outcome {text} could be a thousand times larger. Write it without the comma.")
-    number = _NUMBER.fullmatch(text)
-    if number and math.isfinite(float(number[1].replace(",", "."))):
-        return float(number[1].replace(",", ".")), False
-    if truth(text) is not None:
-        return float(bool(truth(text))), True
-    if plain(text) in _WORDS:
-        return _WORDS[plain(text)], True
-    if plain(text) in _NOT_YET and len(text) < 12 and text.isascii():
-        return None
-    raise UserError(f"{where}: the outcome {value!r:.40} is not a number, yes or no, good or bad, or empty.")
 
 
 class Outcomes:
@@ -48,15 +24,27 @@ class Outcomes:
 
     def __init__(self, settings: "Outcome", reader: Reader) -> None:
         self._settings = settings
-        self._has_words = False
+        self._kinds: set[str] = set()
+        self._unclear: UserError | None = None
+        self._has_decimal_points = False
         self._table = self._read(settings.table, reader) if settings.table else None
 
     def _number(self, value: Any, where: str) -> float | None:
-        found = outcome_number(value, where)
-        if found is None:
+        score = outcome_number(value, where, self._settings.scale)
+        if score is None:
             return None
-        self._has_words |= found[1]
-        return found[0]
+        if score.kind != "number" or score.number not in (0, 1):
+            self._kinds.add(score.kind)
+        if score.may_be_thousands:
+            self._unclear = self._unclear or unclear_point(value, where)
+        elif str(value).count(".") == 1:
+            self._has_decimal_points = True
+        return score.number
+
+    def _check_points(self) -> None:
+        """1.200 is 1.2 only beside an outcome such as 4.5."""
+        if self._unclear and not self._has_decimal_points:
+            raise self._unclear
 
     def _read(self, place: str, reader: Reader) -> dict[str, float]:
         columns = {"id": (self._settings.id,) if self._settings.id else _IDS, "outcome": (self._settings.field,)}
@@ -68,6 +56,7 @@ class Outcomes:
                 raise UserError(f"{where}: this outcome has no conversation's id.")
             if number is not None and table.setdefault(name, number) != number:
                 raise UserError(f"{where}: conversation {name} has two different outcomes. Keep only the last.")
+        self._check_points()
         return table
 
     def of(self, dialogue: Dialogue) -> float | None:
@@ -80,6 +69,7 @@ class Outcomes:
         """Unless the job gives one, from the lowest outcome in training to the highest."""
         settings = self._settings
         rated = {each.id: each.fields[OUTCOME] for each in train if OUTCOME in each.fields}
+        self._check_points()
         counts = Counter(rated.values())
         if len(rated) < FEWEST_OUTCOMES:
             cause = (
@@ -91,8 +81,13 @@ class Outcomes:
             )
         if len(counts) == 1:
             raise UserError(f"reward.outcome: every training conversation's `{settings.field}` is {min(counts):g}.")
-        if self._has_words and counts.keys() - {0, 1}:
+        if "word" in self._kinds and len(self._kinds) > 1:
             raise UserError(f"reward.outcome: `{settings.field}` mixes words such as yes with numbers. Use one kind.")
+        if self._kinds == {"number", "share"} and not settings.scale:
+            raise UserError(
+                f"reward.outcome: `{settings.field}` mixes shares such as 4/5 with plain numbers. Give the numbers' "
+                "range, such as reward.outcome.scale=[1,5]."
+            )
         scale = OutcomeScale(*(settings.scale or (min(counts), max(counts))))
         if len(set(map(scale, counts))) == 1:
             raise UserError(

@@ -109,7 +109,7 @@ def _whole_dialogues(records: Iterator[Record], file: str, reader: Reader) -> Fo
     def read(record: Record) -> tuple[str | None, Dialogue]:
         value = record.value
         # Most records of a large log are in our own form, and skip the other tests.
-        is_own = isinstance(value, dict) and len(value) <= 2 and "messages" in value and _has_roles(value["messages"])
+        is_own = isinstance(value, dict) and value.keys() <= {"id", "messages"} and _has_roles(value.get("messages"))
         desk = None if is_own or reader.options.key else ticket_desk(value)
         if desk:
             layout, dialogue = f"{desk.name} tickets", ticket_of(record, desk, file, reader)
@@ -217,12 +217,23 @@ def _lone_dialogue(source: Source, header: list[str], records: Iterator[Record],
     return Dialogue(source.name, parse_messages(listed, source.uri, reader))
 
 
+def _slack_handles(directory: Source, reader: Reader) -> Iterator[tuple[str, str]]:
+    """The id and the name of each user or channel."""
+    for record in json_records(directory, reader, lambda _: False, lambda _: False, lambda *_: False):
+        entry = flattened(record.value) if isinstance(record.value, dict) else {}
+        name = entry.get("profile.display_name") or entry.get("name")
+        if name:
+            yield str(entry.get("id")), str(name)
+
+
 def _dialogues(source: Source, reader: Reader) -> Found:
     if source.dialogues:
         reader.layouts["a dataset from `offrl generate`"] += 1
         return ((None, dialogue) for dialogue in source.dialogues())
     if source.suffix not in (".xlsx", ".parquet"):
         reader.applied.add("encoding")
+    if not reader.handles:
+        reader.handles.update(each for file in source.directories for each in _slack_handles(file, reader))
     if is_tabbed(source, reader):
         reader.layouts["labelled responses, in Ubuntu V1's layout"] += 1
         return ((None, dialogue) for dialogue in grouped(tabbed_rows(source, reader), source, reader))

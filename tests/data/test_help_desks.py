@@ -9,6 +9,7 @@ import pytest
 import offrl
 from offrl.core.config.data import Reading
 from offrl.core.errors import UserError
+from offrl.data.dialogue import CUSTOMER
 from offrl.data.formats.fields import flattened
 from offrl.data.formats.names import Reader
 from offrl.data.reading import read_corpus
@@ -273,6 +274,7 @@ def test_fields_are_kept_masked_and_listed_beside_what_is_unused(tmp_path):
     fields = {"brand": "Lux", "satisfaction_rating": {"score": "good"}, "subject": "from ann@example.com"}
     path = saved_json(tmp_path, EXPORTS["zendesk"](CHAT) | fields | {"audits": [{"id": 1}]})
     (found,) = lines("convert", path, "clean.mask=[email]")
+    assert found["fields"].pop(CUSTOMER)
     assert found["fields"] == {"brand": "Lux", "satisfaction_rating.score": "good", "subject": "from [email]"}
     assert next(offrl.read(saved_json(tmp_path, found))) == found
     rows = [row | {"Brand": "Lux", "Length": row["id"]} for row in each(freshdesk, CHAT)]

@@ -70,7 +70,7 @@ def test_a_broken_line_is_named(tmp_path, line, cause):
 
 def test_unreadable_files_are_named(tmp_path, monkeypatch):
     (tmp_path / "cut.jsonl.gz").write_bytes(gzip.compress(jsonl(ROWS).encode())[:-200])
-    (tmp_path / "wide.jsonl").write_bytes(jsonl(ROWS).encode("utf-16"))
+    (tmp_path / "wide.jsonl").write_bytes(jsonl(ROWS).encode("utf-16-le"))
     (tmp_path / "long.jsonl").write_text("x" * 5000)
     monkeypatch.setattr(limits, "RECORD", 4000)
     for name, cause in {"cut.jsonl.gz": "", "wide.jsonl": "UTF-8", "long.jsonl": "limit", "none": "not exist"}.items():

@@ -95,7 +95,7 @@ def test_separate_date_and_time_columns_and_zones_are_combined(read):
     ("content", "message", "options"),
     [
         (table().encode("cp1252"), "not UTF-8.*data.encoding", {"encoding": "cp1252"}),
-        (table().encode("utf-16"), "not UTF-8.*data.encoding", {"encoding": "utf-16"}),
+        (table().encode("utf-16-le"), "not UTF-8.*data.encoding", {"encoding": "utf-16-le"}),
         (table().replace("Agent", "oak7"), "line 2: cannot tell the role.*'oak7'.*data.agent", {"agent": "Oak7"}),
         (table().replace("Customer", "B"), "data.roles", {"roles": {"B": "user"}}),
         (table().replace("Text", "Said"), "'Said'.*data.columns.text", {"columns": {"text": "said"}}),

@@ -10,7 +10,8 @@ from offrl.core.config.parts import Outcome
 from offrl.core.errors import UserError
 from offrl.data.dialogue import OUTCOME, Dialogue
 from offrl.data.formats.names import Reader
-from offrl.data.outcomes import Outcomes, outcome_number
+from offrl.data.formats.scores import outcome_number
+from offrl.data.outcomes import Outcomes
 from offrl.evaluation.statistics import auc
 from offrl.pipeline.job_file import load_job
 from offrl.rewards.returns import discounted
@@ -93,7 +94,7 @@ def test_the_formulas_by_hand():
 
 @pytest.mark.parametrize(
     ("value", "expected"),
-    [(4, 4), ("4,5", 4.5), ("4/5", 4), ("5 Stars", 5), (True, 1), (" No ", 0), ("GOOD", 1), (-2.5, -2.5)]
+    [(4, 4), ("4,5", 4.5), ("4/5", 0.8), ("5 Stars", 5), (True, 1), (" No ", 0), ("GOOD", 1), (-2.5, -2.5)]
     + [(blank, None) for blank in (None, "", "N/A", "unoffered", float("nan"), "-")],
 )
 def test_outcomes_as_people_write_them(value, expected):
@@ -101,7 +102,7 @@ def test_outcomes_as_people_write_them(value, expected):
     assert (found and found[0]) == expected
 
 
-@pytest.mark.parametrize("value", ["meh", "1,200", "inf", "👍", [5]])
+@pytest.mark.parametrize("value", ["meh", "1,200", "inf", "%$", [5]])
 def test_an_unclear_outcome_is_refused(value):
     with pytest.raises(UserError, match="the outcome"):
         outcome_number(value, "")

@@ -6,16 +6,17 @@ from typing import Any
 
 from offrl.core.errors import UserError
 from offrl.data import limits
-from offrl.data.dialogue import GROUP, Dialogue, Message
+from offrl.data.dialogue import CUSTOMER, GROUP, Dialogue, Message
 from offrl.data.formats.corpora import NATIVE
 from offrl.data.formats.fields import record_fields
 from offrl.data.formats.json_files import Record, parse_json
-from offrl.data.formats.messages import is_message, parse_messages
+from offrl.data.formats.messages import customer_of, is_message, parse_messages
 from offrl.data.formats.names import COLUMNS, Reader, plain
 
 _ID_KEYS = ("id", "conversationid", "dialogueid", "convoid", "chatid", "ticketid", "sessionid")
 _MESSAGE_IDS = {"toolcallid", *(name for key in ("id", "author", "order") for rank in COLUMNS[key] for name in rank)}
 _USUAL_KEYS = ("messages", "conversations")
+_PROMPT_KEYS = ("system", "systemInstruction", "system_instruction", "system_prompt", "instructions")
 _PACKED = re.compile(r"""\s*\[\s*(?:\{\s*(["'])|\]\s*$)""")
 
 
@@ -39,7 +40,8 @@ def _holds_messages(value: Any, reader: Reader) -> bool:
         value = unpacked(value, "")
     except UserError:
         return False
-    return isinstance(value, list) and any(is_message(item, reader) for item in value[:3])
+    searched = limits.MESSAGES if reader.options.columns.text else 3  # a log of events may open with many others
+    return isinstance(value, list) and any(is_message(item, reader) for item in value[:searched])
 
 
 def message_keys(record: dict[str, Any], reader: Reader) -> list[str]:
@@ -98,10 +100,17 @@ def _messages(record: dict[str, Any], where: str, reader: Reader) -> tuple[str, 
         check_one_conversation(record[keys[0]], where, reader.options.columns.speaker)
     messages = parse_messages(unpacked(record[keys[0]], where) if keys else None, where, reader)
     reader.applied.add("key")
-    prompt = record.get("system")
-    if isinstance(prompt, str) and prompt.strip():
-        messages = (Message("system", limits.checked_text(prompt, f"{where}: the system prompt")), *messages)
-    return f"messages under {keys[0]!r}", messages, [keys[0], "system"]
+    prompt_key = next((key for key in _PROMPT_KEYS if record.get(key)), "system")
+    prompt = _system_prompt(record.get(prompt_key), where, reader)
+    return f"messages under {keys[0]!r}", (*prompt, *messages), [keys[0], prompt_key]
+
+
+def _system_prompt(given: Any, where: str, reader: Reader) -> tuple[Message, ...]:
+    """From text, Anthropic's list of parts, or Gemini's object that holds them."""
+    content = given.get("parts") if isinstance(given, dict) else given
+    if isinstance(content, list) or (isinstance(content, str) and content.strip()):
+        return parse_messages([{"role": "system", "content": content}], f"{where}: the system prompt", reader)
+    return ()
 
 
 def _grouped_by_speech(messages: tuple[Message, ...]) -> tuple[Message, ...]:
@@ -131,4 +140,9 @@ def chat_of(record: Record, file: str, reader: Reader) -> tuple[str, Dialogue]:
     layout, messages, taken = _messages(value, record.where, reader)
     name, id_key = record_id(record, file)
     has_more = len(value) > 1 + bool(id_key)
-    return layout, Dialogue(name, messages, record_fields(value, (*taken, id_key, ""), reader) if has_more else {})
+    fields = record_fields(value, (*taken, id_key, ""), reader) if has_more else {}
+    if any(layout == native.name for native in NATIVE):
+        fields.pop(CUSTOMER, None)
+    elif isinstance(value.get(taken[0]), list):
+        fields = customer_of(value[taken[0]], reader) | fields
+    return layout, Dialogue(name, messages, fields)

@@ -7,13 +7,14 @@ from typing import Any
 
 from offrl.core.errors import UserError
 from offrl.core.storage.stage import fingerprint
-from offrl.data.dialogue import ASSISTANT, CONTEXT_ONLY, GROUP, PAIR, SHOWN, USER, Dialogue, Message
+from offrl.data.dialogue import ASSISTANT, CONTEXT_ONLY, CUSTOMER, GROUP, PAIR, SHOWN, USER, Dialogue, Message
 from offrl.data.formats.chats import message_keys, record_id, unpacked
 from offrl.data.formats.fields import record_fields
 from offrl.data.formats.json_files import Record
 from offrl.data.formats.markup import as_text
 from offrl.data.formats.messages import parse_messages
 from offrl.data.formats.names import LABEL_COLUMNS, Reader, identifier, plain, truth
+from offrl.data.formats.own_words import own_words
 from offrl.data.formats.rows import MessageTable, cell_text, exact_id
 
 _SPEAKER_LINE = re.compile(r"\n\n(Human|Assistant): ?")
@@ -30,8 +31,14 @@ def messages_in(value: Any, role: str, where: str, reader: Reader) -> tuple[Mess
     if _SPEAKER_LINE.match(text):
         parts = _SPEAKER_LINE.split(text)[1:]
         spoken = zip(parts[::2], parts[1::2], strict=True)
-        return tuple(Message(USER if name == "Human" else ASSISTANT, said) for name, said in spoken if said.strip())
-    return (Message(role, text),) if text.strip() else ()
+        return tuple(m for name, said in spoken for m in _said(USER if name == "Human" else ASSISTANT, said, reader))
+    return _said(role, text, reader)
+
+
+def _said(role: str, text: str, reader: Reader) -> tuple[Message, ...]:
+    text, calls = own_words(role, text, reader)
+    spoken = [Message(role, text)] if text.strip() else []
+    return *spoken, *(Message("tool", call) for call in calls)
 
 
 def _prompt(row: dict[str, Any], key: str | None, where: str, reader: Reader) -> tuple[tuple[Message, ...], set[str]]:
@@ -61,15 +68,22 @@ def is_pair(record: Any, reader: Reader) -> bool:
     if reader.options.key or not isinstance(record, dict):
         return False
     sides = [reader.matches(record, purpose) for purpose in ("chosen", "rejected")]
+    if sides[1] and not sides[0]:  # in ms-swift's layout, the chat ends with the chosen reply
+        rejected = record[sides[1][0]]
+        may_be_status = plain(sides[1][0]) == "rejected" and not reader.options.columns.rejected
+        is_reply = isinstance(rejected, list | dict) or (isinstance(rejected, str) and not may_be_status)
+        return bool(is_reply and rejected and message_keys(record, reader))
     return all(sides) and any(isinstance(record[keys[0]], str | list | dict) for keys in sides)
 
 
 def pair_of(record: Record, file: str, reader: Reader) -> Dialogue:
     """The chosen reply stands as the gold one, and holds both as logged suggestions."""
     row, where = record.value, record.where
-    keys = [str(reader.column(row, purpose, where)) for purpose in ("chosen", "rejected")]
-    chosen, rejected = (messages_in(row[key], ASSISTANT, where, reader) for key in keys)
-    if chosen[:-1] != rejected[:-1] and chosen and rejected:
+    rejected_key = str(reader.column(row, "rejected", where))
+    chat_keys = (key for key in message_keys(row, reader) if key != rejected_key)
+    keys = [reader.column(row, "chosen", where) or next(chat_keys, ""), rejected_key]
+    chosen, rejected = (messages_in(row.get(key), ASSISTANT, where, reader) for key in keys)
+    if chosen[:-1] != rejected[:-1] and chosen and len(rejected) > 1:
         raise UserError(f"{where}: the chosen and rejected chats differ before their last message.")
     chats = [key for key in message_keys(row, reader) if key not in keys]
     prompt, taken = _prompt(row, chats[0] if chats else reader.column(row, "question", where), where, reader)
@@ -120,9 +134,11 @@ def as_feedback(
                 f"{record.where}: {label!r} should judge a last reply by the agent, and there is none. If it is "
                 "about the whole chat, set data.columns.reward=none."
             )
-        reader.note_unused(name for name in dialogue.fields if name != label)
+        reader.note_unused(name for name in dialogue.fields if name not in (label, CUSTOMER))
         *context, reply = (message.as_dict() for message in dialogue.messages)
         value = {"context": context, "suggestion": reply, label: dialogue.fields.get(label)}
+        if CUSTOMER in dialogue.fields:
+            value[CUSTOMER] = dialogue.fields[CUSTOMER]
         return record._replace(value=value, name=dialogue.id)
 
     return reader.each(records, row_of)

@@ -1,6 +1,5 @@
 """Logged feedback: each record is a context, a suggestion that was shown, and how it fared."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,17 +8,38 @@ from offrl.core.errors import UserError
 from offrl.core.storage.stage import fingerprint
 from offrl.data.dialogue import ASSISTANT, BLANK, FIELDS, GROUP, REPEATED, SHOWN, UNSENT, USER, Dialogue, Message
 from offrl.data.formats.chats import unpacked
+from offrl.data.formats.customers import customer_field, customer_keys
 from offrl.data.formats.fields import flattened
 from offrl.data.formats.json_files import Record, parse_json
 from offrl.data.formats.messages import parse_messages
 from offrl.data.formats.names import LABEL_COLUMNS, Reader, identifier, plain, truth
+from offrl.data.formats.own_words import own_words
 from offrl.data.formats.rows import cell_text, exact_id
+from offrl.data.formats.scores import outcome_number, unclear_point
 
 _NEEDED = ("context", "suggestion", "reward")
 
 
 def is_feedback(header: Sequence[Any], reader: Reader) -> bool:
     return all(reader.matches(header, purpose) for purpose in _NEEDED)
+
+
+def _is_our_log(row: Any) -> bool:
+    return isinstance(row, dict) and "format" in row and "event" in row
+
+
+def _without_unread(records: Iterable[Record], reader: Reader) -> Iterator[Record]:
+    """An agent reads a list from the top and stops at the one they use. Our log holds each list in that order."""
+    used_in = None
+    for record in records:
+        row = record.value
+        if not _is_our_log(row):
+            yield record
+        elif row["event"] == used_in and identifier(row.get("rank")) != "0":
+            reader.counts["suggestions below the one used dropped"] += 1
+        else:
+            used_in = row["event"] if truth(row.get("used")) else None
+            yield record
 
 
 class Feedback:
@@ -33,7 +53,8 @@ class Feedback:
         }
         if reader.options.splits_by_date:
             self._columns["time"] = next(iter(reader.matches(header, "time")), None)
-        reader.note_unused(name for name in header if name.strip() and name not in self._columns.values())
+        used = {*self._columns.values(), *customer_keys(tuple(header), reader.options.columns.customer)}
+        reader.note_unused(name for name in header if name.strip() and name not in used)
         reader.applied.add("rating_scale")
 
     @property
@@ -46,25 +67,28 @@ class Feedback:
         value = unpacked(value, where)
         if isinstance(value, list):
             return parse_messages(value, where, self._reader)
-        text = cell_text(value, where)
+        text, _ = own_words(USER, cell_text(value, where), self._reader)
         return (Message(USER, text),) if text.strip() else ()
 
     def _suggestion(self, value: Any, where: str, is_our_log: bool) -> str:
         if isinstance(value, str) and value.startswith('{"role"') and not is_our_log:
             value = parse_json(value, where)
         if not isinstance(value, dict | list):
-            return cell_text(value, where)
+            return own_words(ASSISTANT, cell_text(value, where), self._reader)[0]
         messages = parse_messages([value] if isinstance(value, dict) else value, where, self._reader)
         return "\n".join(message.content for message in messages if message.role == ASSISTANT)
 
-    def _reward(self, value: Any, where: str) -> float:
+    def _reward(self, value: Any, where: str) -> float | None:
+        """None if the outcome has not come."""
         scale = self._reader.options.rating_scale
-        try:
-            number = float(flag if (flag := truth(value)) is not None else identifier(value).replace(",", "."))
-        except ValueError:
-            number = math.nan
-        if not math.isfinite(number):
-            raise UserError(f"{where}: the outcome {value!r:.40} is neither a number nor yes or no.")
+        score = outcome_number(value, where, scale)
+        if score is None:
+            return None
+        if score.kind == "word":
+            return score.number
+        if score.may_be_thousands and scale:
+            raise unclear_point(value, where)
+        number = score.number
         worst, best = scale or (0, 1)
         reward = (number - worst) / (best - worst)
         if not 0 <= reward <= 1:
@@ -80,19 +104,20 @@ class Feedback:
         if not isinstance(row, dict) or self._columns["context"] not in row:
             raise UserError(f"{where}: expected {', '.join(repr(self._columns[purpose]) for purpose in _NEEDED)}.")
         cells = {purpose: row.get(name) for purpose, name in self._columns.items()}
-        is_our_log = "format" in row and "event" in row
+        is_our_log = _is_our_log(row)
         text = self._suggestion(cells["suggestion"], where, is_our_log)
-        sent = cell_text(cells["sent"], where)
-        judged = bool(text.strip() and identifier(cells["reward"]))
+        sent, _ = own_words(ASSISTANT, cell_text(cells["sent"], where), self._reader)
+        reward = self._reward(cells["reward"], where) if text.strip() else None
+        judged = reward is not None
         if judged and BLANK in text:  # a model must not learn to write blanks; what was sent has them filled
             text = sent
-            judged = bool(sent.strip() and self._reward(cells["reward"], where))
+            judged = bool(sent.strip() and reward)
             self._reader.counts["suggestions with blanks dropped"] += not judged
         elif not judged and (text.strip() or not sent.strip()):
             self._reader.counts[f"suggestions with no {'outcome' if text.strip() else 'text'} dropped"] += 1
         if not judged and not sent.strip():
             return None
-        shown = [{"text": text, "reward": self._reward(cells["reward"], where)}] if judged else []
+        shown = [{"text": text, "reward": reward}] if judged else []
         reply = Message(ASSISTANT, sent, {SHOWN: shown})
         if not sent.strip():
             reply = Message(ASSISTANT, text, {SHOWN: shown, UNSENT: True})
@@ -101,12 +126,14 @@ class Feedback:
         if self._columns.get("time"):
             reply.extra["time"] = cells["time"]
         fields = flattened(row[FIELDS]) if is_our_log and isinstance(row.get(FIELDS), dict) else {}
+        fields |= customer_field(row | fields, self._reader)
         return name, Dialogue(name or record.name or f"{file}:{record.number}", (*context, reply), fields)
 
     def dialogues(self, records: Iterable[Record], file: str) -> Iterator[Dialogue]:
         """Suggestions for one turn share a dialogue, and a conversation's messages count once however often logged."""
         turns: dict[tuple[str, tuple[tuple[str, str], ...], str], Dialogue] = {}
-        for name, row in filter(None, self._reader.each(records, lambda record: self._turn(record, file))):
+        read = _without_unread(records, self._reader)
+        for name, row in filter(None, self._reader.each(read, lambda record: self._turn(record, file))):
             *context, reply = row.messages
             sent = "" if UNSENT in reply.extra else reply.content
             known = turns.setdefault((name, tuple((m.role, m.content) for m in context), sent), row)

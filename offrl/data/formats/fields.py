@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from offrl.data.dialogue import FIELDS
+from offrl.data.formats.customers import customer_field
 from offrl.data.formats.names import Reader
 
 
@@ -33,7 +34,7 @@ def record_fields(record: Mapping[str, Any], taken: Collection[str], reader: Rea
             reader.note_unused([name])
         elif not _is_blank(value):
             fields[name] = value
-    return fields
+    return fields | customer_field(fields, reader, ("userid", "useremail"))
 
 
 class ColumnFields:

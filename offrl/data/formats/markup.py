@@ -17,13 +17,24 @@ def _is_html(text: str, markup: str | None, option: bool | None) -> bool:
     return markup == "html" or bool(_DOCUMENT.match(text) and _CLOSED.search(text.rstrip()[-20:]))
 
 
+def _slack_link(link: re.Match[str], reader: Reader) -> str:
+    """A link's label, or the name of whoever is mentioned."""
+    target, label = link.groups()
+    if target.startswith(("@", "#")):
+        unknown = "someone" if target[0] == "@" else "channel"
+        return target[0] + (label or reader.handles.get(target[1:], unknown))
+    if target.startswith("!") and not label:
+        return "@team" if target.startswith("!subteam") else f"@{target[1:]}"
+    return label or target.removeprefix("mailto:")
+
+
 def as_text(text: str, markup: str | None, reader: Reader) -> str:
     """`markup` is what the text's column is known to hold."""
     if "<" not in text and "&" not in text:
         return text
     reader.applied.add("html")
     if markup == "mrkdwn":
-        text = _SLACK_LINK.sub(lambda link: link[2] or link[1], text)
+        text = _SLACK_LINK.sub(lambda link: _slack_link(link, reader), text)
         return text.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")  # Slack escapes only these
     if not _is_html(text, markup, reader.options.html):
         return text

@@ -1,22 +1,30 @@
 """A list of messages, as OpenAI, ShareGPT and their like write it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from offrl.core.errors import UserError
 from offrl.data import limits
-from offrl.data.dialogue import CONTEXT_ONLY, MARKS, ROLES, Message
+from offrl.data.dialogue import ASSISTANT, CONTEXT_ONLY, MARKS, ROLES, USER, Message
+from offrl.data.formats.customers import customer_field
+from offrl.data.formats.fields import flattened
 from offrl.data.formats.markup import as_text
-from offrl.data.formats.names import Reader, identifier, plain
+from offrl.data.formats.names import AUTOMATIC, EVENTS, Reader, identifier, plain, truth, usual_role
 from offrl.data.formats.notes import NOTES, is_note
+from offrl.data.formats.own_words import THOUGHTS, may_hold_more, own_words
 
 _SPEAKER_KEYS = ("role", "from", "speaker", "sender", "author")
-_TEXT_KEYS = ("content", "value", "text", "utterance", "message", "body")
+_TEXT_KEYS = ("content", "value", "text", "utterance", "message", "body", "parts")
 _CALL_KEYS = ("tool_calls", "function_call", "api", "response")
-_AS_WRITTEN = ("content", "value")
-"""Under OpenAI's and ShareGPT's keys, HTML is what someone typed."""
-_READ_LATER = ("time", "author", "addressee", "state", "weight", "macro")
+_AS_WRITTEN = ("content", "value", "parts")
+"""Under OpenAI's, ShareGPT's and Gemini's keys, HTML is what someone typed."""
+_TRAINED_KEYS = ("weight", "loss", "train", "training")
+"""Where one of these is 0 or false, the message is only context."""
+_READ_LATER = ("time", "author", "addressee", "state", "macro", *_TRAINED_KEYS)
+_CALL_PARTS = {"functioncall", "functionresponse", "tooluse", "toolresult"}
+_THOUGHT_TYPES = ("thinking", "redacted_thinking", "thought", "reasoning", "reasoning_text", "summary_text")
+_OPENING_MESSAGES = 5
 
 
 def _key(message: dict[str, Any], usual: tuple[str, ...], given: str | None) -> str | None:
@@ -39,6 +47,17 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
+def _is_thought(item: dict[str, Any]) -> bool:
+    return item.get("thought") is True or item.get("type") in _THOUGHT_TYPES or item.get("channel") == "analysis"
+
+
+def _is_call(item: dict[str, Any]) -> bool:
+    """A content part or a Responses item that holds a tool's call or its result."""
+    kind = str(item.get("type"))
+    has_call = any(plain(key) in _CALL_PARTS and value for key, value in item.items())
+    return has_call or kind.startswith("tool") or kind.endswith(("_call", "_call_output", "tool_use", "tool_result"))
+
+
 def _parts(content: Any, what: str, reader: Reader) -> tuple[str, list[Any]]:
     """A message's text, and the tool calls and results among its content parts."""
     if not isinstance(content, list):
@@ -47,11 +66,13 @@ def _parts(content: Any, what: str, reader: Reader) -> tuple[str, list[Any]]:
     texts = []
     calls = []
     for part in content:
-        if isinstance(text := (part.get("text") or part.get("refusal")) if isinstance(part, dict) else part, str):
+        if isinstance(part, dict) and _is_thought(part):
+            reader.counts[THOUGHTS] += 1
+        elif isinstance(text := (part.get("text") or part.get("refusal")) if isinstance(part, dict) else part, str):
             texts.append(text)
         elif not isinstance(part, dict):
             raise UserError(f"{what} has a content part that is neither text nor an object.")
-        elif str(part.get("type")).startswith("tool"):
+        elif _is_call(part):
             calls.append(part)
         elif part.get("type") != "text":
             reader.counts["images and other content parts dropped"] += 1
@@ -72,10 +93,30 @@ def _speaker(value: Any) -> Any:
     return next((value[key] for key in ("role", "type", "name", "id") if value.get(key) is not None), None)
 
 
-def _messages(given: dict[str, Any], what: str, reader: Reader) -> Iterator[Message]:
+def _speaker_of(message: dict[str, Any], reader: Reader) -> str:
+    return identifier(_speaker(message.get(_key(message, _SPEAKER_KEYS, reader.options.columns.speaker) or "")))
+
+
+def customer_of(messages: Any, reader: Reader) -> dict[str, str]:
+    """The field that names the customer, if one of their first messages has its author's id."""
+    for message in messages[:_OPENING_MESSAGES]:
+        is_bare = not isinstance(message, dict) or message.keys() == {"role", "content"}
+        if not is_bare and usual_role(_speaker_of(message, reader)) == USER:
+            return customer_field(flattened(message), reader, ("authorid", "senderid", "userid", "fromid"))
+    return {}
+
+
+def _messages(given: dict[str, Any], what: str, reader: Reader, has_agents: bool) -> Iterator[Message]:
+    """In a chat that `has_agents`, a bot's messages are only context."""
     columns = reader.options.columns
     speaker = _key(given, _SPEAKER_KEYS, columns.speaker)
     text = _key(given, _TEXT_KEYS, columns.text)
+    if _is_thought(given):
+        reader.counts[THOUGHTS] += 1
+        return
+    if speaker is None and _is_call(given):
+        yield Message("tool", limits.checked_text(as_json(given), f"{what}'s tool call"))
+        return
     if speaker is None or (text is None and not given.keys() & set(_CALL_KEYS)):
         raise UserError(
             f'{what} needs "role" and "content". Other keys can be named with data.columns.speaker and '
@@ -96,19 +137,24 @@ def _messages(given: dict[str, Any], what: str, reader: Reader) -> Iterator[Mess
     limits.checked_text(content, f"{what}'s content")
     if text not in _AS_WRITTEN or reader.options.html:
         content = as_text(content, None, reader)
+    content, written_calls = own_words(role, content, reader)
     extra = {}
     if len(given) > 2 or text is None:
         calls += [given[key] for key in _CALL_KEYS if given.get(key)]
         left_out = (speaker, text, "role", "content", *_CALL_KEYS)
         extra = {key: value for key, value in given.items() if key not in left_out and value is not None}
-        if identifier(extra.get("weight")) == "0":
+        if any(truth(extra.get(key)) is False for key in _TRAINED_KEYS):
             extra[CONTEXT_ONLY] = True
         _check_marks(extra, what)
         reader.note_unused(key for key in extra if key not in MARKS and key not in _READ_LATER)
+    if has_agents and reader.is_bot(_speaker(given[speaker])):
+        reader.remarks[AUTOMATIC] += 1
+        extra[CONTEXT_ONLY] = True
     if content.strip():
         yield Message(role, content, extra)
-    elif not calls:
+    elif not calls and not written_calls:
         reader.counts["blank messages dropped"] += 1
+    yield from (Message("tool", call) for call in written_calls)
     yield from (Message("tool", limits.checked_text(as_json(call), f"{what}'s tool call")) for call in calls)
 
 
@@ -117,7 +163,27 @@ def _is_plain(message: Any) -> bool:
     if type(message) is not dict or len(message) != 2 or message.get("role") not in ROLES:
         return False
     text = message.get("content")
-    return type(text) is str and 0 < len(text) <= limits.MESSAGE and text.isascii() and not text.isspace()
+    is_text = type(text) is str and 0 < len(text) <= limits.MESSAGE and text.isascii() and not text.isspace()
+    return is_text and not may_hold_more(message["content"])
+
+
+def _has_agents(messages: Sequence[Any], reader: Reader) -> bool:
+    """Whether anyone but a bot speaks for the company."""
+    names = {_speaker_of(message, reader) for message in messages if isinstance(message, dict)}
+    agents = (name for name in names if usual_role(name) == ASSISTANT and not reader.is_bot(name))
+    return bool(reader.options.agent) or any(agents)
+
+
+def _events(messages: Sequence[Any], reader: Reader) -> set[int]:
+    """The numbers of a log's entries, such as Rasa's actions, that lack the text which data.columns.text names."""
+    text = reader.options.columns.text
+    if not text:
+        return set()
+    entries = {number: each for number, each in enumerate(messages, 1) if isinstance(each, dict)}
+    textless = {number for number, each in entries.items() if not _key(each, (text,), text)}
+    if len(textless) == len(entries):
+        return set()
+    return {n for n in textless if not entries[n].keys() & {"content", *_CALL_KEYS} and not _is_call(entries[n])}
 
 
 def parse_messages(given: Any, where: str, reader: Reader) -> tuple[Message, ...]:
@@ -128,9 +194,16 @@ def parse_messages(given: Any, where: str, reader: Reader) -> tuple[Message, ...
     found: list[Message] = []
     options = reader.options
     untouched = not (options.agent or options.roles or options.html or options.columns.speaker or options.columns.text)
+    events = _events(given, reader)
+    has_agents = None
     for number, message in enumerate(given, 1):
         if untouched and _is_plain(message):
             found.append(Message(message["role"], message["content"]))
+        elif number in events:
+            reader.counts[EVENTS] += 1
         else:
-            found += _messages(message if isinstance(message, dict) else {}, f"{where}: message {number}", reader)
+            if has_agents is None:
+                has_agents = _has_agents(given, reader)
+            entry = message if isinstance(message, dict) else {}
+            found += _messages(entry, f"{where}: message {number}", reader, has_agents)
     return tuple(found)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 BAD_ROWS = "bad rows set aside"
+EVENTS = "events, automatic and deleted messages dropped"
+AUTOMATIC = "messages by bots and automations kept only as context"
 UNDECIDED = "?"
 """Starts the role of a speaker who is known only by name, until data.opener settles it."""
 _MOST_UNUSED = 200
@@ -48,7 +50,7 @@ COLUMNS: dict[str, list[tuple[str, ...]]] = {
     ],
     "time": [
         ("timestamp", "sentat", "datetime", "messagetime"),
-        ("createdat", "created", "createdon", "senton", "sent", "ts"),
+        ("createdat", "created", "createdon", "createddatetime", "senton", "sent", "ts"),
         CLOCKS,
         DAYS,
     ],
@@ -83,18 +85,20 @@ COLUMNS: dict[str, list[tuple[str, ...]]] = {
         ("output",),
     ],
     "chosen": [("chosen", "preferredoutput", "chosenresponse", "responsechosen")],
-    "rejected": [("rejected", "nonpreferredoutput", "rejectedresponse", "responserejected")],
+    "rejected": [("rejected", "nonpreferredoutput", "rejectedresponse", "responserejected"), ("rejectedmessages",)],
+    "customer": [],
 }
 """For each purpose, names in falling order of preference. Two columns of one rank are ambiguous."""
 
 _SPEAKERS = {
     USER: "user customer human client visitor caller guest enduser requester contact consumer inbound incoming in",
-    ASSISTANT: "assistant agent gpt bot ai model support operator staff rep representative advisor admin supportagent "
+    ASSISTANT: "assistant agent gpt ai model support operator staff rep representative advisor admin supportagent "
     "outbound outgoing out",
     "system": "system developer",
     "tool": "tool function functioncall toolcall toolresult toolresponse observation action api",
 }
-_ROLES = {name: role for role, names in _SPEAKERS.items() for name in names.split()}
+_BOTS = ("bot", "chatbot", "agentbot", "aiagent", "virtualagent", "automation", "autoreply", "autoresponder")
+_ROLES = {name: role for role, names in _SPEAKERS.items() for name in names.split()} | dict.fromkeys(_BOTS, ASSISTANT)
 _TRUTH = dict.fromkeys(("true", "yes", "y", "t", "1"), True) | dict.fromkeys(("false", "no", "n", "f", "0"), False)
 _WHOLE_NUMBER = re.compile(r"^(\d+)[.,]00?$")
 
@@ -138,7 +142,9 @@ def _matches(header: tuple[Any, ...], purpose: str, given: str | None) -> tuple[
         if own and purpose == "speaker":
             own = ("role", *own)
         ranks = [*((name,) for name in own), *COLUMNS[purpose]]
-    return next(filter(None, (tuple(name for name in names if plain(name) in rank) for rank in ranks)), ())
+    found = next(filter(None, ([name for name in names if plain(name) in rank] for rank in ranks)), [])
+    # An API may give one value twice, as `sender_id` and within `sender`.
+    return tuple(name for name in found if "." not in name or name.replace(".", "_") not in found)
 
 
 def usual_columns(header: Iterable[str], purpose: str) -> list[str]:
@@ -163,6 +169,8 @@ class Reader:
     """Readings that may not be what was meant."""
     applied: set[str] = field(default_factory=set)
     """The options that had something to act on."""
+    handles: dict[str, str] = field(default_factory=dict)
+    """The names of a Slack export's users and channels, by id."""
     agent_seen: bool = False
     block: int = 0
     """The number of the block of lines that it has reached, in a file that several readers share."""
@@ -228,6 +236,14 @@ class Reader:
         named: dict[str, str] = {name.strip().casefold(): role for name, role in self.options.roles.items()}
         return named | {name.strip().casefold(): ASSISTANT for name in self.options.agent}
 
+    def is_named(self, speaker: str) -> bool:
+        """Whether data.agent or data.roles gives this speaker's role."""
+        return speaker.casefold() in self._named
+
+    def is_bot(self, speaker: Any) -> bool:
+        name = identifier(speaker)
+        return plain(name) in _BOTS and not self.is_named(name)
+
     def role(self, speaker: Any, where: str, column: str = "", stated: str | None = None) -> str:
         """`stated` is the role that the file gives this speaker elsewhere."""
         name = speaker if speaker in ("user", "assistant") else identifier(speaker)
@@ -240,7 +256,9 @@ class Reader:
             return role
         role = usual_role(name)
         # Once agents are named, a customer may well be called Ai or Rep.
-        if role and not (role == ASSISTANT and self.options.agent and plain(name) not in ("assistant", "agent")):
+        if role and not (
+            role == ASSISTANT and self.options.agent and plain(name) not in ("assistant", "agent", *_BOTS)
+        ):
             return role
         if plain(column) in (*_FLAGS, *_LATER_FLAGS) and truth(name) is not None:
             return ASSISTANT if truth(name) == plain(column).endswith("agent") else USER

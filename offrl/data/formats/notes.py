@@ -13,15 +13,20 @@ Test = Callable[[Any], bool | None]
 """Whether a value marks a note. None if it cannot be read."""
 _FLAG = re.compile(
     r"(?:is|comment|message|metadata)*"
-    r"(?:(?P<public>public|published|visibletocustomer)|private|internal|(?<=is)note)"
-    r"(?:note|case|commented|comment|message)*"
+    r"(?:(?P<public>public|published|visibletocustomer)|private?|intern(?:al|e)?|(?<=is)note)"
+    r"(?:notes?|notiz|case|commented|comment|message|only|flag)*"
 )
-_ALWAYS_FLAGS = {"public", "ispublic", "ispublished", "private", "isprivate", "isinternal"}
+_ALWAYS_FLAGS = {"public", "ispublic", "ispublished", "private", "isprivate", "internal", "isinternal"}
 """Under another name, such as Published or Internal Note, a column may hold a date or text."""
 _KINDS = {"parttype", "messagetype", "commenttype", "visibility", "recipients", "sendertype"}
 _NOTE_KIND = re.compile(r"note(and.*)?|agents(only)?|whisper|(internal|private)(note|comment|message|users|only)?")
-_IN_SPREADSHEETS = dict.fromkeys(("wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro"), True)
-_IN_SPREADSHEETS |= dict.fromkeys(("falsch", "faux", "falso", "onwaar"), False)
+_REPLY_KIND = re.compile(
+    r"(public|external|customer)?(reply|message|comment|response)?|email|chat|all|na|nan|null|none"
+)
+_YES = "wahr vrai verdadero vero waar verdadeiro ja oui si sí sì sim tak да 是 はい checked on"
+_NO = "falsch faux falso onwaar nein non nee nej não nie нет 否 いいえ unchecked off ☐ -"
+_WORDS = dict.fromkeys(_YES.split(), True) | dict.fromkeys(_NO.split(), False)
+_TICKS = ("x", "✓", "✔", "☑", "☒", "✅", "√")
 
 
 def _is_note_kind(value: Any) -> bool:
@@ -38,11 +43,19 @@ def _says_note(value: Any) -> bool:
 
 
 def _flagged(true_is_public: bool, strict: bool, value: Any) -> bool | None:
-    word = identifier(value).lower()
-    flag = _IN_SPREADSHEETS.get(word, truth(value))
+    """Unless the column is `strict`, it may hold a note's text or a date of publication, but no unknown mark."""
+    word = identifier(value).lower().rstrip("\ufe0f")
+    flag = _WORDS.get(word, truth(value))
     if flag is not None:
         return flag != true_is_public
-    return _is_note_kind(value) or (None if strict and word not in ("", "public") else False)
+    if word in _TICKS:  # where a tick means public, the notes are the blank cells, which look like any other
+        return None if true_is_public else True
+    if _is_note_kind(value):
+        return True
+    if not word or (plain(word) and _REPLY_KIND.fullmatch(plain(word))):
+        return False
+    is_mark = len(word.split()) == 1 and not (true_is_public and word[0].isdigit())
+    return None if strict or is_mark else False
 
 
 @lru_cache(256)
@@ -55,9 +68,9 @@ def note_tests(keys: tuple[str, ...], given: str | None) -> dict[str, Test]:
         name = plain(key)
         flag = _FLAG.fullmatch(name)
         if flag:
-            tests[key] = partial(_flagged, bool(flag["public"]), name in _ALWAYS_FLAGS)
+            tests[key] = partial(_flagged, bool(flag["public"]), name in _ALWAYS_FLAGS or name == plain(given or ""))
         elif given and name == plain(given):
-            tests[key] = partial(_flagged, bool(re.search("public|publish|visible|external", name)), False)
+            tests[key] = partial(_flagged, bool(re.search("public|publish|visible|external", name)), True)
         elif name in _KINDS:
             tests[key] = _is_note_kind
         elif name in ("type", "kind"):

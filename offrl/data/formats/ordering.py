@@ -12,7 +12,7 @@ from offrl.data.formats.threads import REPEATED_ROWS, Post
 
 def _direction(posts: list[Post]) -> int:
     """1 if the times only rise down the file, -1 if they only fall, and otherwise 0."""
-    times = [post.time for post in posts if post.time]
+    times = [post.time for post in posts if post.time and not post.is_opening]
     steps = {later > earlier for earlier, later in pairwise(times) if later != earlier}
     return 0 if len(steps) != 1 else 1 if True in steps else -1
 
@@ -53,6 +53,9 @@ def without_repeats(posts: list[Post], counts: Counter[str]) -> list[Post]:
 
 def in_order(posts: list[Post], newest_first: bool) -> list[Post]:
     """By turn number where each row has its own, and otherwise by time. Ties keep the file's direction."""
+    openings = [post for post in posts if post.is_opening]
+    if openings:
+        return openings + in_order([post for post in posts if not post.is_opening], newest_first)
     if len(posts) == len({post.order for post in posts}):
         return sorted(posts, key=lambda post: post.order)
     untimed = [post for post in posts if post.time is None]

@@ -8,20 +8,34 @@ from typing import Any
 
 from offrl.core.errors import UserError
 from offrl.data import limits
-from offrl.data.dialogue import ASSISTANT, USER, Dialogue
+from offrl.data.dialogue import ASSISTANT, CONTEXT_ONLY, USER, Dialogue, Message
+from offrl.data.formats.customers import customer_field, customer_keys, first_customer
 from offrl.data.formats.fields import ColumnFields
-from offrl.data.formats.help_desks import EVENT, HelpDesk
+from offrl.data.formats.help_desks import AUTOMATIC_FLAGS, EVENT, OPENING, HelpDesk
 from offrl.data.formats.json_files import Record
 from offrl.data.formats.markup import as_text
-from offrl.data.formats.names import CLOCKS, DAYS, Reader, desk_of, identifier, plain, usual_columns, usual_role
+from offrl.data.formats.names import (
+    AUTOMATIC,
+    CLOCKS,
+    DAYS,
+    EVENTS,
+    Reader,
+    desk_of,
+    identifier,
+    plain,
+    usual_columns,
+    usual_role,
+)
 from offrl.data.formats.notes import NOTES, is_note, note_tests
 from offrl.data.formats.ordering import in_order, is_newest_first, without_repeats
-from offrl.data.formats.threads import Post, threads
-from offrl.data.formats.times import counts_days, day_first_readings, has_numeric_date, is_clock, parse_time
+from offrl.data.formats.own_words import own_words
+from offrl.data.formats.threads import Post, customer_among, threads
+from offrl.data.formats.times import counts_days, day_first_readings, has_numeric_date, is_clock, lacks_hour, parse_time
+from offrl.data.formats.transcripts import is_transcript, transcript_messages
 
 PURPOSES = ("conversation", "speaker", "text", "time", "order", "author", "id", "parent")
-_UNDATED = "timestamps ignored (to keep them, set data.dates=day-first or month-first)"
-_EVENTS = "events, automatic and deleted messages dropped"
+_UNDATED = "timestamps ignored (to keep them, set data.dates=day-first, month-first or year-first)"
+_BLANK = "blank messages dropped"
 _UNTHREADED = "messages outside any thread dropped"
 _ROUNDED = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d+")
 
@@ -58,6 +72,10 @@ def exact_id(value: Any, where: str) -> str:
     return name
 
 
+def _has_match(row: dict[str, Any], patterns: dict[str, str]) -> bool:
+    return any(re.fullmatch(pattern, plain(identifier(row.get(name))[:100])) for name, pattern in patterns.items())
+
+
 class MessageTable:
     """Reads a table with one message in each row."""
 
@@ -76,6 +94,7 @@ class MessageTable:
         self._desk = ticket_desk or desk_of(tuple(header))
         if not self._is_ticket:
             reader.column(header, "note", where)  # a name that is wrong must not let the notes through
+            reader.column(header, "customer", where)
         if self._desk.thread and not reader.matches(header, "conversation"):
             header = [*header, self._desk.thread]
         self._columns = columns = {purpose: reader.column(header, purpose, where) for purpose in PURPOSES}
@@ -95,13 +114,23 @@ class MessageTable:
         self._day = next((name for name in header if has_clock and plain(name) in DAYS), None)
         self._requester = named.get("requesterid") if plain(columns["speaker"] or "") == "authorid" else None
         self._spoken = {named[key]: values for key, values in self._desk.spoken.items() if key in named}
-        self._events = {named[key]: values for key, values in self._desk.events.items() if key in named}
+        self._events = {named[key]: pattern for key, pattern in self._desk.events.items() if key in named}
+        automatic = AUTOMATIC_FLAGS | self._desk.automatic
+        self._automatic = {name: automatic[plain(name)] for name in header if plain(name) in automatic}
+        self._description = next((named[key] for key in self._desk.descriptions if key in named), None)
+        unclaimed = tuple(name for name in header if name not in (columns["speaker"], columns["text"]))
+        self._customers = customer_keys(unclaimed, reader.options.columns.customer)
+        # A name or a letter in the author's column may be the same in every conversation.
+        has_author_ids = bool(self._desk.name) or plain(columns["author"] or "").endswith(("id", "email"))
+        self._authors_are_customers = has_author_ids and not reader.options.columns.customer
         has_two_speakers = self._desk.senders and not reader.options.columns.speaker
         self._sender = next(iter(usual_columns(header, "speaker")), None) if has_two_speakers else None
         spare_texts = self._desk.columns.get("text", ()) if not reader.options.columns.text else ()
         self._texts = list(dict.fromkeys([columns["text"] or "", *(named[key] for key in spare_texts if key in named)]))
         used = {*columns.values(), self._day, self._requester, self._sender, *self._spoken, *self._events, *self._texts}
-        used.update(note_tests(tuple(header), reader.options.columns.note))
+        used.update(
+            note_tests(tuple(header), reader.options.columns.note), self._automatic, (self._description, OPENING)
+        )
         others = [name for name in header if name not in used]
         has_fields = not (self._linked or self._is_ticket)
         self._fields = ColumnFields(name for name in others if has_fields and name.strip())
@@ -129,6 +158,10 @@ class MessageTable:
         return ""
 
     def _role(self, row: dict[str, Any], where: str) -> str:
+        if row.get(OPENING):
+            return str(row[OPENING])
+        if self._desk.thread and _has_match(row, self._automatic):  # an app posts under a user's id of its own
+            return ASSISTANT
         column = self._columns["speaker"] or ""
         name = identifier(row.get(column))
         stated = self._desk.roles.get(name.lower()) or self._people.get(name)
@@ -142,36 +175,63 @@ class MessageTable:
         return self._reader.role(name, where, column, stated)
 
     def _is_event(self, row: dict[str, Any]) -> bool:
-        cells = {name: plain(identifier(row.get(name))) for name in (*self._spoken, *self._events)}
-        is_unspoken = any(cells[name] not in values for name, values in self._spoken.items())
-        return is_unspoken or any(cells[name] in values for name, values in self._events.items())
+        is_unspoken = any(plain(identifier(row.get(name))) not in values for name, values in self._spoken.items())
+        return is_unspoken or _has_match(row, self._events)
 
-    def _said(self, row: dict[str, Any], where: str) -> tuple[str, str]:
-        """A row's role and text. Both are empty if it is left out, and it is then counted."""
+    def _is_automatic(self, row: dict[str, Any]) -> bool:
+        return _has_match(row, self._automatic) or self._reader.is_bot(row.get(self._columns["speaker"] or ""))
+
+    def _is_transcript(self, row: dict[str, Any], text: str, where: str) -> bool:
+        """Zendesk itself may file a chat as a private comment. One that an agent pasted into a note stays a note."""
+        if not self._desk.has_transcripts or self._linked or not is_transcript(text):
+            return False
+        is_zendesks = (
+            row.get("via.channel") == "chat_transcript" or identifier(row.get(self._columns["speaker"] or "")) == "-1"
+        )
+        return is_zendesks or not is_note(row, where, self._reader)
+
+    def _customer(self, row: dict[str, Any], role: str, author: str) -> str:
+        named = customer_field({key: row.get(key) for key in self._customers}, self._reader)
+        if not named and role == USER and self._authors_are_customers and not self._reader.is_named(author):
+            return first_customer([author])
+        return next(iter(named.values()), "")
+
+    def _said(self, row: dict[str, Any], where: str) -> list[Message]:
+        """A row's messages. There is none if it is left out, and it is then counted."""
         reader = self._reader
         text = self._text(row, where)
         if self._desk.name and self._is_event(row):
-            reason = _EVENTS
+            reason = EVENTS
         elif not text.strip():
-            reason = "blank messages dropped"
+            reason = _BLANK
         elif self._desk.thread and self._columns["conversation"] and not row.get(self._columns["conversation"]):
             reason = _UNTHREADED
+        elif self._is_transcript(row, text, where):
+            return list(transcript_messages(text, self._people, where, reader))
         elif is_note(row, where, reader):
             if reader.options.notes:
-                return "system", text
+                return [Message("system", text)]
             reason = NOTES
+        elif (role := self._role(row, where)) == EVENT:
+            reason = EVENTS
         else:
-            role = self._role(row, where)
-            if role != EVENT:
-                return role, text
-            reason = _EVENTS
+            text, calls = own_words(role, text, reader)
+            spoken = [Message(role, text)] if text else []
+            if spoken or calls:
+                return spoken + [Message("tool", call) for call in calls]
+            reason = _BLANK
         reader.counts[reason] += 1
-        return "", ""
+        return []
 
     def _stamp(self, row: dict[str, Any], where: str) -> Any:
         stamp = row.get(self._columns["time"] or "")
         if not self._columns["time"] or not identifier(stamp):
             return None
+        if lacks_hour(stamp):
+            raise UserError(
+                f"{where}: a spreadsheet has cut the time to minutes and seconds ({stamp}). Export the file again, or "
+                "keep the file's order with data.columns.time=none."
+            )
         if self._day and is_clock(stamp):
             day = row.get(self._day)
             if not identifier(day):
@@ -180,7 +240,7 @@ class MessageTable:
         return stamp
 
     def _order(self, row: dict[str, Any], where: str) -> float:
-        if not self._columns["order"]:
+        if not self._columns["order"] or OPENING in row:
             return 0
         cell = row.get(self._columns["order"])
         try:
@@ -196,7 +256,8 @@ class MessageTable:
         if not isinstance(row, dict):
             raise UserError(f"{where}: expected an object with one message.")
         columns = self._columns
-        role, text = self._said(row, where)
+        said = self._said(row, where)
+        role = said[0].role if said else ""
         own = columns["id" if self._linked else "conversation"]
         name = exact_id(row.get(own), where) if own else ""
         if not role and not (self._linked and name):  # in a thread it still links others
@@ -206,17 +267,54 @@ class MessageTable:
         parent = exact_id(row.get(columns["parent"]), where) if columns["parent"] else ""
         author = identifier(row.get(columns["author"])) if columns["author"] else ""
         row_id = identifier(row.get(columns["id"])) if columns["id"] else ""
-        post = Post(where, role, text, self._stamp(row, where), self._order(row, where), name, parent, author, row_id)
+        post = Post(
+            where,
+            role,
+            "\n".join(message.content for message in (said[:1] if self._linked else said)),
+            self._stamp(row, where),
+            self._order(row, where),
+            name,
+            parent,
+            author,
+            row_id,
+            customer=self._customer(row, role, author),
+            is_automatic=role == ASSISTANT and (CONTEXT_ONLY in said[0].extra or self._is_automatic(row)),
+            is_opening=OPENING in row,
+            parts=tuple(said) if len(said) > 1 else (),
+        )
         if not self._linked:
-            self._sizes[name] += 1
+            self._sizes[name] += len(said)
             limits.check_messages(self._sizes[name], where)
             self._fields.add(name, row)
         return post
 
-    def _timed(self, posts: list[Post], day_first: bool, days: bool) -> Iterator[Post]:
+    def _with_descriptions(self, records: Iterable[Record]) -> Iterator[Record]:
+        """Adds a row for each conversation's first message, where its rows only repeat that in a column."""
+        conversation = self._columns["conversation"] or ""
+        described = set()
+        for record in records:
+            row = record.value if isinstance(record.value, dict) else {}
+            name = identifier(row.get(conversation))
+            if name not in described and identifier(row.get(self._description)):
+                described.add(name)
+                opening = {conversation: row.get(conversation), self._texts[0]: row[self._description], OPENING: USER}
+                yield record._replace(value=opening)
+            yield record
+
+    def _posts(self, records: Iterable[Record]) -> list[Post]:
+        """A bot is the agent only in a table that has no other, and that is no help desk's."""
+        rows = self._with_descriptions(records) if self._description else records
+        posts = [post for post in self._reader.each(rows, self._post) if post]
+        has_agents = any(post.role == ASSISTANT and not post.is_automatic for post in posts)
+        if not (has_agents or self._desk.name or self._automatic):
+            return [post._replace(is_automatic=False) for post in posts]
+        self._reader.remarks.update(AUTOMATIC for post in posts if post.is_automatic and not post.parts)
+        return posts
+
+    def _timed(self, posts: list[Post], order: str, days: bool) -> Iterator[Post]:
         for post in posts:
             try:
-                yield post if post.time is None else post._replace(time=parse_time(post.time, day_first, days))
+                yield post if post.time is None else post._replace(time=parse_time(post.time, order, days))
             except (ValueError, OverflowError):
                 advice = "To keep the file's order, set data.columns.time=none."
                 self._reader.bad_record(
@@ -233,14 +331,16 @@ class MessageTable:
             raise self._no_conversation(posts[0].where)
         distinct = {name: without_repeats(group, counts) for name, group in groups.items()}
         newest_first = is_newest_first(distinct.values())
-        return [
-            Dialogue(name or file, tuple(p.message() for p in in_order(group, newest_first)), self._fields.of(name))
-            for name, group in distinct.items()
-        ]
+        dialogues = []
+        for name, group in distinct.items():
+            ordered = in_order(group, newest_first)
+            messages = tuple(message for post in ordered for message in post.messages())
+            dialogues.append(Dialogue(name or file, messages, self._fields.of(name) | customer_among(ordered)))
+        return dialogues
 
     def dialogues(self, records: Iterable[Record], file: str) -> Iterator[Dialogue]:
         reader = self._reader
-        posts = [post for post in reader.each(records, self._post) if post]
+        posts = self._posts(records)
         reader.note_unused(self._fields.varying)
         readings, unclear = day_first_readings([(post.where, post.time) for post in posts], reader.options.dates)
         if reader.options.dates and any(has_numeric_date(post.time) for post in posts):
@@ -250,12 +350,14 @@ class MessageTable:
         dialogues = self._assembled(timed, file, reader.counts)
         if len(readings) > 1:
             readable = {post.where for post in timed}
-            other = self._timed([post for post in posts if post.where in readable], readings[1], days)
-            if self._assembled(list(other), file, Counter()) != dialogues:
-                raise UserError(
-                    f"{unclear} could have the day or the month first, and the messages' order depends on which. "
-                    "Set data.dates=day-first or data.dates=month-first."
-                )
+            for reading in readings[1:]:
+                other = self._timed([post for post in posts if post.where in readable], reading, days)
+                if self._assembled(list(other), file, Counter()) != dialogues:
+                    choices = " or ".join(f"the {each.removesuffix('-first')}" for each in readings)
+                    raise UserError(
+                        f"{unclear} could have {choices} first, and the messages' order depends on which. "
+                        f"Set {' or '.join(f'data.dates={each}' for each in readings)}."
+                    )
             for dialogue in dialogues:
                 reader.counts[_UNDATED] += sum(bool(m.extra.pop("time", None)) for m in dialogue.messages)
         yield from dialogues

@@ -18,7 +18,6 @@ from offrl.data.formats.names import Reader
 
 _TITLE_ROWS = 30
 _XLSX_TOP_ROWS = 200
-_XLSX_COLUMNS = 1000
 _SPARE_COLUMNS = 16
 _SEPARATORS = ",;\t|"
 _RETURN = "\ud800"
@@ -135,7 +134,7 @@ def delimited_records(source: Source, is_header: IsHeader, reader: Reader) -> It
         def numbered() -> Rows:
             nonlocal start, size, has_returns
             for cells in rows:
-                limits.check_columns(len(cells), source.uri)
+                limits.check_columns(len(cells), source.uri, limits.COLUMNS)
                 yield start, [cell.replace(_RETURN, "\r") for cell in cells] if has_returns else cells
                 start = rows.line_num + 1
                 size = 0
@@ -153,8 +152,11 @@ def delimited_records(source: Source, is_header: IsHeader, reader: Reader) -> It
 
 
 def _top_rows(sheet: Any) -> list[Sequence[Any]]:
-    """A cell that is only formatted, far to the right, would otherwise pad each row to its column."""
-    return list(islice(sheet.iter_rows(max_col=_XLSX_COLUMNS, values_only=True), _XLSX_TOP_ROWS))
+    """Each up to its last value. A cell that is only formatted, far to the right, would otherwise pad it."""
+    rows = []
+    for row in islice(sheet.iter_rows(values_only=True), _XLSX_TOP_ROWS):
+        rows.append(row[: max((index + 1 for index, cell in enumerate(row) if cell is not None), default=0)])
+    return rows
 
 
 def _sheet(book: Any, source: Source, is_header: IsHeader, wanted: str | None) -> Any:
@@ -183,8 +185,9 @@ def xlsx_records(source: Source, is_header: IsHeader, reader: Reader) -> Iterato
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             sheet = _sheet(book, source, is_header, reader.options.sheet)
             reader.applied.add("sheet")
-            filled = (index for row in _top_rows(sheet) for index, cell in enumerate(row) if cell is not None)
-            cells = sheet.iter_rows(max_col=max(filled, default=0) + _SPARE_COLUMNS, values_only=True)
+            width = max(map(len, _top_rows(sheet)), default=0)
+            limits.check_columns(width, source.uri, limits.XLSX_COLUMNS)
+            cells = sheet.iter_rows(max_col=width + _SPARE_COLUMNS, values_only=True)
             # A workbook stores a carriage return as _x000D_.
             rows = ([unescape(cell) if isinstance(cell, str) else cell for cell in row] for row in cells)
             yield from _records(enumerate(rows, 1), f"{source.uri}, row", is_header, reader)
@@ -204,7 +207,9 @@ def table_records(source: Source, is_header: IsHeader, reader: Reader) -> Iterat
 def parquet_records(source: Source) -> Iterator[Record]:
     with source.binary(seekable=True) as stream:
         try:
-            rows = (row for batch in pq.ParquetFile(stream).iter_batches(256) for row in batch.to_pylist())
+            file = pq.ParquetFile(stream)
+            limits.check_columns(len(file.schema_arrow), source.uri, limits.COLUMNS)
+            rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
             yield from (Record(f"{source.uri}, row {number}", number, row) for number, row in enumerate(rows, 1))
         except pa.ArrowException as error:
             raise UserError(f"{source.uri} is not a readable Parquet file ({error}).") from error

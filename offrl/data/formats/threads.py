@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from offrl.core.errors import UserError
 from offrl.core.storage.stage import fingerprint
 from offrl.data import limits
-from offrl.data.dialogue import GROUP, REPEATED, USER, Dialogue, Message
+from offrl.data.dialogue import CONTEXT_ONLY, CUSTOMER, GROUP, REPEATED, USER, Dialogue, Message
 from offrl.data.formats.names import UNDECIDED
 
 REPEATED_ROWS = "repeated rows dropped"
@@ -27,10 +27,24 @@ class Post(NamedTuple):
     parent: str
     author: str
     row_id: str
+    customer: str = ""
+    is_automatic: bool = False
+    is_opening: bool = False
+    parts: tuple[Message, ...] = ()
+    """Its messages, if it holds several."""
 
     def message(self) -> Message:
-        extra = {"author": self.author, "time": self.time and self.time.isoformat()}
+        extra = {"author": self.author, "time": self.time and self.time.isoformat(), CONTEXT_ONLY: self.is_automatic}
         return Message(self.role, self.text, {key: value for key, value in extra.items() if value})
+
+    def messages(self) -> list[Message]:
+        time = {"time": self.time.isoformat()} if self.time else {}
+        return [Message(part.role, part.content, part.extra | time) for part in self.parts] or [self.message()]
+
+
+def customer_among(posts: Sequence[Post]) -> dict[str, str]:
+    """The field that names the first customer, if any post does."""
+    return next(({CUSTOMER: post.customer} for post in posts if post.customer), {})
 
 
 def _distinct(posts: Sequence[Post], counts: Counter[str]) -> dict[str, Post]:
@@ -92,6 +106,6 @@ def threads(posts: Sequence[Post], counts: Counter[str]) -> Iterator[Dialogue]:
             if messages:  # even with one path, so that a later reply does not move the thread to another split
                 messages[0].extra[GROUP] = fingerprint(root.id)
             used.update(post.id for post in path)
-            yield Dialogue(root.id if number == 1 else f"{root.id}/{number}", tuple(messages))
+            yield Dialogue(root.id if number == 1 else f"{root.id}/{number}", tuple(messages), customer_among(spoken))
     if stray := next((post for post in known.values() if post.id not in used), None):
         raise UserError(f"{stray.where}: message {stray.id} follows a circle of replies, so its thread has no start.")

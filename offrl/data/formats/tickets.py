@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from offrl.data import limits
-from offrl.data.dialogue import ASSISTANT, USER, Dialogue
+from offrl.data.dialogue import ASSISTANT, CUSTOMER, USER, Dialogue
 from offrl.data.formats.chats import record_id
+from offrl.data.formats.customers import first_customer
 from offrl.data.formats.fields import flattened, record_fields
-from offrl.data.formats.help_desks import HELP_DESKS, PAGES, HelpDesk
+from offrl.data.formats.help_desks import HELP_DESKS, OPENING, PAGES, HelpDesk
 from offrl.data.formats.json_files import Record
 from offrl.data.formats.names import Reader, desk_of, identifier, usual_role
 from offrl.data.formats.rows import MessageTable
@@ -33,7 +34,7 @@ def _opening(record: dict[str, Any], desk: HelpDesk) -> list[dict[str, Any]]:
     for paths in desk.openings:
         message = {key: value for key, path in paths.items() for value in _at(record, path)}
         if next(iter(paths)) in message:
-            return [message | desk.opening_values(record)]
+            return [message | {OPENING: ""} | desk.opening_values(record)]
     return []
 
 
@@ -49,7 +50,8 @@ def _is_ticket(record: dict[str, Any], desk: HelpDesk) -> bool:
     rows = _rows(record, desk)
     if any(len({str(row[key]) for row in rows if key in row}) > 1 for key in _OWNERS):
         return False
-    theirs = desk_of(tuple(_header(rows))) is desk
+    telling = [row for row in rows if not row.get(OPENING)]  # any record may have a description
+    theirs = desk_of(tuple(_header(telling))) is desk
     return theirs or (any(marks <= record.keys() for marks in desk.ticket_marks) and not any("role" in r for r in rows))
 
 
@@ -83,7 +85,7 @@ def unpaged(records: Iterable[Record], reader: Reader) -> Iterator[Record]:
 
 
 def _people(record: dict[str, Any], desk: HelpDesk, rows: list[dict[str, Any]]) -> dict[str, str]:
-    """The role of each id that the ticket says anything about. Later sources are the surer ones."""
+    """The role of each id and name that the ticket says anything about. Later sources are the surer ones."""
 
     def ids(*paths: str) -> list[str]:
         return [identifier(value) for path in paths for value in _at(record, path)]
@@ -95,8 +97,12 @@ def _people(record: dict[str, Any], desk: HelpDesk, rows: list[dict[str, Any]]) 
         roles |= dict.fromkeys(ids("assignee_id", "follower_ids"), ASSISTANT)
     for person in (person for path in desk.people for person in _objects(record, path)):
         role = usual_role(identifier(person.get("role") or person.get("type")))
+        if identifier(person.get("id")) in ids(*desk.requester):
+            role = USER
+        elif not role and identifier(person.get("id")) in ids("assignee.id", "assignee_id"):
+            role = ASSISTANT
         if role:
-            roles[identifier(person.get("id"))] = role
+            roles |= {identifier(person[key]): role for key in ("id", "name") if person.get(key) is not None}
     return roles | dict.fromkeys(ids(*desk.requester), USER)
 
 
@@ -107,8 +113,15 @@ def ticket_of(record: Record, desk: HelpDesk, file: str, reader: Reader) -> Dial
     if not rows:
         return Dialogue(name, ())
     limits.check_messages(len(rows), record.where)
+    shortfall = desk.shortfall(ticket, sum(OPENING not in row for row in rows))
+    if shortfall:
+        reader.doubts[f"Some {desk.name} conversations {shortfall}"] = None
     table = MessageTable(_header(rows), record.where, reader, desk, _people(ticket, desk, rows))
     records = (Record(f"{record.where}, message {number}", number, row) for number, row in enumerate(rows, 1))
-    messages = next((dialogue.messages for dialogue in table.dialogues(records, file)), ())
+    dialogue = next(table.dialogues(records, file), Dialogue(name, ()))
     paths = (*desk.messages, *desk.people, *(next(iter(paths.values())) for paths in desk.openings))
-    return Dialogue(name, messages, record_fields(ticket, {id_key, *(path.split(".")[0] for path in paths)}, reader))
+    fields = record_fields(ticket, {id_key, *(path.split(".")[0] for path in paths)}, reader)
+    customer = first_customer(value for path in (*desk.requester, *desk.customer) for value in _at(ticket, path))
+    if customer and not reader.options.columns.customer:
+        fields[CUSTOMER] = customer
+    return Dialogue(name, dialogue.messages, dialogue.fields | fields)
