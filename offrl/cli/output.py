@@ -1,10 +1,18 @@
 """What the command line prints for people."""
 
 import logging
+import re
 import sys
 from typing import Any
 
 from offrl.core.redaction import redacted
+
+_CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Without secrets, and without the control characters by which a file's text could drive the terminal."""
+    return redacted(_CONTROLS.sub("", text))
 
 
 class _ToStandardError(logging.Handler):
@@ -12,7 +20,7 @@ class _ToStandardError(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + redacted(record.getMessage()), file=sys.stderr)
+        print(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
 def log_to_terminal() -> None:
@@ -62,4 +70,4 @@ def print_examples(turns: Any, labels: list[str]) -> None:
     for index in places:
         lines = [*turns.context(index)[-3:], ("the agent", turns.about["gold"][index])]
         lines += [(label, each[index]) for label, each in zip(labels, replies, strict=True)]
-        print("", *(f"{speaker:>10}: {text}" for speaker, text in lines), sep="\n")
+        print("", *(f"{speaker:>10}: {printable(text)}" for speaker, text in lines), sep="\n")

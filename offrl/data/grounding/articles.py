@@ -1,5 +1,6 @@
 """Help-centre articles, from a file or a request, and the passages that they are cut into."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from offrl.data.formats.names import Reader
 from offrl.data.formats.rows import cell_text, exact_id
 from offrl.data.formats.side_tables import side_rows
 
+log = logging.getLogger(__name__)
 MOST_CHARACTERS = 50_000_000
 _LONGEST_TITLE = 200
 _LONGEST_WORD = 12
@@ -71,8 +73,20 @@ def listed_articles(given: Any, origin: str) -> tuple[Article, ...]:
 
 
 def read_articles(place: str, reader: Reader) -> tuple[Article, ...]:
-    """HTML becomes text."""
-    rows = side_rows(place, _TEXT, _ABOUT, reader)
-    return checked_articles(
-        (where, row | {"text": as_text(cell_text(row["text"], where), None, reader)}) for where, row in rows
-    )
+    """HTML becomes text. An article with none, such as a draft or a video, is skipped."""
+    blank = []
+
+    def with_text() -> Iterator[tuple[str, Any]]:
+        for where, row in side_rows(place, _TEXT, _ABOUT, reader):
+            text = as_text(cell_text(row["text"], where), None, reader)
+            if text.strip():
+                yield where, row | {"text": text}
+            else:
+                blank.append(where)
+
+    articles = checked_articles(with_text())
+    if blank and not articles:
+        raise UserError(f"No article in {place} has any `text`.")
+    if blank:
+        log.warning("%d article(s) with no text skipped. The first: %s", len(blank), blank[0])
+    return articles

@@ -15,6 +15,7 @@ from offrl.core.storage.stage import read_versioned
 from offrl.data.files import sources
 from offrl.data.formats.json_files import Record
 from offrl.data.formats.names import Reader, identifier, plain
+from offrl.data.formats.scores import is_empty
 from offrl.data.formats.table_files import NoHeader, delimited_records, xlsx_records
 from offrl.evaluation.human.sheets import KEY, SCALES
 from offrl.evaluation.statistics import Bootstrap, Values, with_holm
@@ -24,7 +25,7 @@ _RESAMPLES = 10_000
 _SAME = 2.5
 """A mean similarity above this says that a reply means what the agent's did."""
 _FOLDS = 5
-_SKIPPED = ("", "na", "skip", "skipped")
+_SKIPPED = ("na", "skip", "skipped")
 Ratings = dict[tuple[str, str], int]
 """By item and scale."""
 
@@ -48,7 +49,7 @@ def _rows(place: str, reader: Reader) -> Iterator[Record]:
 def _rating(cell: Any, where: str) -> int | None:
     """3, 3.0, 3/3 and "3 - the same" are one rating. A doubt, such as "2 or 3", is none."""
     text = identifier(cell)
-    if plain(text) in _SKIPPED:
+    if is_empty(text) or plain(text) in _SKIPPED:
         return None
     if match := re.fullmatch(r"([123])(?:\s*/\s*3)?(?:\b\D*)?", text):
         return int(match[1])
