@@ -8,10 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel
 
 from offrl.core.errors import UserError
-from offrl.models.language_model import encoder_positions, pretrained
+from offrl.models.language_model import encoder_positions
+from offrl.models.loading import POOLER, load_model, load_tokenizer
 from offrl.models.network import part
 from offrl.models.tokens.packing import padded
 from offrl.models.tokens.pairs import PairRenderer, Window
@@ -47,11 +48,11 @@ def _reduced(values: Tensor, real: Tensor, how: str) -> Tensor:
 class CrossEncoder(nn.Module):
     """An encoder that scores a chat and a reply together."""
 
-    def __init__(self, source: str | Path, length: int) -> None:
-        """`source` is a pretrained encoder, or a selector's folder."""
+    def __init__(self, source: str | Path, length: int, trained: bool = False) -> None:
+        """`source` is a pretrained encoder or a selector. Unless `trained`, its pooler and head may be new."""
         super().__init__()
-        self.encoder: Any = pretrained(AutoModel, source, dtype=torch.float32)
-        self._tokenizer = pretrained(AutoTokenizer, source)
+        self.encoder: Any = load_model(AutoModel, source, () if trained else (POOLER,), dtype=torch.float32)
+        self._tokenizer = load_tokenizer(source)
         config = self.encoder.config
         if None in (self._tokenizer.cls_token_id, self._tokenizer.sep_token_id):
             raise UserError(f"{source} is not a BERT-style encoder: its tokenizer has no start and separator tokens.")
@@ -62,6 +63,8 @@ class CrossEncoder(nn.Module):
         self.head = _Head(config.hidden_size)
         if Path(source, _HEAD).is_file():
             self.head.load_state_dict(load_file(Path(source, _HEAD)))
+        elif trained:
+            raise UserError(f"The selector {source} lacks its {_HEAD}. Copy it again, or run its job again.")
 
     def vectors(self, windows: Sequence[Window]) -> Tensor:
         """[windows, D] the pooled first token, or the token itself where there is no pooler."""

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from offrl.core.errors import UserError
+from offrl.data.dialogue import USER, Message
 from offrl.models.attention import follow_layouts
 from offrl.models.decoding.flat_rows import cache_suits
 from offrl.models.hardware import CPU, Hardware
-from offrl.models.hub import REMOTE_CODE, name_and_revision, reason_of, trusts_remote_code
 from offrl.models.linear_attention import adapt_linear_attention
+from offrl.models.loading import load_config, load_model, load_tokenizer
 from offrl.models.lora import Adapter, per_layer_embeddings
 from offrl.models.mapped import Streamed, as_stored
-from offrl.models.network import flat_forward, stock_logits, tree_forward
+from offrl.models.network import ForwardRequest, Network, flat_forward, stock_logits, tree_forward
 from offrl.models.packed_weights import fuse_activations
 from offrl.models.text_encoder import first_position
 from offrl.models.tokens.chat import renderer_for
@@ -29,22 +29,9 @@ from offrl.models.tokens.tree import Sample, grow
 from offrl.models.tree_layout import layout_of
 
 log = logging.getLogger(__name__)
-
-
-def pretrained(loader: Any, source: str | Path, **options: Any) -> Any:
-    """Whether to run a repository's own code is always said, or transformers would stop to ask."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    name, revision = name_and_revision(source)
-    try:
-        return loader.from_pretrained(name, revision=revision, trust_remote_code=trusts_remote_code(), **options)
-    except (OSError, ValueError) as error:
-        if "trust_remote_code" in str(error):
-            raise UserError(
-                f"The model {source} needs code from its own repository. If you trust it, set compute.remote_code=true "
-                f"in a job, or {REMOTE_CODE}=1 in the environment of any other command."
-            ) from error
-        raise UserError(f"Cannot load the model {source}: {reason_of(error)}") from error
+_FAREWELLS = ("You're welcome.", "Goodbye!", "Glad to help. Is there anything else?")
+_LEAST_CHANCE_OF_ENDING = 0.01
+"""After any of those. A model that was trained with its template is far above it."""
 
 
 def positions_of(config: Any) -> int:
@@ -86,8 +73,8 @@ def _no_warning(*_: Any) -> None:
 
 def _load_text_model(source: str | Path, mapped: bool = False) -> Any:
     """A model that also sees images keeps those weights, frozen, so that its folder stays one that others can load."""
-    options = as_stored(pretrained(AutoConfig, source), Path(source)) if mapped else {"dtype": torch.float32}
-    lm = pretrained(AutoModelForCausalLM, source, **options)
+    options = as_stored(load_config(source), Path(source)) if mapped else {"dtype": torch.float32}
+    lm = load_model(AutoModelForCausalLM, source, **options)
     if lm.config.get_text_config() is not lm.config:
         lm.requires_grad_(False)
         lm.get_decoder().requires_grad_(True)
@@ -136,6 +123,11 @@ def load_causal(source: str | Path, hardware: Hardware) -> tuple[Any, bool]:
     return lm, flat
 
 
+def require_loadable(source: str | Path) -> None:
+    """Refuses a checkpoint that lacks a weight, before another library loads it. The weights stay in their files."""
+    _load_text_model(source, mapped=True)
+
+
 @torch.no_grad()
 def stock_logprobs(source: str | Path, sample: Sample) -> list[float]:
     """Of a reply's tokens, on the CPU and without holding the model in memory."""
@@ -164,7 +156,7 @@ class LanguageModel:
 
         Without `hardware`, its weights stay mapped from their files.
         """
-        tokenizer = pretrained(AutoTokenizer, source)
+        tokenizer = load_tokenizer(source)
         if prompt_format.template and not tokenizer.chat_template:
             raise UserError(f"context.template: {source} has no chat template.")
         prompt_format = replace(
@@ -188,8 +180,32 @@ class LanguageModel:
         return cls(lm, tokenizer, renderer_for(tokenizer, prompt_format, positions), flat, hidden_size)
 
     def adapted(self, rank: int, alpha: int) -> "LanguageModel":
+        """With LoRA. The embeddings of our markers are trained too, and those of a template that it never learnt."""
         markers = self.tokenizer.convert_tokens_to_ids(self.renderer.prompt_format.markers)
-        return replace(self, adapter=Adapter(self.lm, rank, alpha, markers))
+        return replace(self, adapter=Adapter(self.lm, rank, alpha, [*markers, *self._unlearnt_tokens()]))
+
+    @torch.no_grad()
+    def _unlearnt_tokens(self) -> list[int]:
+        """Its template's special tokens, if it does not end a reply. Many a base model ships such a template."""
+        renderer = self.renderer
+        if not renderer.prompt_format.template:
+            return []
+        prompt = renderer.contexts([Message(USER, "Thanks, that is all.")])[-1]
+        rows = [Sample(prompt, renderer.reply(text)[len(prompt) - renderer.positions :]) for text in _FAREWELLS]
+        passes = Network(self.lm, self.flat).over([rows], ForwardRequest())
+        ends = torch.cat([outputs["logprobs"][pack.last] for pack, outputs in passes])
+        if ends.max().exp() >= _LEAST_CHANCE_OF_ENDING:
+            return []
+        return sorted({renderer.end, *set(prompt).intersection(renderer.banned(self.vocabulary))})
+
+    def warn_unless_it_ends(self) -> None:
+        """For a model whose embeddings will not be trained."""
+        if self._unlearnt_tokens():
+            log.warning(
+                "The model hardly ever writes %s, which ends a reply in its chat template, so its replies may run on. "
+                "Train `base` whole or with `lora`, or give an instruction-tuned model",
+                self.tokenizer.convert_ids_to_tokens(self.renderer.end),
+            )
 
     @property
     def vocabulary(self) -> int:

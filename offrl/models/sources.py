@@ -4,13 +4,22 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download
 
 from offrl.core.errors import UserError
 from offrl.core.storage.checksums import checksums
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import fingerprint
-from offrl.models.hub import name_and_revision, reason_of
+from offrl.models.hub import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    adapter_base,
+    base_named_in,
+    holds_an_adapter,
+    name_and_revision,
+    reason_of,
+    refuse_if_quantised,
+)
 from offrl.models.metadata import CHECKSUMS, METADATA, require_whole
 
 
@@ -30,14 +39,21 @@ def local_source(name: str, stack: ExitStack) -> str:
     return str(stack.enter_context(folder.on_disk())) if folder else name
 
 
+def _base_of(folder: Folder) -> str | None:
+    """The model that an adapter changes. None if the folder holds no adapter."""
+    return base_named_in(folder.read(ADAPTER_CONFIG), folder.uri) if holds_an_adapter(folder.sizes()) else None
+
+
 def model_identity(name: str) -> Any:
-    """A folder is known by its files, and a hub's model by its name and any revision."""
+    """A folder is known by its files, an adapter by its base model too, and a hub's model by its name and revision."""
     folder = folder_of(name)
     if not folder:
         return name
-    return checksums(
+    files = checksums(
         folder, (file for file in folder.sizes() if "/" not in file and file not in ("README.md", CHECKSUMS))
     )
+    base = _base_of(folder)
+    return [files, model_identity(base)] if base else files
 
 
 def model_fingerprint(model: Folder) -> str:
@@ -47,15 +63,26 @@ def model_fingerprint(model: Folder) -> str:
 
 
 def require_model(name: str, key: str) -> None:
-    """`key` is the setting that named it."""
-    if folder := folder_of(name):
-        if not folder.is_folder() or not folder.has("config.json"):
-            raise UserError(f"{key}: {name} is not a model folder: it has no config.json.")
-        return require_whole(folder)
+    """Refuses a model that is absent, damaged or quantised. `key` is the setting that named it."""
+    folder = folder_of(name)
+    if not folder:
+        return _require_on_hub(name, key)
+    if base := folder.is_folder() and _base_of(folder):
+        return require_model(base, f"{key}: the base of the adapter {name}")
+    if not folder.is_folder() or not folder.has(CONFIG):
+        raise UserError(f"{key}: {name} is not a model folder: it has no {CONFIG}.")
+    require_whole(folder)
+    return refuse_if_quantised(folder.read(CONFIG), f"{key}: {name}")
+
+
+def _require_on_hub(name: str, key: str) -> None:
+    """Asks the hub where it can be reached, so that the cache names the commit that will be loaded."""
+    repository, revision = name_and_revision(name)
     try:
-        repository, revision = name_and_revision(name)
-        if not isinstance(try_to_load_from_cache(repository, "config.json", revision=revision), str):
-            hf_hub_download(repository, "config.json", revision=revision)
+        config = hf_hub_download(repository, CONFIG, revision=revision)
     except Exception as error:  # the hub's client raises its own kinds, its HTTP library's, and OSError
+        if base := adapter_base(name):
+            return require_model(base, f"{key}: the base of the adapter {name}")
         reason = reason_of(error)
         raise UserError(f"{key}: {name} is neither a folder nor a model that can be downloaded ({reason})") from error
+    return refuse_if_quantised(Path(config).read_bytes(), f"{key}: {name}")

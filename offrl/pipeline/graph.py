@@ -9,6 +9,7 @@ from offrl.core.storage.folder import Folder
 from offrl.core.storage.run_file import RunFile
 from offrl.core.storage.stage import StageFolder, fingerprint
 from offrl.pipeline.resources import ResourcePlan
+from offrl.pipeline.revisions import Revisions
 from offrl.pipeline.runner import Runner
 
 
@@ -60,7 +61,8 @@ class Graph:
     """The stages of one job, in an order in which each follows all that it needs."""
 
     def __init__(self, out: str, reuse: Sequence[str], precision: str) -> None:
-        self._homes = [Folder.at(home) for home in (out, *reuse)]
+        self.revisions = Revisions([Folder.at(home) for home in (out, *reuse)])
+        self._homes = self.revisions.homes
         self._precision = precision
         self._stages: dict[Hashable, Stage] = {}
         self._redone: dict[str, str] = {}

@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers import AutoModel
 
 from offrl.core.batching import by_length
 from offrl.core.errors import UserError
 from offrl.models.hardware import Hardware
-from offrl.models.language_model import encoder_positions, pretrained
+from offrl.models.language_model import encoder_positions
+from offrl.models.loading import POOLER, load_config, load_model, load_tokenizer
 from offrl.models.memory import in_halves, pack_budget
 from offrl.models.packed_weights import pack_weights
 from offrl.models.text_encoder import TextEncoder, ranges
@@ -93,15 +94,15 @@ class BertScore:
     """BERTScore (Zhang et al. 2020), which embeds each distinct text once."""
 
     def __init__(self, encoder: Encoder, hardware: Hardware, cache_bytes: int | None = None) -> None:
-        config = pretrained(AutoConfig, encoder.name)
+        config = load_config(encoder.name)
         if encoder.layer > config.num_hidden_layers:
             raise UserError(
                 f"The encoder {encoder.name} has {config.num_hidden_layers} layers, so no layer {encoder.layer}."
             )
         config.num_hidden_layers = encoder.layer
-        model = pretrained(AutoModel, encoder.name, config=config, dtype=hardware.dtype).to(hardware.device)
+        model = load_model(AutoModel, encoder.name, (POOLER,), config=config, dtype=hardware.dtype).to(hardware.device)
         pack_weights(model)
-        self._tokenizer = pretrained(AutoTokenizer, encoder.name, split_special_tokens=True)
+        self._tokenizer = load_tokenizer(encoder.name, split_special_tokens=True)
         self.encoder = TextEncoder(model, self._tokenizer.pad_token_id or 0)
         self._limit = min(_MAX_TOKENS, encoder_positions(model))
         self._baseline = encoder.baseline

@@ -22,21 +22,21 @@ def _load(source: str, name: str) -> tuple[Any, Any]:
     import torch
     import transformers
 
-    from offrl.models.language_model import pretrained
+    from offrl.models.loading import load_config, load_model, load_tokenizer
 
-    options = {"dtype": torch.float32, "output_loading_info": True}
+    options: dict[str, Any] = {"dtype": torch.float32}
     model_class = transformers.AutoModelForSequenceClassification
     tokenizer_class = transformers.AutoTokenizer
-    stored = pretrained(transformers.PretrainedConfig, source).to_dict()
+    stored = load_config(source, transformers.PretrainedConfig).to_dict()
     if stored.get("architectures") == ["BleurtForSequenceClassification"] and stored.get("embedding_size"):
         sizes = {"model_type": "rembert", "input_embedding_size": stored["embedding_size"]}
         options |= {"config": transformers.RemBertConfig.from_dict(stored | sizes), "key_mapping": _AS_REMBERT}
         model_class = transformers.RemBertForSequenceClassification
         tokenizer_class = transformers.DebertaV2Tokenizer
-    model, loading = pretrained(model_class, source, **options)
-    if loading["missing_keys"] or model.config.num_labels != 1:
+    model = load_model(model_class, source, **options)
+    if model.config.num_labels != 1:
         raise UserError(f"{name} is not a BLEURT checkpoint: it has no trained head with one output.")
-    return model, pretrained(tokenizer_class, source, split_special_tokens=True)
+    return model, load_tokenizer(source, tokenizer_class, split_special_tokens=True)
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,7 @@ def test_a_metric_that_cannot_run_is_missing_with_its_reason(toy_job, toy_run, t
     job = toy_job(tmp_path / "run", reuse=[str(toy_run)])
     results = offrl.run(job, [f"evaluate.perplexity={tmp_path / 'none'}", f"reward.bleurt={tiny_cross_encoder()}"])
     assert "is not a model folder" in results["missing"]["perplexity"]
-    assert "not a BLEURT checkpoint" in results["missing"]["bleurt"]
+    assert "such as classifier.bias" in results["missing"]["bleurt"]
     assert {"bleu", "meteor", "perplexity", "bleurt"} & results["methods"]["tf"].keys() == {"bleu", "meteor"}
     assert "Perplexity is missing: evaluate.perplexity" in (tmp_path / "run/report.html").read_text()
 

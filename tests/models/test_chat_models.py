@@ -1,5 +1,6 @@
 """Instruction-tuned models: their own templates, and every method on them under LoRA."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -71,7 +72,9 @@ def test_a_model_that_was_trained_without_its_templates_header_is_still_prompted
         return renderer.decode(renderer.contexts(MESSAGES[1:2])[-1])
 
     assert prompt().endswith("final ")
-    (folder / "offrl.json").write_text((folder / "offrl.json").read_text().replace(',\n  "reply_header": true', ""))
+    saved = json.loads((folder / "offrl.json").read_text())
+    markup = {key: saved["prompt_format"][key] for key in ("window", "roles", "max_new_tokens", "template")}
+    (folder / "offrl.json").write_text(json.dumps(saved | {"format": 1, "markup": markup}))
     assert prompt().endswith("assistant\n")
 
 

@@ -8,13 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from huggingface_hub import try_to_load_from_cache
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 import offrl
 from offrl.models.decoding.interface import Prompt, SamplingParams
 from offrl.models.decoding.tree_decoder import TreeDecoder
 from offrl.models.hardware import CPU
-from offrl.models.language_model import LanguageModel, pretrained
+from offrl.models.language_model import LanguageModel
+from offrl.models.loading import load_config
 from offrl.models.sources import model_identity, require_model
 from tests.support import tiny
 from tests.support.steps import PROMPT_FORMAT, assert_same_step, build, dataset_of, one_step, scored_shard, task_of
@@ -104,9 +105,9 @@ def test_a_revision_is_pinned_and_is_part_of_the_fingerprint(downloaded):
     name = downloaded("distilbert/distilgpt2")
     pinned = f"{name}@{Path(try_to_load_from_cache(name, 'config.json')).parent.name}"
     require_model(pinned, "model")
-    assert (pretrained(AutoConfig, pinned).n_layer, model_identity(pinned)) == (6, pinned)
+    assert (load_config(pinned).n_layer, model_identity(pinned)) == (6, pinned)
     with pytest.raises(offrl.UserError, match="Cannot load"):
-        pretrained(AutoConfig, f"{name}@{'0' * 40}")
+        load_config(f"{name}@{'0' * 40}")
 
 
 OWN_CODE = """

@@ -38,6 +38,8 @@ class RunFile:
     """Digests of the ids that `offrl forget` was given."""
     sized_for: int = 1
     """The number of GPU learners that its default batches were made for."""
+    revisions: dict[str, list[str]] = field(default_factory=dict)
+    """For each model from the hub, the commits that its stages were made with, oldest first."""
 
     @classmethod
     def read(cls, run: Folder) -> "RunFile":
@@ -49,6 +51,7 @@ class RunFile:
             usage,
             saved.get("forgotten", []),
             saved.get("sized_for", 1),
+            saved.get("revisions", {}),
         )
 
     def write(self, run: Folder) -> None:

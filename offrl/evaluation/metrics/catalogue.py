@@ -71,14 +71,14 @@ class Perplexity(ReplyMetric):
 
     def open(self, hardware: "Hardware", stack: ExitStack) -> MetricFunction:
         import torch
-        from transformers import AutoTokenizer
 
-        from offrl.models.language_model import load_causal, positions_of, pretrained
+        from offrl.models.language_model import load_causal, positions_of
+        from offrl.models.loading import load_tokenizer
         from offrl.models.network import ForwardRequest, Network
 
         source = local_source(self.source, stack)
         lm, flat = load_causal(source, replace(hardware, dtype=torch.float32))
-        tokenizer = pretrained(AutoTokenizer, source)
+        tokenizer = load_tokenizer(source)
         network = Network(lm, flat)
         plain = plain_tokenizer(tokenizer)
         limit = positions_of(lm.config)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
 
 from offrl.core.errors import UserError
 from offrl.core.storage.stage import stable_seed
@@ -20,7 +19,8 @@ from offrl.models.decoding.search import Choices, Search, SearchLimits, search_o
 from offrl.models.decoding.vllm_worker import WorkerExtension
 from offrl.models.hardware import Hardware
 from offrl.models.hub import trusts_remote_code
-from offrl.models.language_model import positions_of, pretrained
+from offrl.models.language_model import positions_of, require_loadable
+from offrl.models.loading import load_config, load_tokenizer
 from offrl.models.memory import vllm_share
 from offrl.models.metadata import ModelMetadata
 from offrl.models.stock_layers import parameter_count
@@ -98,7 +98,7 @@ def _architecture(config: Any) -> dict[str, Any]:
 
 
 def _described(path: Path) -> tuple[Any, PromptFormat]:
-    return pretrained(AutoConfig, path), ModelMetadata.read(path).prompt_format
+    return load_config(path), ModelMetadata.read(path).prompt_format
 
 
 def _of_tokens(found: Sequence[Any], tokens: Sequence[int]) -> list[float]:
@@ -121,6 +121,7 @@ class VllmEngine:
 
         destroy_model_parallel()  # it would keep the groups of an earlier engine, which may not suit this one
         config, prompt_format = _described(path)
+        require_loadable(path)
         self._config = config
         self._setup = hardware, engine
         self._lengths = prompt_format.window, prompt_format.max_new_tokens
@@ -142,7 +143,7 @@ class VllmEngine:
     def _read_vocabulary(self, path: Path) -> None:
         self.source = path
         config, prompt_format = _described(path)
-        self.renderer = renderer_for(pretrained(AutoTokenizer, path), prompt_format, positions_of(config))
+        self.renderer = renderer_for(load_tokenizer(path), prompt_format, positions_of(config))
         self.vocabulary: int = config.get_text_config().vocab_size
         self.banned = set(self.renderer.banned(self.vocabulary))
         self._llm.collective_rpc("offrl_set_vocabulary", args=(self.vocabulary, sorted(self.banned)))

@@ -50,6 +50,8 @@ class ChatRenderer(Renderer):
         self._leads = self._takes("system", USER)
         self._alternates = not self._takes(ASSISTANT, ASSISTANT, USER, USER)
         self._needs_customer = not self._takes(ASSISTANT)
+        exact = self.prompt_format.exact_template
+        self._drops_system = exact and not self._takes("system", USER, ASSISTANT)
         try:
             asking = self._applied([(USER, "Hello")])
             before, reply, after = self._applied([(USER, "Hello"), (ASSISTANT, "Goodbye")], False).rpartition("Goodbye")
@@ -60,16 +62,45 @@ class ChatRenderer(Renderer):
             raise UserError(_NOT_AS_WRITTEN)
         # gpt-oss writes a channel before its reply, and DeepSeek-R1 opens a thought that a stored reply lacks.
         asking, before = (text.rpartition("Hello")[2] for text in (asking, before))
+        self._lead = ""
+        """The space that the template leaves the model to write before a reply."""
+        if exact and before.startswith(asking) and before[len(asking) :].isspace():
+            self._lead = before[len(asking) :]
         if asking.split() == before.split() or not self.prompt_format.reply_header:
-            asking = before
+            before = asking
         shared = shared_length(tuple(map(ord, asking)), tuple(map(ord, before)))
         self._asking = asking[shared:]
         self._answering = before[shared:]
         if self._roles["tool"] == "tool" and not self._applied([(USER, "a"), ("tool", "b")]).endswith(self._asking):
             self._roles["tool"] = USER  # it would not ask for a reply after a tool's result
+        self._opening = f"Hello{before}"
+        self._opening_ids = self._whole.encode(self._opening, add_special_tokens=False).ids
+        if exact and not end:
+            end = self._next_roles_token()
         if not end and tokenizer.eos_token_id is None:
             raise UserError("The chat template ends a reply with no special token. Set context.template=false.")
         return (), tokenizer.convert_tokens_to_ids(end[0]) if end else tokenizer.eos_token_id
+
+    def _next_roles_token(self) -> re.Match[str] | None:
+        """Where a template has no end token, as in GLM, a model ends its reply by opening the customer's turn."""
+        try:
+            text = self._applied([(USER, "Hello"), (ASSISTANT, "Goodbye"), (USER, "Hello")])
+        except TemplateError:
+            return None
+        return self._specials.match(text.rpartition("Goodbye")[2].lstrip())
+
+    def _encode_reply(self, text: str) -> Ids:
+        """A reply's first token depends on what comes before it, so it is read after the template's opening."""
+        if not text or not self.prompt_format.exact_template:
+            return self._encode(text)
+        whole = self._whole.encode(self._opening + self._lead + text, add_special_tokens=False).ids
+        reply = tuple(whole[len(self._opening_ids) :])
+        if whole[: len(self._opening_ids)] == self._opening_ids and self._special.isdisjoint(reply):
+            return reply
+        return self._encode(self._lead + text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return super().decode(ids).removeprefix(self._lead)
 
     def _applied(self, turns: Sequence[RoleAndText], asking: bool = True) -> str:
         messages = [{"role": role, "content": text} for role, text in turns]
@@ -95,13 +126,16 @@ class ChatRenderer(Renderer):
         lacks_customer = self._needs_customer and all(role != USER for role, _ in spoken)
         if not spoken[first:] or lacks_customer or (self._alternates and spoken[first][0] != USER):
             spoken.insert(first, (USER, ""))
+        if first and self._drops_system and spoken[-1][0] != USER:  # Mistral writes it only in a last question
+            spoken.append((USER, ""))
         return spoken
 
     def _rendered(self, system: Sequence[RoleAndText], turns: Sequence[RoleAndText]) -> Ids:
+        arranged = self._arranged(system, turns)
         try:
-            text = self._applied(self._arranged(system, turns))
-        except TemplateError as error:
-            raise UserError(_REFUSED.format(error)) from error
+            text = self._applied(arranged)
+        except TemplateError:  # its message may quote the chat
+            raise UserError(_REFUSED.format(f"one of {', '.join(role for role, _ in arranged[-8:])}")) from None
         if not text.endswith(self._asking):
             raise UserError(_NOT_AS_WRITTEN)
         text = text.removesuffix(self._asking) + self._answering

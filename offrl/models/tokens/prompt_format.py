@@ -1,7 +1,7 @@
 """Dialogues as token ids: markers, the context window, and the way back to text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -35,6 +35,12 @@ class PromptFormat:
     """Use the model's own chat template in place of markers. Until a model is loaded, None is "if it has one"."""
     reply_header: bool = True
     """Open a reply as the template writes one, where its generation prompt differs. The first release did not."""
+    exact_template: bool = True
+    """Spell and end a reply with the template's own tokens, and never lose the system prompt. Format 1 did not."""
+
+    def rendered_as(self, trained: "PromptFormat") -> "PromptFormat":
+        """With the rules for templates that a stored model was trained under."""
+        return replace(self, reply_header=trained.reply_header, exact_template=trained.exact_template)
 
     @property
     def reward_markers(self) -> list[str]:
@@ -85,7 +91,7 @@ class Renderer:
         self.rewards: list[int] = tokenizer.convert_tokens_to_ids(prompt_format.reward_markers)
         self.size: int = self._text.get_vocab_size()
         self._special = {index for index, token in self._text.get_added_tokens_decoder().items() if token.special}
-        self._remembered = lru_cache(maxsize=4096)(self._encode)
+        self._remembered = lru_cache(maxsize=4096)(self._encode_reply)
         self._open, self.end = self._reply_edges(tokenizer)
 
     def _reply_edges(self, tokenizer: Any) -> tuple[Ids, int]:
@@ -98,7 +104,11 @@ class Renderer:
         return (self._edges[ASSISTANT][0],), self._edges[ASSISTANT][1]
 
     def encode(self, text: str) -> Ids:
-        return self._remembered(text) if len(text) <= _REMEMBERED_CHARACTERS else self._encode(text)
+        """A message's tokens, as they follow the opening of its turn."""
+        return self._remembered(text) if len(text) <= _REMEMBERED_CHARACTERS else self._encode_reply(text)
+
+    def _encode_reply(self, text: str) -> Ids:
+        return self._encode(text)
 
     def _encode(self, text: str) -> Ids:
         return tuple(self._text.encode(text, add_special_tokens=False).ids)
@@ -108,7 +118,7 @@ class Renderer:
 
     def token_texts(self) -> list[str]:
         """What each token adds to a reply. It is decoded after another, since a leading space may be dropped."""
-        before = list(self.encode("a"))
+        before = list(self._encode("a"))
         texts = self._text.decode_batch([[*before, token] for token in range(self.size)])
         skipped = self.decode(before)
         return [text[len(skipped) :] for text in texts]

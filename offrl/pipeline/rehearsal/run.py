@@ -1,17 +1,15 @@
 """`offrl rehearse`: check the folder, plan the memory, and run the job small."""
 
 import logging
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-
-from transformers import AutoConfig
 
 from offrl.core.config.parts import Reward
 from offrl.core.environment import environment
 from offrl.core.errors import UserError
 from offrl.core.storage.folder import Folder
-from offrl.models.language_model import pretrained
+from offrl.core.storage.scratch import chat_scratch
+from offrl.models.loading import load_config
 from offrl.models.metadata import ModelMetadata
 from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
 from offrl.pipeline.job_file import load_job, varied
@@ -59,8 +57,8 @@ def _reward(job: Job | Regeneration) -> Reward:
 def fit_of(job: Job | Regeneration, gpu_memory: float, gpus_per_node: int, scratch: Path) -> Fit:
     reward = _reward(job)
     encoder = Encoder.named(reward.encoder, reward.layer, reward.baseline)
-    model_config = pretrained(AutoConfig, without_weights(job.model, "model", scratch))
-    encoder_config = pretrained(AutoConfig, without_weights(encoder.name, "reward.encoder", scratch))
+    model_config = load_config(without_weights(job.model, "model", scratch))
+    encoder_config = load_config(without_weights(encoder.name, "reward.encoder", scratch))
     lengths = job.context if isinstance(job, Job) else ModelMetadata.read(Folder.at(job.model)).prompt_format
     return Fit(
         ModelShape(model_config),
@@ -102,7 +100,7 @@ def rehearse(
         check_folders(job)
     _check_writable(Folder.at(job.out))
     # Saving a model imports DeepSpeed, which would warn that it found no GPU.
-    with trusting(job), tempfile.TemporaryDirectory(prefix="offrl-") as folder, environment({"DS_ACCELERATOR": "cpu"}):
+    with trusting(job), chat_scratch() as folder, environment({"DS_ACCELERATOR": "cpu"}):
         scratch = Path(folder)
         if not isinstance(job, Selection):
             fit = fit_of(job, gpu_memory, gpus_per_node, scratch / "configs")

@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
 
 from offrl.core.errors import UserError
 from offrl.core.storage.folder import Folder
 from offrl.models.hub import trusts_remote_code
-from offrl.models.language_model import pretrained
+from offrl.models.loading import load_config, load_tokenizer
 from offrl.models.metadata import METADATA
 from offrl.models.sources import folder_of, require_model
 
@@ -54,7 +53,7 @@ def _shrink(config: Any) -> None:
 
 
 def write_tiny(source: str, loader: Any, target: Path) -> str:
-    config = pretrained(AutoConfig, source)
+    config = load_config(source)
     _shrink(config)
     torch.manual_seed(0)
     try:
@@ -62,7 +61,7 @@ def write_tiny(source: str, loader: Any, target: Path) -> str:
     except ValueError as error:
         raise UserError(f"Cannot build a tiny {config.model_type} model: {str(error).splitlines()[0]}") from error
     model.save_pretrained(target)
-    pretrained(AutoTokenizer, source).save_pretrained(target)
+    load_tokenizer(source).save_pretrained(target)
     if Path(source, METADATA).is_file():
         shutil.copy(Path(source, METADATA), target)
     return str(target)

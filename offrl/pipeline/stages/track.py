@@ -81,7 +81,7 @@ def track_states(graph: Graph, job: Job, settings: Tracker, data: Data, replies:
     asking = ASKING[settings.ask](slots)
 
     identity = [
-        model_identity(settings.model),
+        model_identity(graph.revisions.identity(settings.model)),
         settings.identity("model", "slots", "dialogues", "models"),
         list(map(asdict, slots)),
         job.seed,

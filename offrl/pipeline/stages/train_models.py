@@ -34,7 +34,7 @@ def add_training(
 
 
 def train_base(graph: Graph, job: Job, data: Data) -> TrainStage:
-    identity = [model_identity(job.model), job.context.identity()]
+    identity = [model_identity(graph.revisions.identity(job.model)), job.context.identity()]
     if job.grounding.fields or job.grounding.retrieves:  # they add markers
         identity.append(list(prompt_format_of(job).roles))
     if job.base:
@@ -133,7 +133,8 @@ def train_selector(
     train_shards = train.outputs if isinstance(train, MapStage) else train
     dev_shards = dev.outputs if isinstance(dev, MapStage) else dev
     inputs = [[stage.key for stage in needs], [shard.name for shard in train_shards + dev_shards]]
-    identity = [model_identity(model), settings.identity(), asdict(strategy), seed, inputs, threshold]
+    start = model_identity(graph.revisions.identity(model))
+    identity = [start, settings.identity(), asdict(strategy), seed, inputs, threshold]
     task = SelectorSpec(strategy, settings.learns, threshold)
     spec = TrainSpec(SELECTOR, settings, seed, anchored(model), task, train_shards, dev_shards)
     return add_training(graph, label, spec, identity, needs)

@@ -22,7 +22,7 @@ from offrl.models.language_model import LanguageModel, place
 from offrl.models.lora import Unadapted
 from offrl.models.mapped import Streamed
 from offrl.models.memory import pack_budget
-from offrl.models.metadata import CRITIC, ModelMetadata
+from offrl.models.metadata import CRITIC, METADATA, ModelMetadata
 from offrl.models.network import Network
 from offrl.models.sources import local_source
 from offrl.models.stock_layers import recompute_layers
@@ -120,13 +120,13 @@ class TrainWorker:
         hardware = self._hardware if settings.lora else replace(self._hardware, dtype=torch.float32)
         prompt_format = spec.task.prompt_format
         if isinstance(spec.start, StageFolder):  # a method must prompt as its base model was trained to be
-            prompt_format = replace(
-                prompt_format, reply_header=ModelMetadata.read(Path(source)).prompt_format.reply_header
-            )
+            prompt_format = prompt_format.rendered_as(ModelMetadata.read(Path(source)).prompt_format)
         own_format = record.method.prompt_format(settings, prompt_format)
         model = LanguageModel.load(source, own_format, None if self._splits_weights else hardware)
         if settings.top_layers:
             model.train_only_top(settings.top_layers)
+        if settings.top_layers and not settings.lora and isinstance(spec.start, str):
+            model.warn_unless_it_ends()
         if settings.lora:
             model = model.adapted(settings.lora.rank, settings.lora.alpha)
         model.check_export()
@@ -199,7 +199,11 @@ class TrainWorker:
         """For `base: none`: the model as it is, in the layout that later stages read."""
         assert isinstance(spec.task, LanguageTask)
         hardware = None if self._splits_weights else replace(self._hardware, device=CPU.device)
-        model = LanguageModel.load(source, spec.task.prompt_format, hardware)
+        prompt_format = spec.task.prompt_format
+        if Path(source, METADATA).is_file():
+            prompt_format = prompt_format.rendered_as(ModelMetadata.read(Path(source)).prompt_format)
+        model = LanguageModel.load(source, prompt_format, hardware)
+        model.warn_unless_it_ends()
         with (store.folder / "model").filling() as path:
             model.save(path)
             ModelMetadata(spec.kind, model.renderer.prompt_format).write(path)

@@ -25,7 +25,7 @@ class Selector:
 
     def __init__(self, path: Path, hardware: Hardware) -> None:
         self.metadata = SelectorMetadata.read(path)
-        self._model = CrossEncoder(path, self.metadata.strategy.length).to(hardware.device).eval()
+        self._model = CrossEncoder(path, self.metadata.strategy.length, trained=True).to(hardware.device).eval()
         pack_weights(self._model.encoder.to(hardware.dtype))
         self._budget = pack_budget(self._model.encoder)
         self._vectors: dict[Window, Tensor] = {}

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoModelForSeq2SeqLM
 
 from offrl.core.errors import UserError
 from offrl.data.dialogue import ASSISTANT, USER, Candidate, Dialogue, Example, Message
 from offrl.models.hardware import Hardware
-from offrl.models.language_model import pretrained
+from offrl.models.loading import load_model, load_tokenizer
 from offrl.models.memory import in_batches, pack_budget
 from offrl.models.tokens.packing import padded
 from offrl.models.tokens.prompt_format import plain_tokenizer
@@ -29,8 +29,8 @@ class Tracker:
 
     def __init__(self, source: str | Path, asking: Asking, length: int) -> None:
         # The fused kernels cannot train T5's position bias, and their fallback is slower than plain attention.
-        self.t5: Any = pretrained(AutoModelForSeq2SeqLM, source, dtype=torch.float32, attn_implementation="eager")
-        self.tokenizer = pretrained(AutoTokenizer, source)
+        self.t5: Any = load_model(AutoModelForSeq2SeqLM, source, dtype=torch.float32, attn_implementation="eager")
+        self.tokenizer = load_tokenizer(source)
         self.asking = asking
         self._length = length
         plain = plain_tokenizer(self.tokenizer)
