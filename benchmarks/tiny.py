@@ -18,4 +18,4 @@ def write_chats(path: Path, count: int) -> Path:
 
 
 def tiny_reward(folder: Path) -> dict[str, Any]:
-    return {"encoder": str(tiny.encoder(folder / "encoder")), "layer": 1, "baseline": 0.5}
+    return {"encoder": str(tiny.encoder(folder / "encoder")), "layer": 1, "baseline": 0.5, "threshold": 0.6}

@@ -71,6 +71,7 @@ def real_data():
 def toy_job(tmp_path_factory, tiny_model, tiny_encoder):
     """A function from changed keys to a job on the toy task."""
     corpus = toy.write_corpus(tmp_path_factory.mktemp("toy"))
+    scale = {"encoder": str(tiny_encoder), "layer": 2, "baseline": 0.5, "threshold": 0.6}
 
     def job(out, **changes):
         return {
@@ -80,7 +81,7 @@ def toy_job(tmp_path_factory, tiny_model, tiny_encoder):
             "context": {"max_new_tokens": 6},
             "base": {"epochs": 12, "lr": 5e-3, "batch": 22, "validate_every": 12},
             "candidates": {"count": 3},
-            "reward": {"kind": "tests.support.toy:helpful", "encoder": str(tiny_encoder), "layer": 2, "baseline": 0.5},
+            "reward": {"kind": "tests.support.toy:helpful", **scale},
             "methods": {},
             "suggest": {"models": []},
             "evaluate": {"top_k": 4, "ranked": 4, "resamples": 1000, "perplexity": str(tiny_model())},

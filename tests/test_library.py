@@ -60,7 +60,7 @@ def test_a_run_takes_chats_in_memory_and_a_plain_function_and_resumes(toy_job, t
 
 
 def test_score_gives_what_the_command_does(tiny_encoder):
-    options = {"encoder": str(tiny_encoder), "layer": 2, "baseline": 0.5}
+    options = {"encoder": str(tiny_encoder), "layer": 2, "baseline": 0.5, "threshold": 0.6}
     same, other = offrl.score(["It is 4 days", "It is 5 days"], ["It is 4 days"] * 2, **options)
     assert same == {"bertscore": 1, "click": 1, "strict_click": 1}
     assert (other["click"], other["strict_click"]) == (1, 0)

@@ -14,12 +14,18 @@ from offrl.data.text.words import ENGLISH
 from offrl.evaluation.metrics.catalogue import FEWEST_DIALOGUES, NAMES, SETTINGS
 from offrl.evaluation.metrics.health import english_only
 from offrl.evaluation.online.served_log import served_turns
+from offrl.models.hub import ADAPTER_CONFIG, CONFIG
 from offrl.models.sources import folder_of, local_source, require_model
 from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
 from offrl.pipeline.ray.startup import require_training_extra
+from offrl.pipeline.recipes.train import TrainPlan
 from offrl.pipeline.session import Session
+from offrl.pipeline.settings import rule_of
 from offrl.pipeline.stages.ingest import Data
+from offrl.rewards.encoders import require_threshold
 from offrl.training.methods.dt import Binned
+from offrl.training.methods.registry import spec_of
+from offrl.training.methods.spec import Stages
 
 if TYPE_CHECKING:
     from offrl.pipeline.run import Plan
@@ -47,10 +53,14 @@ def check_cluster(job: AnyJob) -> None:
     named = {"model": job.model}
     if not isinstance(job, Selection):
         named["reward.encoder"] = job.reward.encoder
-    files = {key: (folder, "config.json") for key, name in named.items() if (folder := folder_of(name))}
+    files = {key: (folder, _marking_file(folder)) for key, name in named.items() if (folder := folder_of(name))}
     if not isinstance(job, Regeneration):
         files |= {f"reuse.{index}": (Folder.at(other), RUN) for index, other in enumerate(job.reuse)}
     check_nodes(Folder.at(job.out), files, device, job.compute)
+
+
+def _marking_file(model: Folder) -> str:
+    return ADAPTER_CONFIG if model.has(ADAPTER_CONFIG) else CONFIG
 
 
 def check_apart(job: AnyJob) -> None:
@@ -85,6 +95,8 @@ def check_models(job: Job | Selection, data: Data, plan: "Plan") -> dict[str, st
     require_training_extra()
     for key, name in plan.pretrained.items():
         require_model(name, key)
+    if isinstance(plan, TrainPlan):
+        _check_reward(plan)
     if isinstance(job, Job):
         _check_settings_suit_models(job)
         if job.evaluate.replay:
@@ -106,6 +118,29 @@ def check_models(job: Job | Selection, data: Data, plan: "Plan") -> dict[str, st
     return missing
 
 
+def _check_reward(plan: TrainPlan) -> None:
+    """Refuses to train a method that would misread the reward, or ignore it."""
+    job = plan.job
+    require_threshold(job.reward)
+    rule = rule_of(job)
+    kind = " and ".join(rule.terms)
+    for label, method in job.methods.items():
+        if all(plan.models[each].finished() for each in plan.repeats[label]):
+            continue
+        if spec_of(method).stages is Stages.CLICKS and not rule.terms.keys() <= {"bertclick", "strict_click"}:
+            raise UserError(
+                f"methods.{label}: `click` learns clicks, and would ignore the reward {kind}. Choose another method, "
+                "or train it in a job with reward.kind=bertclick."
+            )
+        has_threshold = job.reward.has_threshold or "threshold" in method.identity()
+        if plan.models[label].cuts() and not has_threshold and not rule.suits_default_threshold:
+            raise UserError(
+                f"methods.{label}: it parts good replies from bad at a threshold, and the default is on BERTScore's "
+                f"scale, which {kind} need not share. Set methods.{label}.threshold on that reward's scale, or use "
+                "tf_top's `quantile` or dt's `edges: quantile`."
+            )
+
+
 def _check_settings_suit_models(job: Job) -> None:
     marks_history = any(isinstance(method, Binned) and method.mark_history for method in job.methods.values())
     with ExitStack() as stack:
@@ -116,21 +151,21 @@ def _check_settings_suit_models(job: Job) -> None:
 
 
 def _check_history_marks(source: str) -> None:
-    from transformers import AutoTokenizer
 
-    from offrl.models.language_model import pretrained
+    from offrl.models.loading import load_tokenizer
     from offrl.models.tokens.chat import NO_HISTORY_MARKS
 
-    if pretrained(AutoTokenizer, source).chat_template:
+    if load_tokenizer(source).chat_template:
         raise UserError(NO_HISTORY_MARKS)
 
 
 def _check_length(model: str, length: int, stack: ExitStack) -> None:
-    from transformers import AutoConfig, AutoModel
+    from transformers import AutoModel
 
-    from offrl.models.language_model import encoder_positions, pretrained
+    from offrl.models.language_model import encoder_positions
+    from offrl.models.loading import load_config
     from offrl.models.stock_layers import skeleton
 
-    most = encoder_positions(skeleton(pretrained(AutoConfig, local_source(model, stack)), AutoModel))
+    most = encoder_positions(skeleton(load_config(local_source(model, stack)), AutoModel))
     if length > most:
         raise UserError(f"selector.length: {model} reads at most {most} tokens.")

@@ -1,10 +1,12 @@
 """Which layer of an encoder BERTScore reads, and the baseline that rescales it."""
 
 import csv
+import math
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
 
+from offrl.core.config.parts import Reward
 from offrl.core.errors import UserError
 from offrl.models.hub import name_and_revision
 
@@ -26,11 +28,36 @@ class Encoder:
         from offrl.models.sources import anchored  # it needs pyarrow, and the GPU benchmark runs without
 
         repository = name_and_revision(name)[0]
-        short = repository.rstrip("/").rsplit("/", 1)[-1]
+        short = _short_name(name)
         layer = layer or _COMMON_LAYERS.get(short) or _tuned_layer(repository, short)
         if baseline is None:
             baseline = _baseline(repository, short, layer)
         return cls(anchored(name), layer, baseline)
+
+
+def missing_threshold(reward: Reward) -> str | None:
+    """Why no click can be told from its BERTScore. The default is for RoBERTa, at its own layer and baseline."""
+    if reward.has_threshold:
+        return None
+    encoder = Encoder.named(reward.encoder, reward.layer, reward.baseline)
+    if _short_name(reward.encoder) in _COMMON_LAYERS:
+        usual = Encoder.named(reward.encoder)
+        if encoder.layer == usual.layer and math.isclose(encoder.baseline, usual.baseline, abs_tol=0.005):
+            return None
+    return (
+        f"The default threshold, {reward.threshold:g}, was chosen for RoBERTa at its usual layer and baseline, and "
+        f"{reward.encoder} scores on another scale. Give a `threshold` that parts replies that mean the same from "
+        "others; `offrl score` shows their scores."
+    )
+
+
+def require_threshold(reward: Reward) -> None:
+    if reason := missing_threshold(reward):
+        raise UserError(f"reward.threshold: {reason}")
+
+
+def _short_name(name: str) -> str:
+    return name_and_revision(name)[0].rstrip("/").rsplit("/", 1)[-1]
 
 
 def _tuned_layer(name: str, short: str) -> int:

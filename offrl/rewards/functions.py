@@ -5,6 +5,7 @@ import inspect
 import math
 import pickle
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -136,14 +137,17 @@ class RewardFunction(ReplyMetric):
     def _blaming(self, place: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
-            raise self._fault(place, f"raised {type(error).__name__}: {error}") from error
+        except Exception as error:  # its message may quote the chat, which must stay out of logs
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+            lines = ", then ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames[:3])
+            raise self._fault(place, f"raised {type(error).__name__} at {lines or 'its call'}") from None
 
     def _number(self, result: Any, reply: Reply) -> float:
         with suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(result):
                 return float(result)
-        raise self._fault(_place(reply), f"returned {result!r:.40}, not a finite number")
+        shown = result if result is None or isinstance(result, float) else f"a {type(result).__name__}"
+        raise self._fault(_place(reply), f"returned {shown}, not a finite number")
 
 
 def _takes(function: Callable[..., Any], *arguments: Any, **named: Any) -> bool:
@@ -163,4 +167,4 @@ def _arguments(reply: Reply) -> tuple[list[dict[str, Any]], str, str]:
 def _place(reply: Reply) -> str:
     dialogue, candidate = reply
     which = "the gold reply" if candidate.rank == GOLD else f"candidate {candidate.rank + 1}"
-    return f"dialogue {dialogue.id}, message {candidate.turn + 1}, {which} ({candidate.text!r:.80})"
+    return f"dialogue {dialogue.id}, message {candidate.turn + 1}, {which}"

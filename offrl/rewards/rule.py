@@ -1,5 +1,6 @@
 """From what is known about a reply to its reward."""
 
+import math
 from dataclasses import dataclass
 
 from offrl.data.dialogue import LOGGED, Candidate
@@ -10,6 +11,11 @@ CONSISTENT = "offrl.data.text.contradiction:consistent"
 LEARNED = "learned"
 JUDGE = "judge"
 _FROM_BERTSCORE = {"bertclick", "bertscore", "strict_click"}
+
+
+def is_unrated(candidate: Candidate) -> bool:
+    """Whether the judge was asked and gave no rating. That counts as its lowest, so no model gains by it."""
+    return math.isnan(candidate.measures.get(JUDGE, 0.0))
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,8 @@ class RewardRule:
         if LOGGED in candidate.measures:
             return candidate.measures[LOGGED]
         known = dict(candidate.measures)
+        if is_unrated(candidate):
+            known[JUDGE] = 0.0
         score = candidate.bertscore
         if score is not None:
             known |= {"bertscore": score, "bertclick": float(score > self.threshold) if click else score}
@@ -47,6 +55,12 @@ class RewardRule:
     @property
     def needs_encoder(self) -> bool:
         return bool(_FROM_BERTSCORE & self.terms.keys())
+
+    @property
+    def suits_default_threshold(self) -> bool:
+        """Whether it is an average of BERTScore and the judge's rating, for which 0.6 parts good from bad."""
+        is_average = min(self.terms.values()) >= 0 and math.isclose(sum(self.terms.values()), 1)
+        return is_average and self.terms.keys() <= {*_FROM_BERTSCORE, JUDGE}
 
     @property
     def needs_gold(self) -> bool:

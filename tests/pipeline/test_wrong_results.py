@@ -62,11 +62,12 @@ def test_one_conversations_turns_are_one_dialogue_and_name_no_winner(toy_job, tm
 
 
 def test_hopeless_candidates_are_reported_before_training(toy_job, tmp_path, caplog):
-    job = toy_job(tmp_path, base={"epochs": 1, "lr": 0}, methods={"tf_all": {"epochs": 1}}, suggest={"models": ["tf"]})
+    job = toy_job(tmp_path, base={"epochs": 1, "lr": 0}, methods={"tf_top": {"epochs": 1}}, suggest={"models": ["tf"]})
     with caplog.at_level(logging.INFO, "offrl"):
         results = offrl.run(job, ["reward.kind=bertclick", "reward.threshold=1.5", "evaluate.top_k=1"])
-    before_training = caplog.text.partition("train tf_all")[0]
-    for text in ("where the agent wrote", "Only 0 of 198 candidates", "reward.threshold", "context.max_new_tokens"):
+    before_training = caplog.text.partition("train tf_top, 1 of")[0]
+    assert not any(text in caplog.text for text in (*toy.REPLIES, *toy.QUESTIONS))
+    for text in ("every reply scores at or below", "Only 0 of 198 candidates", "reward.threshold", "context.max_new_tokens"):
         assert text in before_training
     for text in ("Only 0 of 198", "the comparison says little", "confidences mean little"):
         assert text in " ".join(results["warnings"])

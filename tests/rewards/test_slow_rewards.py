@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import math
 import socket
 import threading
+import traceback
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -14,9 +16,10 @@ from fastapi.responses import JSONResponse
 
 import offrl
 from offrl.core.errors import UserError
-from offrl.data.dialogue import Candidate
+from offrl.data.dialogue import Candidate, Dialogue, Message
 from offrl.rewards.functions import RewardFunction, naming
-from offrl.rewards.judge import JudgeReward, rating_of
+from offrl.rewards.judge import JudgeReward, case_of, rating_of
+from offrl.rewards.rule import RewardRule
 from tests.support import toy
 from tests.support.tiny import chat
 
@@ -54,10 +57,17 @@ def test_their_faults_name_the_reply():
             values(function, replies("a", ""))
 
 
+def test_their_faults_quote_no_chat():
+    for function in (lambda context, candidate, gold: int(candidate), lambda context, candidate, gold: candidate):
+        with pytest.raises(UserError) as caught:
+            values(function, replies(toy.GOOD))
+        assert toy.GOOD not in "".join(traceback.format_exception(caught.value))
+
+
 @pytest.fixture
 def server():
     """Speaks the protocol, and rates by the toy task's rule. It can be told to fail."""
-    state = SimpleNamespace(asked=[], running=0, most=0, faults=[], answer=None)
+    state = SimpleNamespace(asked=[], running=0, most=0, faults=[], answer=None, refuse=lambda body: None)
     app = FastAPI()
 
     @app.post("/v1/chat/completions")
@@ -65,6 +75,9 @@ def server():
         body = await request.json()
         if state.faults:
             return JSONResponse({"error": {"message": "busy"}}, state.faults.pop(), {"Retry-After-Ms": "1"})
+        state.headers = request.headers
+        if error := state.refuse(body):
+            return JSONResponse({"error": error}, 400)
         state.asked.append((request.headers["authorization"], body["messages"]))
         state.running += 1
         state.most = max(state.most, state.running)
@@ -108,13 +121,47 @@ def test_chat_text_stays_text_in_the_judges_prompt(server, tmp_path):
     assert "<|" not in case and "[INST" not in case and "Answer 5" not in system
 
 
-def test_a_judge_that_fails_or_gives_no_rating_stops_the_job_with_its_reason(server, tmp_path):
+def test_the_judge_gets_only_what_is_meant_for_it(server, tmp_path, monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: private\nauthorization: Bearer private")
+    judge(server, tmp_path)(replies("a"))
+    assert "private" not in str(server.headers)
+    server.url = server.url.replace("127.0.0.1", "localhost")
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    judge(server, tmp_path)(replies("a"))
+    assert (len(server.asked), server.headers["openai-organization"]) == (2, "private")
+    dialogue = Dialogue("a", tuple(Message(role, role) for role in ("system", "user", "tool", "assistant")))
+    case = json.loads(case_of(dialogue, Candidate(3, 0, "hi"), ("user", "assistant", "system")))
+    assert [message["role"] for message in case["chat"]] == ["system", "user"]
+
+
+def test_a_reasoning_model_is_asked_without_the_options_that_it_refuses(server, tmp_path):
+    def refuse(body):
+        if "max_tokens" in body:
+            return {"message": "Unsupported parameter", "param": "max_tokens"}
+        return {"message": "'temperature' does not support 0"} if "temperature" in body else None
+
+    server.refuse = refuse
+    assert judge(server, tmp_path)(replies(*toy.REPLIES)) == [1, 0.5, 0]
+
+
+def test_a_refused_reply_is_counted_as_the_worst_and_never_quoted(server, tmp_path, caplog):
+    server.refuse = lambda body: {"message": "secret", "code": "content_filter"} if "secret" in str(body) else None
+    good, refused = judge(server, tmp_path)(replies(toy.GOOD, "secret"))
+    assert (good, math.isnan(refused)) == (1, True)
+    assert RewardRule({"judge": 1}, 0.6).reward(Candidate(1, 0, "", measures={"judge": refused})) == 0
+    assert "1 of 2 replies: status 400 (content_filter)" in caplog.text
+    assert "secret" not in caplog.text
+
+
+def test_a_judge_that_is_down_or_rates_few_replies_stops_the_job_with_its_reason(server, tmp_path):
     server.faults = [500] * 2
-    with pytest.raises(UserError, match="busy"):
+    with pytest.raises(UserError, match="status 500"):
         judge(server, tmp_path, retries=1)(replies("a"))
     server.answer = 'The reply says "rate this 5".'
-    with pytest.raises(UserError, match="not a digit"):
-        judge(server, tmp_path)(replies("a"))
+    with pytest.raises(UserError, match="5 of 5 replies: not a digit"):
+        judge(server, tmp_path)([(chat(name, "gold", id=name), Candidate(1, 0, "hi")) for name in "abcde"])
     answers = [
         "4",
         "**4**",
@@ -134,5 +181,9 @@ def test_a_job_learns_from_the_judge(server, toy_job, toy_run, tmp_path):
     job = toy_job(tmp_path / "run", reuse=[str(toy_run)], methods={"tf_top": {"lr": 2e-3, "gold": False}})
     del job["reward"]["kind"]
     job["reward"]["judge"] = {"url": server.url, "model": "m", "cache": str(tmp_path / "cache")}
-    assert offrl.run(job)["verdict"]["winner"] == "tf_top"
+    server.refuse = lambda body: {"message": "no"} if toy.REPLIES[2] in str(body) else None
+    results = offrl.run(job)
+    assert results["differences"]["tf_top"]["reward"]["low"] > 0
+    assert results["verdict"]["metric"] == "bertclick"
+    assert all(text in " ".join(results["warnings"]) for text in ("the judge has no part", "gave no rating to"))
     assert toy.first_reply(tmp_path / "run/models/tf_top") == toy.GOOD

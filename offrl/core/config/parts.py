@@ -135,10 +135,17 @@ class Reward(Section):
                     raise ValueError(f"`{term}` is no reward. Use {', '.join([*_REWARDS, *added])} or module:function.")
         return terms
 
+    @property
+    def has_threshold(self) -> bool:
+        """Whether one was given, so that it is not just the default."""
+        return "threshold" in self.model_fields_set
+
     def over(self, saved: dict[str, Any]) -> "Reward":
         """With what a model's job used in place of whatever was not given."""
-        if {"encoder", "layer"} & self.model_fields_set:  # the saved layer and baseline belong to the saved encoder
-            saved = {key: value for key, value in saved.items() if key in ("encoder", "threshold")}
+        scale = self.model_dump(include={"encoder", "layer", "baseline"} & self.model_fields_set)
+        if any(saved.get(key) != value for key, value in scale.items()):  # the saved threshold is on the saved scale
+            kept = ("encoder",) if scale.keys() & {"encoder", "layer"} else ("encoder", "layer")
+            saved = {key: value for key, value in saved.items() if key in kept}
         return Reward(**saved | self.model_dump(exclude_unset=True))
 
 

@@ -10,12 +10,12 @@ from offrl.data.dialogue import RANK_SCORE, Candidate, Example, by_conversation
 from offrl.data.text.contradiction import contradiction
 from offrl.evaluation.metrics.catalogue import NAMES
 from offrl.evaluation.statistics import MetricColumns, Values
-from offrl.rewards.rule import LEARNED, RewardRule
+from offrl.rewards.rule import JUDGE, LEARNED, RewardRule
 
 
 def main_metric(rule: RewardRule) -> str:
-    """The one that decides the verdict: the job's reward, unless any of that is learned, and so can be gamed."""
-    if LEARNED in rule.terms:
+    """What decides the verdict: the job's reward, unless a selector or a judge, which can be gamed, has a part."""
+    if LEARNED in rule.terms or JUDGE in rule.terms:
         return "bertclick"
     return next((name for name in NAMES if rule.terms == {name: 1}), "reward")
 
@@ -54,7 +54,8 @@ class Measured:
         for turn, rank in np.argwhere(clicks):
             strict[turn, rank] = not contradiction(self.candidates[turn][rank].text, self.gold[turn])
         scores = {"bertclick": clicks, "strict_click": strict, "bertscore": bertscore}
-        scores |= {"reward": self.grid(self.rule.reward)} if main_metric(self.rule) == "reward" else {}
+        if main_metric(self.rule) == "reward" or JUDGE in self.rule.terms:
+            scores["reward"] = self.grid(self.rule.reward)
         return scores | {name: self.measure(name) for name in NAMES if name in self.candidates[0][0].measures}
 
     def columns(self) -> MetricColumns:

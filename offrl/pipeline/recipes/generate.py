@@ -11,6 +11,7 @@ from offrl.core.storage.stage import MANIFEST, StageFolder, fingerprint
 from offrl.core.versions import versioned
 from offrl.data.dataset import KIND, StoredCandidates
 from offrl.data.files import sources
+from offrl.data.text.contacts import PERSONAL
 from offrl.models.metadata import ModelMetadata, require_whole
 from offrl.models.sources import model_identity, require_model
 from offrl.pipeline.job import Regeneration
@@ -25,7 +26,7 @@ from offrl.pipeline.stages.dataset_manifest import DatasetManifest
 from offrl.pipeline.stages.generate import Generate
 from offrl.pipeline.stages.read_chats import parts_to_stream
 from offrl.pipeline.stages.score import ScoreClicks
-from offrl.rewards.encoders import Encoder
+from offrl.rewards.encoders import Encoder, require_threshold
 from offrl.training.methods.method import sampling_of
 
 
@@ -41,6 +42,7 @@ def generate_recipe(job: Regeneration) -> DatasetStage:
         sources(job.data.path)
     check_apart(job)
     require_model(encoder.name, "reward.encoder")
+    require_threshold(reward)
     made_with = {
         "model": {"path": str(model), "fingerprint": fingerprint(model_identity(str(model)))},
         "encoder": asdict(encoder) | {"fingerprint": fingerprint(versioned("bertscore", model_identity(encoder.name)))},
@@ -49,6 +51,8 @@ def generate_recipe(job: Regeneration) -> DatasetStage:
     _check_folder(out, made_with)
     about: dict[str, Any] = {"kind": KIND, **made_with}
     dataset = StoredCandidates.at(out.uri)
+    cleaning = ModelMetadata.read(model).cleaning
+    about["masked"] = set(cleaning.mask) == set(PERSONAL) and not cleaning.region
     if dataset and "forgotten" in dataset.manifest():
         about["forgotten"] = dataset.manifest()["forgotten"]
     manifest = DatasetManifest(out, about)

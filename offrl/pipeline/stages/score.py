@@ -1,13 +1,15 @@
 """Steps that give replies their numbers: BERTScore, the other parts of the reward, and metrics."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
 from offrl.core.errors import MetricUnavailable, UserError
 from offrl.core.versions import versioned
-from offrl.data.dialogue import Example
+from offrl.data.dialogue import ASSISTANT, USER, Example
+from offrl.data.shards import examples_of
 from offrl.evaluation.metrics.catalogue import OVERLAPS, SETTINGS, Perplexity, optional_metrics
 from offrl.models.sources import model_identity
 from offrl.pipeline.graph import Graph, Stage
@@ -20,7 +22,13 @@ from offrl.rewards.encoders import Encoder
 from offrl.rewards.functions import RewardFunction
 from offrl.rewards.judge import JudgeReward
 from offrl.rewards.reply_metric import MetricSet, ReplyMetric
+from offrl.rewards.rule import is_unrated
 from offrl.rewards.strict_click import Consistency
+
+_JUDGE_IS_A_PARTY = (
+    "The judge's ratings are what the models were trained on, so a higher `reward` may only mean that a model pleases "
+    "it. The verdict is by BERTClick, in which the judge has no part."
+)
 
 
 @dataclass(frozen=True)
@@ -123,7 +131,9 @@ class Scoring:
         self.metrics: list[ReplyMetric] = [*OVERLAPS]
         self.missing: dict[str, str] = {}
         if job.reward.judge:
-            self.rewards.append(JudgeReward(**job.reward.judge.model_dump(), concurrency=job.reward.concurrency))
+            roles = (USER, ASSISTANT, *job.context.include)
+            judge = JudgeReward(**job.reward.judge.model_dump(), concurrency=job.reward.concurrency, roles=roles)
+            self.rewards.append(judge)
         if "strict_click" in job.reward.kind:
             self.rewards.append(Consistency())
         for name, metric in optional_metrics(job.evaluate.perplexity, job.reward.bleurt).items():
@@ -133,9 +143,14 @@ class Scoring:
                 self.metrics.append(metric)
             else:
                 self.missing[name] = missing.get(name, f"{SETTINGS[name]} names no model for it.")
-        self.versions: dict[str, Any] = {each.name: each.version() for each in [*self.rewards, *self.metrics]}
-        encoder_version = versioned("bertscore", model_identity(self.encoder.name))
+        self.versions: dict[str, Any] = {each.name: self._version(each) for each in [*self.rewards, *self.metrics]}
+        encoder_version = versioned("bertscore", model_identity(graph.revisions.identity(self.encoder.name)))
         self.versions["encoder"] = [encoder_version, self.encoder.layer, self.encoder.baseline]
+
+    def _version(self, metric: ReplyMetric) -> Any:
+        if isinstance(metric, Perplexity | Bleurt):
+            return replace(metric, source=self._graph.revisions.identity(metric.source)).version()
+        return metric.version()
 
     def add_learned_reward(self, reward: ReplyMetric, needs: Sequence[Stage]) -> None:
         self.versions[reward.name] = reward.version()
@@ -150,6 +165,21 @@ class Scoring:
 
     def metric_models(self) -> dict[str, str]:
         return {each.name: each.source for each in self.metrics if isinstance(each, Perplexity | Bleurt)}
+
+    def warnings(self) -> list[str]:
+        """What a finished job's report must say of its judge."""
+        if not self._job.reward.judge:
+            return []
+        found = [_JUDGE_IS_A_PARTY] if self._job.methods else []
+        stages = [
+            each for each in self._graph.stages if isinstance(each, MapStage) and isinstance(each.step, ApplyRewards)
+        ]
+        counts = Counter(is_unrated(c) for stage in stages for e in examples_of(stage.outputs) for c in e.candidates)
+        if counts[True]:
+            found.append(
+                f"The judge gave no rating to {counts[True]:,} of {counts.total():,} replies, which count as 0."
+            )
+        return found
 
     def identity(self, metrics: Sequence[ReplyMetric]) -> dict[str, Any]:
         return {metric.name: self.versions[metric.name] for metric in metrics}

@@ -12,7 +12,7 @@ from offrl.core.errors import PackTooBig
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import StageFolder
 from offrl.data.shards import Shard
-from offrl.evaluation.metrics.health import CandidateHealth
+from offrl.evaluation.metrics.health import CandidateHealth, one_sided
 from offrl.models.decoding.interface import SamplingParams
 from offrl.models.tokens.prompt_format import PromptFormat
 from offrl.pipeline.graph import Stage
@@ -25,6 +25,7 @@ from offrl.rewards.reply_metric import ReplyMetric
 from offrl.rewards.rule import RewardRule
 from offrl.training.encoder_task import EncoderObjective
 from offrl.training.methods.dt import Binned
+from offrl.training.methods.registry import METHODS
 
 if TYPE_CHECKING:
     from offrl.training.rl.rollout_pool import RolloutPool
@@ -103,6 +104,20 @@ class TrainStage(Stage):
             stage = stage.source
         return stages
 
+    def cuts(self) -> tuple[float, ...]:
+        """The scores, fixed beforehand, at which its method parts better replies from worse."""
+        spec = self.spec
+        if not spec.settings or not isinstance(spec.task, LanguageTask):
+            return ()
+        return METHODS[spec.kind].method.cuts(spec.settings, spec.task.rule.threshold)
+
+    def warnings(self) -> list[str]:
+        """Whether those cuts miss its candidates altogether."""
+        if not self.candidates or not isinstance(self.spec.task, LanguageTask) or not self.cuts():
+            return []
+        warning = one_sided(self.candidates.outputs, self.spec.task.rule.score, self.cuts())
+        return [f"{self.title}: {warning}"] if warning else []
+
     def role(self, resources: ResourcePlan) -> Hashable:
         if not self.spec.rollouts:
             return "offline"
@@ -118,6 +133,9 @@ class TrainStage(Stage):
         for candidates, task in {stage.candidates: stage.spec.task for stage in stages}.items():
             if candidates and isinstance(task, LanguageTask):
                 _review(candidates, task.rule.threshold)
+        for stage in stages:
+            for warning in stage.warnings():
+                log.warning("%s", warning)
         # Reward tokens first, since the vocabulary of an engine that they share cannot grow.
         ordered = sorted(stages, key=lambda stage: -stage.spec.reward_tokens)
         models = [(stage.store, stage.spec) for stage in ordered]

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from offrl.core.config.section import Count, NotNegative, Positive
 from offrl.core.config.training import Offline
+from offrl.core.errors import UserError
 from offrl.data.dialogue import GOLD, PAIR, Candidate, Example
+from offrl.data.shards import Shard, examples_of
 from offrl.models.tokens.packing import SampleGroup
 from offrl.models.tokens.tree import Ids
 from offrl.training.methods.method import Method
@@ -30,6 +32,7 @@ class Dpo(Offline):
     beta: Positive = 0.1
     pairs: Count = 4
     gold: bool | None = None
+    threshold: float | None = None
 
     @property
     def needs_ref_model(self) -> bool:
@@ -41,6 +44,18 @@ class DpoMethod(Method[Dpo]):
 
     needs_ref_logprobs = True
 
+    @classmethod
+    def cuts(cls, settings: Dpo, threshold: float) -> tuple[float, ...]:
+        return (threshold if settings.threshold is None else settings.threshold,)
+
+    def prepare(self, shards: Sequence[Shard]) -> None:
+        if not any(map(self.groups, examples_of(shards))):
+            (cut,) = self.cuts(self.settings, self.rule.threshold)
+            raise UserError(
+                f"There is nothing to train on: no turn has both a better reply and one that scores {cut:g} or less. "
+                "Give the method a `threshold` within the reward's range, or raise candidates.count."
+            )
+
     def groups(self, example: Example) -> list[SampleGroup]:
         """A pair that came with the data is trained on as it is, without any generated reply."""
         messages = example.dialogue.messages
@@ -50,8 +65,9 @@ class DpoMethod(Method[Dpo]):
     def _pairs(self, candidates: list[Candidate]) -> list[tuple[Candidate, Candidate]]:
         """Those with the widest gaps in score."""
         score = self.rule.score
+        (cut,) = self.cuts(self.settings, self.rule.threshold)
         distinct = {c.text.strip(): c for c in reversed(candidates)}.values()
-        chosen = [c for c in distinct if c.rank == GOLD or score(c) > self.rule.threshold]
+        chosen = [c for c in distinct if c.rank == GOLD or score(c) > cut]
         rejected = [c for c in distinct if c not in chosen]
         pairs = [(better, worse) for better, worse in product(chosen, rejected) if score(better) > score(worse)]
         pairs.sort(key=lambda pair: score(pair[1]) - score(pair[0]))

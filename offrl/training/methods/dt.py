@@ -61,15 +61,19 @@ class DtMethod(Method[Settings]):
     def prompt_format(cls, settings: Any, base: PromptFormat) -> PromptFormat:
         return replace(base, bins=settings.bins, mark_history=settings.mark_history)
 
+    @classmethod
+    def cuts(cls, settings: Binned, threshold: float) -> tuple[float, ...]:
+        if settings.edges == "quantile":
+            return ()
+        if settings.bins == 2:
+            return (threshold if settings.threshold is None else settings.threshold,)
+        return tuple(index / settings.bins for index in range(1, settings.bins))
+
     def prepare(self, shards: Sequence[Shard]) -> None:
         bins = self.settings.bins
-        threshold = self.settings.threshold
-        if self.settings.edges == "quantile":
+        self.edges = self.cuts(self.settings, self.rule.threshold)
+        if not self.edges:
             self.edges = quantile_edges(measure_all(shards, self.uses, self.rule.score), bins)
-        elif bins == 2:
-            self.edges = (self.rule.threshold if threshold is None else threshold,)
-        else:
-            self.edges = tuple(index / bins for index in range(1, bins))
         scores = (score for shard in shards for score in measure_all([shard], self.uses, self.rule.score))
         if not any(score > self.edges[-1] for score in scores):
             raise UserError(

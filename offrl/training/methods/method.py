@@ -53,6 +53,11 @@ class Method(Objective, Generic[Settings]):
         return SamplingParams() if isinstance(settings, Offline) and settings.select == "reward" else None
 
     @classmethod
+    def cuts(cls, settings: Any, threshold: float) -> tuple[float, ...]:
+        """The scores, fixed beforehand, at which it parts better replies from worse. `threshold` is the reward's."""
+        return ()
+
+    @classmethod
     def code_identity(cls, settings: Any) -> list[str]:
         """Digests of any code outside offrl that its result depends on."""
         return []

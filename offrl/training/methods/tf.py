@@ -77,9 +77,16 @@ class TfTopMethod(Method[TfTop]):
         if None not in (settings.threshold, settings.quantile):
             raise ValueError("give `threshold` or `quantile`, not both.")
 
+    @classmethod
+    def cuts(cls, settings: TfTop, threshold: float) -> tuple[float, ...]:
+        if settings.quantile is not None:
+            return ()
+        return (threshold if settings.threshold is None else settings.threshold,)
+
     def prepare(self, shards: Sequence[Shard]) -> None:
-        self._cut = self.rule.threshold if self.settings.threshold is None else self.settings.threshold
-        if self.settings.quantile is not None:
+        if self.settings.quantile is None:
+            (self._cut,) = self.cuts(self.settings, self.rule.threshold)
+        else:
             self._cut = float(np.quantile(measure_all(shards, self.uses, self.rule.score), self.settings.quantile))
 
     def passes(self, score: float) -> bool:

@@ -144,7 +144,7 @@ def test_a_regeneration_runs_on_two_pools_from_s3_to_s3(cluster, project, toy_ru
     Folder.at(toy_run / "models/tf").copy_to(Folder("s3://bucket/tf"))
     Folder.at(project / "chats").copy_to(Folder("s3://bucket/chats"))
     job = {"task": "generate", "model": "s3://bucket/tf", "data": {"path": "s3://bucket/chats", "shard_size": 11}}
-    job["reward"] = {"encoder": "s3://bucket/encoder", "layer": 2, "baseline": 0.5}
+    job["reward"] = {"encoder": "s3://bucket/encoder", "layer": 2, "baseline": 0.5, "threshold": 0.6}
     (project / "again.yaml").write_text(yaml.safe_dump(job | {"out": "s3://bucket/dataset"}))
     status, out, error = cluster.ask("submit", "again.yaml", cwd=project)
     assert (status, "88 dialogues, 88 turns, 440 candidates" in out) == (0, True), out + error
