@@ -1,6 +1,7 @@
 """Where a job's curves go: TensorBoard, and W&B or MLflow if the job names them."""
 
 import os
+import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -92,6 +93,12 @@ class _Wandb:
         self._run.log({f"{title}/{name}": value for name, value in {**metrics, "step": step}.items()})
 
 
+def _mlflow_name(name: str) -> str:
+    """MLflow takes letters, digits, spaces and _-./, and no path that could be shortened."""
+    parts = re.sub(r"[^\w./ -]", "_", name).split("/")
+    return "/".join(part if part.strip(". ") else "_" for part in parts)
+
+
 class _Mlflow:
     """One run for the job, in the store that MLFLOW_TRACKING_URI names."""
 
@@ -106,7 +113,7 @@ class _Mlflow:
         stack.callback(mlflow.flush_async_logging)
 
     def add(self, title: str, step: int, metrics: Mapping[str, float]) -> None:
-        named = {f"{title}/{name}": value for name, value in metrics.items()}
+        named = {_mlflow_name(f"{title}/{name}"): value for name, value in metrics.items()}
         self._mlflow.log_metrics(named, step, synchronous=False, run_id=self._id)
 
 

@@ -7,6 +7,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import offrl
+from offrl.pipeline.metric_stores import _mlflow_name
 
 
 def wandb_history(folder):
@@ -27,6 +28,13 @@ def wandb_history(folder):
         {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}
         for record in records
     ]
+
+
+def test_mlflow_takes_any_title():
+    from mlflow.utils.validation import _validate_metric_name
+
+    for title in ("tf's suggestions, on dev", "a//b/../c", "/größe@3 (x)"):
+        _validate_metric_name(_mlflow_name(f"{title}/loss"))
 
 
 def test_every_store_gets_the_same_curve(toy_job, toy_run, tmp_path, monkeypatch):
