@@ -90,5 +90,5 @@ def create_app(service: SuggestionService, token: str | None) -> FastAPI:
         text = page.replace("<script></script>", f"<script>\n{script}</script>")
         return HTMLResponse(text, headers={"Content-Security-Policy": _PAGE_POLICY})
 
-    app.include_router(openai_routes(list(batcher.models), service.suggest), dependencies=secured)
+    app.include_router(openai_routes(batcher.models, service.suggest), dependencies=secured)
     return app

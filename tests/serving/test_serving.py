@@ -20,7 +20,7 @@ from offrl.core.storage.feedback_log import FeedbackLog
 from offrl.evaluation.online.pilot import compare_groups, pilot_table
 from offrl.serving.app import create_app
 from offrl.serving.batcher import IDLE_SECONDS, Batcher
-from offrl.serving.server import Service, serve
+from offrl.serving.server import ServerConfig, serve
 from offrl.serving.service import SuggestionService
 from offrl.serving.trial import Trial
 from tests.suggest.test_suggestions import BROKEN, CHATS, plain
@@ -108,7 +108,7 @@ def test_another_site_cannot_use_a_browser_to_reach_a_server_without_a_token(ser
 def test_a_token_is_needed_to_leave_loopback_and_is_then_checked(in_process, monkeypatch):
     monkeypatch.delenv("OFFRL_TOKEN", raising=False)
     with pytest.raises(UserError, match="set OFFRL_TOKEN"):
-        serve(Service(["unused"]), "0.0.0.0", 0)
+        serve(ServerConfig(["unused"]), "0.0.0.0", 0)
     client = in_process(token=TOKEN)
     given = [{}, {"Authorization": "Bearer wrong"}, {"Authorization": f"Bearer {TOKEN}"}]
     assert [client.post("/suggest", json={"messages": []}, headers=each).status_code for each in given] == [
@@ -207,6 +207,26 @@ def test_the_official_openai_client_gets_the_same_suggestions(server):
         assert [choice.message.content for choice in stream.get_final_completion().choices] == expected
     with pytest.raises(UnprocessableEntityError, match="choose from tf, dt"):
         client.chat.completions.create(**asked | {"model": "gpt"})
+
+
+def test_the_openai_route_counts_tokens_and_honours_stops_and_limits(server):
+    from openai import OpenAI
+
+    client = OpenAI(base_url=f"{server.base_url}/v1", api_key="none", max_retries=0)
+
+    def ask(**options):
+        return client.chat.completions.create(model="tf", messages=BROKEN, **options)
+
+    whole = ask()
+    text = whole.choices[0].message.content
+    assert whole.usage.total_tokens == whole.usage.prompt_tokens + whole.usage.completion_tokens > 3
+    assert list(ask(stream=True, stream_options={"include_usage": True}))[-1].usage == whole.usage
+    for stop in (" ", ["never said", " "]):
+        assert [(c.message.content, c.finish_reason) for c in ask(stop=stop).choices] == [(text.split()[0], "stop")]
+    for name in ("max_tokens", "max_completion_tokens"):
+        cut = ask(**{name: 1})
+        assert (cut.usage.completion_tokens, cut.choices[0].finish_reason) == (1, "length")
+        assert text.startswith(cut.choices[0].message.content)
 
 
 @pytest.mark.long
