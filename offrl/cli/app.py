@@ -5,6 +5,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,10 +20,9 @@ from offrl.cli.arguments import (
     Overrides,
     emit,
 )
-from offrl.cli.output import log_to_terminal, print_examples, print_results
+from offrl.cli.output import log_to_terminal, print_examples, print_results, printable
 from offrl.core.environment import collect_seldom, restore_encoded
 from offrl.core.errors import UserError, WorkerError
-from offrl.core.redaction import redacted
 
 app = typer.Typer(
     help="Turn support chats into reply suggestions by offline reinforcement learning.",
@@ -96,6 +96,8 @@ def convert(data: Data, options: Options = None) -> None:
     corpus = load_corpus(data, options or ())
     reader = Reader(corpus.data)
     cleaning = cleaning_of(corpus)
+    if "mask" not in corpus.clean.model_fields_set:  # a job masks what this prints, and needs it whole to do so
+        cleaning = replace(cleaning, mask=())
     for _, dialogue in read_corpus(data, reader):
         emit(cleaned(dialogue, cleaning, reader.counts).as_dict())
     if not reader.counts["dialogues"]:
@@ -131,7 +133,7 @@ for command in (*measuring.COMMANDS, *live.COMMANDS, *cluster.COMMANDS, *removin
 
 
 def main() -> None:
-    sys.excepthook = lambda _, error, __: sys.stderr.write(redacted("".join(traceback.format_exception(error))))
+    sys.excepthook = lambda _, error, __: sys.stderr.write(printable("".join(traceback.format_exception(error))))
     restore_encoded()
     log_to_terminal()
     collect_seldom()
@@ -139,8 +141,8 @@ def main() -> None:
     try:
         app()
     except (UserError, OSError) as error:
-        print(redacted(f"offrl: {error}"), file=sys.stderr)
+        print(printable(f"offrl: {error}"), file=sys.stderr)
         sys.exit(2)
     except WorkerError as error:
-        print(redacted(f"offrl: {error}\nSet compute.verbose=true to see the workers' logs."), file=sys.stderr)
+        print(printable(f"offrl: {error}\nSet compute.verbose=true to see the workers' logs."), file=sys.stderr)
         sys.exit(1)

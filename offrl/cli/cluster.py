@@ -40,10 +40,10 @@ def _send(
     source: str, overrides: Sequence[str], address: str, words: list[str], shipped: tuple[Any, Any], detach: bool
 ) -> None:
     """Runs `offrl WORDS` on the cluster, with the job file after the first word."""
-    from offrl.pipeline.job_file import load_job
+    from offrl.pipeline.job_file import read_job
     from offrl.pipeline.ray.packaging import JOB_FILE, package
 
-    job = load_job(source, overrides)
+    job = read_job(source, overrides)
     if words[0] == "estimate" and job.compute.gpus is None:
         raise UserError("Say how many GPUs the job will have, as in compute.gpus=16, so that one of them is timed.")
     with package(job, source, shipped[0] or (), shipped[1] or ()) as ready:

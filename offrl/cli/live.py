@@ -3,6 +3,7 @@
 import logging
 from datetime import datetime
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +19,7 @@ Allow = Annotated[Path | None, typer.Option(help="Phrases whose facts need no su
 Block = Annotated[Path | None, typer.Option(help="Phrases that are never suggested, one on each line.")]
 Approved = Annotated[Path | None, typer.Option(help="Suggest only these replies: lines of text, or macros in .jsonl.")]
 Ranker = Annotated[
-    str | None, typer.Option(metavar="MODEL", help="Order the replies with this selector or value model.")
+    str | None, typer.Option(metavar="MODEL", help="Order the replies with this model, selector or value model.")
 ]
 Aim = Annotated[str | None, typer.Option(help="What to show replies for: clicks or keystrokes.")]
 Retriever = Annotated[str | None, typer.Option(metavar="MODULE:FUNCTION", help="Your own retriever of articles.")]
@@ -125,15 +126,17 @@ def draft(
     """Print a list from the logs, commonest first, for a person to check and pass to --approved or --allow."""
     from offrl.core.config.loading import load_corpus
     from offrl.data.bank import ReplyBank
+    from offrl.data.guard_learning import learn_guard
     from offrl.data.splits import Splitter, cleaning_of
 
     corpus = load_corpus(data, options or ())
-    bank = ReplyBank(dialogue for _, dialogue in Splitter(corpus.data, cleaning_of(corpus)))
-    lines = list(bank.guard.allowed)
+    splitter = partial(Splitter, corpus.data, cleaning_of(corpus))
+    guard = learn_guard(dialogue for _, dialogue in splitter())
+    lines = list(guard.allowed)
     if listing == Listing.approved:
-        lines = list(bank.for_anyone(bank.recurring))
+        lines = guard.for_anyone(ReplyBank(dialogue for _, dialogue in splitter()).recurring)
         if not lines:
-            raise UserError(f"No reply in {data} recurs in three dialogues.")
+            raise UserError(f"No reply in {data} was sent to three customers.")
     for line in lines[:count]:
         print("".join(filter(str.isprintable, line)))
 

@@ -36,6 +36,7 @@ def forget(
     if models:
         print("\n  ".join(["These models learnt from them, and may repeat them:", *models]))
         print("To replace them, run the job again and then `offrl prune`.")
+        print("Copies of them elsewhere, and running servers, keep their old bank and guard until you replace them.")
     missing = set(names).difference(*(result.found for result in results))
     if missing:
         raise UserError(f"No conversation there has the id {', '.join(sorted(missing))}.")

@@ -10,6 +10,8 @@ VERSIONS = {
     "typing": 2,
     "click_bank": 2,
     "index": 3,
+    "guard": 1,
+    "leaks": 1,
     "words": 1,
     "selector": 1,
     "tracker": 1,

@@ -36,6 +36,8 @@ GROUNDING = "offrl_grounding"
 """The field in which a stored dialogue keeps its `Grounding`."""
 OUTCOME = "offrl_outcome"
 """The field that holds its outcome as a number, if it has one."""
+CUSTOMER = "offrl_customer"
+"""The field that names its customer, where the source does."""
 TICKET = "ticket"
 ARTICLE = "article"
 """The roles under which a ticket's fields and an article's passage enter a prompt."""
@@ -175,9 +177,14 @@ class Dialogue:
         return str(self.messages[0].extra.get(GROUP) or self.key)
 
     @property
-    def customer(self) -> str | None:
-        """Equal for the dialogues of one conversation. None if no other dialogue is known to share it."""
+    def conversation(self) -> str | None:
+        """Equal for the dialogues that a feedback log or a thread makes of one conversation."""
         return self.messages[0].extra.get(GROUP)
+
+    @property
+    def customer(self) -> str | None:
+        """Equal for one customer's dialogues. None if no other dialogue is known to be theirs."""
+        return self.fields.get(CUSTOMER) or self.conversation
 
     @property
     def logged(self) -> list["Candidate"]:

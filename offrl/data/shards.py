@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import FORMAT, fingerprint
-from offrl.data.dialogue import FIELDS, GOLD, Candidate, Dialogue, Example, Message
+from offrl.data.dialogue import CUSTOMER, FIELDS, GOLD, Candidate, Dialogue, Example, Message
 
 _VERSION = {"offrl_format": str(FORMAT)}
 _MESSAGE = pa.struct([("role", pa.string()), ("content", pa.string()), ("extra", pa.string())])
@@ -56,8 +56,10 @@ def dialogue_table(dialogues: Sequence[Dialogue]) -> pa.Table:
 def write_dialogues(folder: Folder, dialogues: Sequence[Dialogue]) -> str:
     """Returns the shard's name, which depends only on its content."""
     rows = _rows(dialogues)
+    # No model learns from whose chat it is, so that is no part of the name.
+    learnt = [replace(each, fields={k: v for k, v in each.fields.items() if k != CUSTOMER}) for each in dialogues]
+    name = f"{fingerprint(rows, *(_fields(learnt) if any(each.fields for each in learnt) else []))}.parquet"
     fields = _fields(dialogues) if any(dialogue.fields for dialogue in dialogues) else []
-    name = f"{fingerprint(rows, *fields)}.parquet"
     table = pa.Table.from_pylist(rows, DIALOGUES)
     folder.write_table(name, table.append_column(FIELDS, [fields]) if fields else table)
     return name

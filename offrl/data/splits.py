@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
+from itertools import count
 
 from offrl.core.config.data import Data, Days
 from offrl.core.config.parts import Corpus
 from offrl.core.errors import UserError
 from offrl.core.storage.stage import stable_seed
-from offrl.data.dialogue import GROUP, Dialogue
+from offrl.data.customers import Customers, Identity
+from offrl.data.dialogue import CUSTOMER, GROUP, Dialogue
 from offrl.data.files import sources
 from offrl.data.forgotten import LEFT_OUT, is_forgotten
 from offrl.data.formats.names import Reader, plain
@@ -28,7 +30,10 @@ def cleaned(dialogue: Dialogue, cleaning: Cleaning, counts: Counter[str]) -> Dia
     counts[_EMPTIED] += len(dialogue.messages) - len(messages)
     if messages and GROUP in dialogue.messages[0].extra:
         messages[0].extra[GROUP] = dialogue.messages[0].extra[GROUP]
-    return replace(dialogue, messages=messages, fields=cleaning.masked(dialogue.fields))
+    fields = cleaning.masked(dialogue.fields)
+    if cleaning.mask and (pseudonym := Identity.of(dialogue).pseudonym):
+        fields[CUSTOMER] = pseudonym
+    return replace(dialogue, messages=messages, fields=fields)
 
 
 Cleaned = tuple[str | None, Dialogue, Dialogue]
@@ -54,11 +59,13 @@ class Splitter:
     ) -> None:
         """`fields` are the plain names of those to keep; None keeps all. `finish` gets each cleaned dialogue."""
         self._read = read or (lambda reader: with_cleaned(read_named(data, reader), cleaning))
+        self._has_own_read = read is not None
         self._fields = fields
         self._finish = finish
         self._data = data
         self._forgotten = forgotten
-        self._cleaning = cleaning
+        self.cleaning = cleaning
+        """Once the chats have been read, it keeps the team's own contact details."""
         self.reader = Reader(data)
         self.place = data.path or str(data.name)
         self._dates = {name: aware(day) for name, day in (("test", data.test_from), ("dev", data.dev_from)) if day}
@@ -125,7 +132,7 @@ class Splitter:
         shares = {"test": self._ends[0] + 1e-12, "dev": 1 - self._ends[1] + 1e-12}
         changes = {f"{name}_share": share for name, share in shares.items() if name in names}
         data = self._data.model_copy(update=changes)
-        return Splitter(data, self._cleaning, self._forgotten, self._fields, self._finish, self._read)
+        return Splitter(data, self.cleaning, self._forgotten, self._fields, self._finish, self._read)
 
     def _assign(self, dialogue: Dialogue, given: str | None, named: set[str | None]) -> str:
         """A duplicate follows its first copy, and feedback the chat of the same id, unless a name says otherwise."""
@@ -145,6 +152,12 @@ class Splitter:
             self.overlap[" and ".join(sorted([earlier, split]))] += 1
         return split
 
+    def _raw(self) -> Found:
+        """The dialogues before cleaning, in a pass that counts nothing."""
+        if self._has_own_read:
+            return ((split, raw) for split, raw, _ in self._read(Reader(self._data)))
+        return read_named(self._data, Reader(self._data))
+
     def __iter__(self) -> Iterator[tuple[str, Dialogue]]:
         data = self._data
         named: set[str | None] = set() if data.name == "synthetic" else {"train", "dev", "test"}
@@ -158,19 +171,31 @@ class Splitter:
                 named |= _inner_splits(data.path, Reader(data))
         if data.days:
             self._count_back(data.days, named if data.path else set())
+        identities = [Identity.of(raw) for _, raw in self._raw() if not is_forgotten(raw.id, self._forgotten)]
+        customers = Customers(identities)
+        self.cleaning = replace(self.cleaning, keep=sorted({*self.cleaning.keep, *customers.team_contacts}))
+        numbers = count()
         for given, raw, dialogue in self._read(self.reader):
-            if self._oldest and self._began(raw) < self._oldest:
-                self.reader.counts["dialogues before data.days left out"] += 1
-                continue
             if is_forgotten(dialogue.id, self._forgotten):
                 self.reader.counts[LEFT_OUT] += 1
                 continue
+            number = next(numbers)
+            if self._oldest and self._began(raw) < self._oldest:
+                self.reader.counts["dialogues before data.days left out"] += 1
+                continue
+            if not customers.team_contacts.isdisjoint((*identities[number].given, *identities[number].offered)):
+                dialogue = cleaned(raw, self.cleaning, Counter())
             if dialogue.fields and self._fields is not None:
                 kept = {name: value for name, value in dialogue.fields.items() if plain(name) in self._fields}
                 dialogue = replace(dialogue, fields=kept)
             self.reader.counts[_EMPTIED] += len(raw.messages) - len(dialogue.messages)
             if dialogue.messages:
-                yield self._assign(dialogue, given, named), self._finish(dialogue)
+                yield self._assign(dialogue, given, named), _of_customer(self._finish(dialogue), customers.of(number))
+
+
+def _of_customer(dialogue: Dialogue, customer: str | None) -> Dialogue:
+    fields = {name: value for name, value in dialogue.fields.items() if name != CUSTOMER}
+    return replace(dialogue, fields=fields | {CUSTOMER: customer} if customer else fields)
 
 
 def _inner_splits(place: str, reader: Reader) -> set[str | None]:

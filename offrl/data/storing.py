@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from offrl.core.errors import UserError
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import fingerprint, stable_seed
-from offrl.data.dialogue import SPLITS, Dialogue
+from offrl.data.dialogue import CUSTOMER, SPLITS, Dialogue
 from offrl.data.reading import describe
 from offrl.data.shards import Shard, examples_of, write_dialogues
 from offrl.data.splits import Splitter
@@ -23,11 +23,15 @@ class Split:
     dialogues: int = 0
     turns: int = 0
     logged: int = 0
+    customers: str = ""
+    """A fingerprint of which dialogues share a customer."""
     _waiting: list[Dialogue] = field(default_factory=list)
 
     def add(self, dialogue: Dialogue) -> None:
         self._waiting.append(dialogue)
         self.dialogues += 1
+        if CUSTOMER in dialogue.fields:
+            self.customers = fingerprint(self.customers, self.dialogues, dialogue.customer)
         self.turns += len(dialogue.agent_turns)
         self.logged += len(dialogue.logged)
         if len(self._waiting) == self.shard_size:
@@ -46,12 +50,13 @@ class Split:
         return fingerprint([shard.name for shard in self.shards])
 
     def sample(self, share: float, seed: int) -> "Split":
-        """The dialogues with the smallest hashes, so a smaller share is part of a larger one."""
+        """The dialogues with the smallest hashes, so a smaller share is part of a larger one, and all with clicks."""
         if share == 1:
             return self
         draws = ((stable_seed(seed, e.dialogue.key), index) for index, e in enumerate(examples_of(self.shards)))
         chosen = {index for _, index in heapq.nsmallest(max(1, round(share * self.dialogues)), draws)}
-        kept = (example.dialogue for index, example in enumerate(examples_of(self.shards)) if index in chosen)
+        dialogues = (example.dialogue for example in examples_of(self.shards))
+        kept = (dialogue for index, dialogue in enumerate(dialogues) if index in chosen or dialogue.logged)
         return Split(self.folder, self.shard_size).close(kept)
 
 

@@ -38,6 +38,7 @@ class Results(TypedDict, total=False):
     slices: dict[str, list[dict[str, Any]]]
     selector: dict[str, Any]
     suggestions: dict[str, Any]
+    leaks: dict[str, dict[str, int]]
     macros: dict[str, Any]
     typing: dict[str, Any]
     outcomes: dict[str, Any]

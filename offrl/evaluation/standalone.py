@@ -29,9 +29,10 @@ from offrl.models.decoding.candidates import propose
 from offrl.models.decoding.interface import top_k
 from offrl.models.metadata import CLICK_HEAD, ModelMetadata, SelectorMetadata, require_whole, scorer_of
 from offrl.models.sources import require_model
-from offrl.rewards.encoders import Encoder
+from offrl.rewards.encoders import Encoder, missing_threshold, require_threshold
 from offrl.rewards.reply_metric import MetricSet
 from offrl.rewards.rule import RewardRule
+from offrl.suggest.guard_file import required_guard
 from offrl.training.selector.groups import CUT, Distractors
 
 if TYPE_CHECKING:
@@ -48,7 +49,9 @@ def _scorer(reward: Reward, precision: str) -> "Scorer":
     from offrl.models.hardware import Hardware
     from offrl.rewards.scoring import Scorer
 
-    return Scorer(encoder, Hardware.detect(precision))
+    scorer = Scorer(encoder, Hardware.detect(precision))
+    scorer.fast([])  # a checkpoint's fault comes before any other remark
+    return scorer
 
 
 def _pairs(place: str) -> Iterator[dict[str, Any]]:
@@ -61,7 +64,17 @@ def _pairs(place: str) -> Iterator[dict[str, Any]]:
             yield row
 
 
-def _verdicts(scorer: "Scorer", pairs: Sequence[tuple[str, str]], threshold: float) -> Iterator[dict[str, Any]]:
+def _threshold(reward: Reward) -> float | None:
+    """None where the default would mean nothing, so that scores come without clicks."""
+    if reason := missing_threshold(reward):
+        log.warning("No click is given. %s", reason)
+    return None if reason else reward.threshold
+
+
+def _verdicts(scorer: "Scorer", pairs: Sequence[tuple[str, str]], threshold: float | None) -> Iterator[dict[str, Any]]:
+    if threshold is None:
+        yield from ({"bertscore": score, "click": None, "strict_click": None} for score in scorer.fast(pairs))
+        return
     for pair, score in zip(pairs, scorer.pairs(pairs, threshold), strict=True):
         click = score > threshold
         yield {"bertscore": score, "click": int(click), "strict_click": int(click and not contradiction(*pair))}
@@ -72,8 +85,9 @@ def score_pairs(place: str, reward: Reward, precision: str) -> Iterator[dict[str
     if not sum(1 for _ in _pairs(place)):
         return
     scorer = _scorer(reward, precision)
+    threshold = _threshold(reward)
     for batch in batches(_pairs(place), _PAIRS_AT_ONCE):
-        verdicts = _verdicts(scorer, [(row["candidate"], row["reference"]) for row in batch], reward.threshold)
+        verdicts = _verdicts(scorer, [(row["candidate"], row["reference"]) for row in batch], threshold)
         yield from (row | verdict for row, verdict in zip(batch, verdicts, strict=True))
 
 
@@ -90,7 +104,8 @@ def score_texts(candidates: Sequence[str], references: Sequence[str], options: d
         for candidate, reference in zip(candidates, references, strict=True)
     ]
     scorer = _scorer(reward, precision)
-    return [each for batch in batches(pairs, _PAIRS_AT_ONCE) for each in _verdicts(scorer, batch, reward.threshold)]
+    threshold = _threshold(reward)
+    return [each for batch in batches(pairs, _PAIRS_AT_ONCE) for each in _verdicts(scorer, batch, threshold)]
 
 
 def _dialogues(place: str, reader: Reader, cleaning: Cleaning) -> list[Example]:
@@ -112,6 +127,7 @@ def evaluate_model(
     if not examples:
         raise UserError(f"{place} has no reply that an agent sent, and so nothing to score against.")
     require_whole(model)
+    require_threshold(reward)
     scorer = _scorer(reward, precision)
     from offrl.evaluation.metrics.measuring import Measured
     from offrl.evaluation.statistics import Bootstrap
@@ -123,7 +139,8 @@ def evaluate_model(
         hardware = Hardware.detect(precision)
         path = stack.enter_context(model.on_disk())
         if scorer_of(model) == CLICK_HEAD:
-            answer = partial(SuggestionPipeline.of_model(path, hardware).for_every_turn, count=settings.top_k)
+            pipeline = SuggestionPipeline.of_model(path, required_guard(model), hardware)
+            answer = partial(pipeline.for_every_turn, count=settings.top_k)
         else:
             answer = partial(propose, TreeDecoder(path, hardware), samplings=top_k(settings.top_k))
         metric_sets = [MetricSet(OVERLAPS, hardware, stack, gold=False)]

@@ -15,14 +15,24 @@ from offrl.core.config.loading import assign, checked, override, parse_yaml
 from offrl.core.config.section import suggestion
 from offrl.core.errors import UserError
 from offrl.core.redaction import redacted
+from offrl.pipeline.inheritance import inherited_settings
 from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
 
 _CHAT_FILES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet", ".gz")
+_INHERITED = ("clean", "context", "grounding")
 _TASKS: dict[str, Any] = {"train": Job, "select": Selection, "generate": Regeneration}
 J = TypeVar("J", bound=Job | Selection | Regeneration)
 
 
 def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> AnyJob:
+    """Reads a job, and adds what it inherits from the model that it starts from."""
+    job = read_job(source, overrides)
+    inherited = inherited_settings(job) if isinstance(job, Job) else {}
+    return varied(job, inherited, "The model's own settings") if inherited else job
+
+
+def read_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> AnyJob:
+    """Reads and checks a job, without opening any of the folders that it names."""
     if isinstance(source, Mapping):
         origin = "job"
         given = copy.deepcopy(dict(source))
@@ -50,6 +60,10 @@ def as_given(job: AnyJob) -> dict[str, Any]:
     given = job.model_dump(mode="json")
     if isinstance(job, Regeneration):  # what is left out comes from the model's metadata
         given["reward"] = job.reward.model_dump(mode="json", exclude_unset=True)
+    if isinstance(job, Job):  # what is left out may be inherited
+        given |= {name: getattr(job, name).model_dump(mode="json", exclude_unset=True) for name in _INHERITED}
+    if isinstance(job, Job) and not job.reward.has_threshold:  # or the default would pass for a choice
+        del given["reward"]["threshold"]
     for path, _, key in job.sizes_left_out():
         del reduce(getitem, path.split("."), given)[key]
     return given

@@ -1,11 +1,11 @@
 """`offrl.run`, whose chats and reward may be objects of the caller's rather than files."""
 
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from offrl.core.storage.scratch import chat_scratch
 from offrl.data.in_memory import write_chats
 from offrl.pipeline.run import JobSource, run
 from offrl.rewards.functions import naming
@@ -16,7 +16,7 @@ def run_with(job: JobSource, overrides: Sequence[str], data: Any, reward: Callab
     changes = list(overrides)
     with ExitStack() as stack:
         if data is not None:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="offrl-")))
+            folder = Path(stack.enter_context(chat_scratch()))
             write_chats(data, folder)
             changes.append(f"data.path={folder}")
         if reward is not None:

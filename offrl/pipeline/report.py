@@ -1,5 +1,6 @@
 """From a finished plan to its results, its report and its exported models."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 from offrl.core.config.labels import BASE, NGRAM
 from offrl.core.redaction import redacted
 from offrl.core.storage.folder import Folder
-from offrl.core.storage.stage import fingerprint
+from offrl.core.storage.stage import fingerprint, read_versioned
 from offrl.data.shards import Shard, examples_of
 from offrl.data.text.words import ENGLISH
 from offrl.evaluation.metrics.health import CandidateHealth, english_only
@@ -18,7 +19,7 @@ from offrl.evaluation.metrics.macros import macro_results
 from offrl.evaluation.metrics.measuring import Measured
 from offrl.evaluation.metrics.outcomes import CAVEAT, outcome_results
 from offrl.evaluation.metrics.usefulness import typing_results
-from offrl.evaluation.online.replay import read_draws, replay
+from offrl.evaluation.online.replay import learnt_conversations, read_draws, replay
 from offrl.evaluation.report.page import write_report
 from offrl.evaluation.schema import Results
 from offrl.evaluation.turns import Turns
@@ -37,12 +38,14 @@ from offrl.pipeline.stages.call import CallStage
 from offrl.pipeline.stages.export import export_models, export_selectors
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage
+from offrl.pipeline.stages.privacy import LEAKS
 from offrl.pipeline.stages.train import TrainStage
 from offrl.suggest.macros.ranker import MacroRanker
 from offrl.suggest.suggester import Suggester
 
 _COUNTED_DIALOGUES = 50_000
 """For the macros' baseline, which holds them in memory."""
+_LEAKS = "Leak check of %s: at %d training turns with their rare words hidden, it wrote one at %d; the guard passed %d"
 
 
 def report(plan: TrainPlan | SelectPlan, data: Data) -> tuple[Results, Callable[[Results], None]]:
@@ -86,11 +89,11 @@ def _setup(plan: TrainPlan | SelectPlan, data: Data, turns: Turns) -> dict[str, 
     }
 
 
-def _scoring_versions(plan: TrainPlan, results: Results, turns: Turns) -> dict[str, str]:
+def _scoring_versions(plan: TrainPlan, turns: Turns) -> dict[str, str]:
     """What two runs must share for a metric to be compared."""
     scoring = plan.scoring
     known = {name: value for name, value in scoring.versions.items() if name in (*turns.columns[BASE], "encoder")}
-    if results["verdict"]["metric"] == "reward":
+    if "reward" in turns.columns[BASE]:
         known["reward"] = [rule_of(plan.job).terms, [scoring.versions[reward.name] for reward in scoring.rewards]]
     return {name: fingerprint(value) for name, value in known.items()}
 
@@ -109,12 +112,11 @@ def _measured(job: Job, stages: dict[str, MapStage]) -> dict[str, Measured]:
     return {label: Measured.of(examples_of(stage.outputs), rule_of(job)) for label, stage in stages.items()}
 
 
-def _replayed(plan: TrainPlan, data: Data, log: str) -> dict[str, Any]:
+def _replayed(plan: TrainPlan, log: str) -> dict[str, Any]:
     """Each exported model against the live one, on the log's conversations that none of them learnt from."""
-    learnt = {each.dialogue.id for each in examples_of(data.shards("train") + data.shards("dev"))}
-    logged = read_draws(log, learnt=learnt)
     options = {"retriever": plan.job.grounding.retriever, "device": "cpu" if plan.job.compute.gpus == 0 else "auto"}
     models = Folder.at(plan.job.out) / "models"
+    logged = read_draws(log, learnt=learnt_conversations(models / BASE) or ())
     return {label: replay(logged, Suggester((models / label).uri, **options)) for label in plan.repeats or [BASE]}
 
 
@@ -131,6 +133,8 @@ def _of_training(plan: TrainPlan, data: Data) -> tuple[Results, Turns]:
         results["tracking"] = tracking_results(tracked, plan.tracking.slots, job.evaluate.resamples, job.seed)
     for candidates in dict.fromkeys(model.candidates for model in plan.models.values() if model.candidates):
         results["warnings"] += CandidateHealth.of(candidates.outputs, job.reward.threshold).warnings()
+    results["warnings"] += [warning for model in plan.models.values() for warning in model.warnings()]
+    results["warnings"] += plan.scoring.warnings()
     if data.language != ENGLISH:
         results["warnings"].append(english_only(data.language))
     if plan.macros:
@@ -145,6 +149,12 @@ def _of_training(plan: TrainPlan, data: Data) -> tuple[Results, Turns]:
             data.outcome_scale, train, valued, _measured(job, plan.valued), resampling
         )
         results["warnings"].append(CAVEAT)
+    results["leaks"] = {}
+    for label, stages in plan.suggestions.items():
+        counts = results["leaks"][label] = read_versioned(stages.leaks.store.folder, LEAKS)["counts"]
+        logging.getLogger(__name__).info(_LEAKS, label, counts["turns"], counts["written"], counts["shown"])
+        if counts["shown"]:
+            results["warnings"].append(f"{label} showed a rare word from its training chats. See the leak check.")
     results["missing"] = plan.scoring.missing
     results["seconds"] = {stage.title: stage.seconds() for stage in plan.graph.stages}
     results["training"] = {label: _history(model, model.candidate_stages()) for label, model in plan.models.items()}
@@ -153,11 +163,11 @@ def _of_training(plan: TrainPlan, data: Data) -> tuple[Results, Turns]:
     setup["kinds"] = {label: model.spec.kind for label, model in plan.models.items()}
     setup["encoder"] = asdict(plan.scoring.encoder)
     setup["models"] |= plan.scoring.metric_models()
-    setup["scoring"] |= _scoring_versions(plan, results, turns) | {"threshold": job.reward.threshold}
+    setup["scoring"] |= _scoring_versions(plan, turns) | {"threshold": job.reward.threshold}
     results["setup"] = setup
-    export_models(plan, data.grounder, calibrations, results)
+    export_models(plan, data, calibrations, results)
     if job.evaluate.replay:
-        results["replay"] = _replayed(plan, data, job.evaluate.replay)
+        results["replay"] = _replayed(plan, job.evaluate.replay)
     return results, turns
 
 
@@ -167,5 +177,5 @@ def _of_selection(plan: SelectPlan, data: Data) -> tuple[Results, Turns]:
     results["seconds"] = {stage.title: stage.seconds() for stage in plan.graph.stages}
     results["training"] = {label: _history(model) for label, model in plan.models.items()}
     results["setup"] = _setup(plan, data, turns) | {"scoring": {"examples": groups_key}}
-    export_selectors(plan, results)
+    export_selectors(plan, data, results)
     return results, turns

@@ -125,6 +125,7 @@ def execute(
 ) -> Plan:
     """Runs every stage that is not stored. Returns the plan that it ended with."""
     plan = make_plan(job, data, folders, missing)
+    plan.graph.revisions.record()
     data.store()
     done = sum(stage.finished() for stage in plan.graph.stages)
     log.info("%d of %d stages are already done", done, len(plan.graph.stages))

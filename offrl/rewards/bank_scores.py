@@ -7,18 +7,19 @@ from torch import Tensor
 
 from offrl.data.bank import ReplyBank
 from offrl.data.dialogue import Example
+from offrl.data.guard_learning import MOST_DIALOGUES, learn_guard
 from offrl.data.shards import Shard, examples_of
 from offrl.data.text.contradiction import contradiction
 from offrl.rewards.bertscore import BertScore
 from offrl.rewards.stock import with_replies
 
-_DIALOGUES = 20_000
 _NEAR_MISS = 0.15
 """How far below the threshold a score is still kept."""
 
 
 def bank_replies(train: Sequence[Shard], size: int) -> list[str]:
-    return ReplyBank(example.dialogue for example in islice(examples_of(train), _DIALOGUES)).suggestible(size)
+    dialogues = [example.dialogue for example in islice(examples_of(train), MOST_DIALOGUES)]
+    return ReplyBank(dialogues).suggestible(size, learn_guard(dialogues))
 
 
 def with_bank_scores(

@@ -10,7 +10,9 @@ from typing import Any
 from offrl.core.errors import UserError
 from offrl.core.storage.feedback_log import Event, FeedbackLog
 from offrl.core.storage.feedback_store import FeedbackStore
-from offrl.data.dialogue import ASSISTANT
+from offrl.data.customers import Identity
+from offrl.data.dialogue import ASSISTANT, CUSTOMER, Dialogue
+from offrl.data.formats.fields import flattened
 from offrl.data.limits import checked_text
 from offrl.serving.batcher import Batcher
 from offrl.serving.metrics import Metrics
@@ -108,7 +110,9 @@ class SuggestionService:
             "context": [message.as_dict() for message in cleaning.messages(messages)],
             "sent_reply": outcome.sent and cleaning.text(outcome.sent, ASSISTANT),
         } | outcome.model_dump(include={"seconds", "keystrokes", "satisfaction"})
-        fields = suggester.used_fields(outcome.fields)
+        fields = cleaning.masked(flattened(outcome.fields))
+        if cleaning.mask and (pseudonym := Identity.of(Dialogue("", tuple(messages))).pseudonym):
+            fields[CUSTOMER] = pseudonym
         for served in lists:
             fields |= served.pop("fields")
         if fields:

@@ -17,8 +17,7 @@ from offrl.core.batching import batches
 from offrl.core.storage.stage import read_versioned, write_versioned
 from offrl.data.bank import ReplyBank
 from offrl.data.dialogue import Dialogue
-from offrl.data.text.guard import Guard
-from offrl.data.text.words import likeness, pieces, vocabulary_in, wording_key
+from offrl.data.text.words import likeness, pieces, wording_key
 from offrl.models.language_model import LanguageModel
 from offrl.models.network import ForwardRequest, KeepStates, Network
 from offrl.models.tokens.packing import padded
@@ -54,21 +53,16 @@ class ReplyIndex:
 
     replies: dict[str, int]
     tensors: dict[str, Tensor]
-    guard: Guard
 
     @classmethod
     def load(cls, path: Path) -> "ReplyIndex":
         saved = read_versioned(path, "bank.json")
         tensors = load_file(path / "bank.safetensors")
-        common = frozenset(word for text in saved["common"] for word, _, _ in vocabulary_in(text))
-        guard = Guard(saved["allowed"], frozenset(saved["ordinary"]), saved["language"], common)
-        return cls(saved["replies"], tensors | {"keys": tensors["keys"].float()}, guard)
+        return cls(saved["replies"], tensors | {"keys": tensors["keys"].float()})
 
     def save(self, path: Path) -> None:
         save_file(self.tensors, path / "bank.safetensors")
-        guard = {"allowed": list(self.guard.allowed), "ordinary": sorted(self.guard.ordinary or ())}
-        guard["common"] = sorted(self.guard.common or ())
-        write_versioned(path, "bank.json", {"replies": self.replies, "language": self.guard.language, **guard})
+        write_versioned(path, "bank.json", {"replies": self.replies})
 
     @cached_property
     def _texts(self) -> list[str]:
@@ -160,4 +154,4 @@ def build_index(model: LanguageModel, dialogues: Sequence[Dialogue], written: Se
         "runs": recurring_runs(written, [[model.renderer.reply(text)[:length] for text in own] for own in texts]),
         "written": padded(recurring_openings(written), torch.device("cpu")).int(),
     }
-    return ReplyIndex(replies, tensors, bank.guard)
+    return ReplyIndex(replies, tensors)

@@ -71,11 +71,16 @@ class SuggestionPipeline:
 
     @classmethod
     def of_model(
-        cls, path: Path, hardware: Hardware, options: SuggestOptions | None = None, ranker: ReplyScorer | None = None
+        cls,
+        path: Path,
+        guard: Guard,
+        hardware: Hardware,
+        options: SuggestOptions | None = None,
+        ranker: ReplyScorer | None = None,
     ) -> "SuggestionPipeline":
-        """Loads an exported model, with the index and the guard in its folder."""
+        """Loads an exported model, with any index in its folder."""
         index = ReplyIndex.load(path / SUGGESTIONS) if (path / SUGGESTIONS).is_dir() else None
-        return cls(path, index, index.guard if index else Guard(), hardware, options, ranker)
+        return cls(path, index, guard, hardware, options, ranker)
 
     def suggestions(
         self, chat: Chat, count: int, typed: str = "", approved: Sequence[str] | None = None

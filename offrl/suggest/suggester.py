@@ -17,10 +17,12 @@ from offrl.data.dialogue import ARTICLE, CHANCE, USER, Message
 from offrl.data.formats.fields import flattened
 from offrl.data.formats.names import plain
 from offrl.data.grounding.grounder import Grounder
+from offrl.data.text.guard import Guard
 from offrl.data.text.words import ENGLISH
 from offrl.models.metadata import CALIBRATED, MACROS, ModelMetadata, require_whole, scorer_of
 from offrl.models.sources import model_fingerprint
 from offrl.suggest.calibration import BLANKS
+from offrl.suggest.guard_file import required_guard, stored_guard
 from offrl.suggest.macros.templates import applicable, as_cleaned, fields_used_by, filled, known_values
 from offrl.suggest.request import SURE, Chat, SuggestRequest
 
@@ -30,8 +32,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _NOT_ENGLISH = (
-    "This model's chats are in `%s`, and the guard's rules for names and spelt-out numbers read English only. It "
-    "still checks digits, links and addresses"
+    "This model's chats are in `%s`. The guard blanks rare words, digits, links and addresses in any language, but "
+    "it knows dates and spelt-out numbers only in English"
 )
 Filled = dict[str, tuple[int, Macro]]
 """By the text that would be shown: its number of blanks, and its macro."""
@@ -49,7 +51,9 @@ class Suggester:
         metadata = ModelMetadata.of_writer(folder)
         require_whole(folder)  # a wrong folder fails before torch is imported
         self._settings = settings
-        self.cleaning = metadata.cleaning
+        self._cleaning = metadata.cleaning
+        self.cleaning = metadata.cleaning.for_logs
+        """How a chat is cleaned before it is logged."""
         self.fingerprint = model_fingerprint(folder)
         self._roles = metadata.prompt_format.roles
         self._grounder = Grounder.of_model(folder, settings.retriever, (str(Path.cwd()),))
@@ -67,9 +71,10 @@ class Suggester:
             if settings.ranker:
                 raise UserError(f"{settings.ranker} orders replies but gives no confidences. Leave min_confidence out.")
             raise UserError(f"{folder} has no confidences. Add its label to suggest.models, and run its job again.")
-        self._load(folder)
+        needs_guard = settings.facts != "keep" and not settings.approved
+        self._load(folder, required_guard(folder) if needs_guard else stored_guard(folder) or Guard())
 
-    def _load(self, folder: Folder) -> None:
+    def _load(self, folder: Folder, guard: Guard) -> None:
         from offrl.models.hardware import Hardware
         from offrl.suggest.macros.ranker import MacroRanker
         from offrl.suggest.pipeline import SuggestionPipeline
@@ -82,8 +87,9 @@ class Suggester:
             with Folder.at(settings.ranker).on_disk() as path:
                 ranker = open_scorer(path, hardware)
         with folder.on_disk() as path:
-            self._pipeline = SuggestionPipeline.of_model(path, hardware, settings, ranker)
+            self._pipeline = SuggestionPipeline.of_model(path, guard, hardware, settings, ranker)
             self._macro_ranker = MacroRanker.load(path / MACROS) if (path / MACROS).is_dir() else None
+        self.renderer = self._pipeline.renderer
         if not self._macro_ranker:
             self._pipeline.longest([macro.text for macro in settings.approved or ()])
         if self._pipeline.guard.language != ENGLISH and settings.facts != "keep":
@@ -170,8 +176,8 @@ class Suggester:
         return self._pipeline.cache
 
     def _chat(self, request: SuggestRequest) -> Chat:
-        messages = self.cleaning.messages(request.messages)
-        grounding = self._grounder.grounding(messages, self.cleaning.masked(dict(request.fields)), request.articles)
+        messages = self._cleaning.messages(request.messages)
+        grounding = self._grounder.grounding(messages, self._cleaning.masked(dict(request.fields)), request.articles)
         # Without a name, the customer's first words mostly tell conversations apart. A clash only costs time.
         opening = next((message.content for message in messages if message.role == USER), "")
         return Chat(messages, grounding, request.conversation or hash(opening))
@@ -184,7 +190,7 @@ class Suggester:
             offer = yield from self._pipeline.completion(self._chat(request), request.typed, request.sure)
             return [{"text": offer.text, "confidence": round(offer.chance, 2)}] if offer else []
         if macros is not None and self._macro_ranker and not self._settings.ranker:
-            return self._by_picks(request, self.cleaning.messages(request.messages), macros, self._macro_ranker)
+            return self._by_picks(request, self._cleaning.messages(request.messages), macros, self._macro_ranker)
         if request.macros and sum(map(len, macros or ())) > _MOST_MACRO_CHARACTERS:
             raise UserError(
                 f"macros: without suggest.macros, a request may bring {_MOST_MACRO_CHARACTERS:,} characters."
@@ -217,8 +223,8 @@ class Suggester:
     def _by_picks(
         self, request: SuggestRequest, messages: Sequence[Message], macros: Filled, ranker: "MacroRanker"
     ) -> list[dict[str, Any]]:
-        fields = self.cleaning.masked(dict(request.fields))
-        offered = [as_cleaned(macro, self.cleaning) for _, macro in macros.values()]
+        fields = self._cleaning.masked(dict(request.fields))
+        offered = [as_cleaned(macro, self._cleaning) for _, macro in macros.values()]
         chances = ranker.chances(messages, fields, offered) if offered else []
         return [
             _suggestion(text, chance, *macros[text])

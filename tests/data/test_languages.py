@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from offrl.data.bank import ReplyBank
+from offrl.data.guard_learning import learn_guard
 from offrl.data.text.cleaning import Cleaning
 from offrl.data.text.words import likeness, wording_key
 from offrl.evaluation.metrics.text_metrics import bleu, meteor
@@ -34,7 +34,7 @@ def test_meteor_splits_off_every_full_stop():
 
 
 def test_the_guard_leaves_german_nouns_and_still_blanks_numbers():
-    check = ReplyBank([GERMAN] * 3).guard.for_chat([])
+    check = learn_guard([GERMAN] * 3).for_chat([])
     assert check.blanked("Wir senden den Wasserkocher in 3 Tagen.") == ("Wir senden den Wasserkocher in ____ Tagen.", 1)
 
 

@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ import torch
 
 from offrl.core.config.training import OnPolicy
 from offrl.core.errors import UserError
+from offrl.core.storage.scratch import chat_scratch
 from offrl.data.formats.names import Reader
 from offrl.data.public import read_named
 from offrl.models.hardware import tune_process
@@ -131,7 +131,7 @@ def _of_training(whole: Plan, sample: Plan, turns: int) -> dict[str, float]:
     twins: dict[str, Any] = {stage.title: stage for stage in sample.graph.stages}
     seconds = {}
     for stage in whole.graph.stages:
-        if stage.finished() or stage.key.startswith("macros"):
+        if stage.finished() or stage.key.startswith(("macros", "guard", "leaks")):
             continue
         twin = twins[re.sub(r"\.seed\d+", "", stage.title)]
         if isinstance(stage, MapStage):
@@ -192,7 +192,7 @@ def estimate(source: JobSource, overrides: Sequence[str], dialogues: int) -> Est
         check_client()
     devices = job.compute.gpus or 1
     _as_a_worker()
-    with trusting(job), tempfile.TemporaryDirectory(prefix="offrl-") as out:
+    with trusting(job), chat_scratch() as out:
         if isinstance(job, Regeneration):
             return Estimate(_of_regeneration(job, out, dialogues), devices)
         alone = varied(job, {f"compute.{key}": value for key, value in _one_device(job).items()}, "")

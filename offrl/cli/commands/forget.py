@@ -8,21 +8,38 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from offrl.cli.commands.forget_in_logs import forget_in_log
 from offrl.cli.commands.prune import remove_from_run
 from offrl.core.errors import UserError
-from offrl.core.storage.feedback_log import FeedbackLog, remove_conversations
+from offrl.core.storage.feedback_log import FeedbackLog
 from offrl.core.storage.feedback_store import FeedbackStore
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.lease import lease
 from offrl.core.storage.run_file import RunFile
-from offrl.core.storage.stage import RUN, read_versioned, write_versioned
+from offrl.core.storage.scratch import remove_abandoned_scratch
+from offrl.core.storage.stage import MANIFEST, RUN, StageFolder, read_versioned, write_versioned
 from offrl.data.dataset import StoredCandidates
+from offrl.data.dialogue import SHOWN, STORED, Dialogue
 from offrl.data.forgotten import conversation_names, digests_of
-from offrl.data.shards import write_candidates
+from offrl.data.guard_learning import learn_guard
+from offrl.data.scrubbing import scrubbed, terms_in
+from offrl.data.shards import dialogue_table, read_dialogues, write_candidates
+from offrl.data.text.contacts import contacts_in
+from offrl.data.text.guard import Guard
 from offrl.evaluation.turns import RESULTS, TURNS
-from offrl.models.metadata import CHECKSUMS, MACROS, METADATA, SUGGESTIONS, ModelMetadata
+from offrl.models.metadata import (
+    CLICK_BANK,
+    GUARD,
+    MACROS,
+    METADATA,
+    SUGGESTIONS,
+    ModelMetadata,
+    read_metadata,
+    write_checksums,
+)
 from offrl.pipeline.stages.dataset_manifest import UNSCORED, DatasetManifest
 from offrl.pipeline.stages.ingest_dataset import QUARANTINE
+from offrl.suggest.guard_file import remove_private_replies, stored_guard, training_dialogues, write_guard
 
 log = logging.getLogger(__name__)
 _QUOTING = ("report.html", TURNS, *(f"tables/favoured.{kind}" for kind in ("csv", "md", "tex")))
@@ -36,22 +53,47 @@ class Forgotten:
     found: set[str] = field(default_factory=set)
     models: list[str] = field(default_factory=list)
     """Those that learnt from a conversation that was found."""
+    private: set[str] = field(default_factory=set)
+    """The words of those conversations."""
+    common: set[str] = field(default_factory=set)
+    """The words that many of the other customers there use."""
 
 
 def _named(ids: list[str], names: Collection[str]) -> set[str]:
     return {name for each in ids for name in conversation_names(each) if name in names}
 
 
-def _drop_suggestions(model: Folder) -> None:
-    """A click model's bank stays, as its weights do. Its wording is all shared by several conversations."""
-    if model.has(SUGGESTIONS):
-        if model.has(METADATA):
-            replace(ModelMetadata.read(model), confidence=None).write(model)
-        if model.has(CHECKSUMS):
-            known = read_versioned(model, CHECKSUMS)["sha256"]
-            kept = {name: digest for name, digest in known.items() if not name.startswith(f"{SUGGESTIONS}/")}
-            write_versioned(model, CHECKSUMS, {"sha256": kept})
-        model.remove(SUGGESTIONS)
+def _from_model(model: Folder, text: str, rest: Guard) -> None:
+    """Leaves only the weights knowing `text`. The guard stays, and allows no more than it did."""
+    if not model.has(METADATA) or "prompt_format" not in read_metadata(model):
+        return
+    guard = (stored_guard(model) or rest).without(text, rest)
+    write_guard(guard, model / GUARD)
+    remove_private_replies(model, guard)
+    metadata = ModelMetadata.read(model)
+    lost = set(contacts_in(text)).difference(contacts_in("\n".join(guard.allowed)))
+    cleaning = replace(metadata.cleaning, keep=[each for each in metadata.cleaning.keep if each not in lost])
+    replace(metadata, confidence=None, cleaning=cleaning).write(model)
+    model.remove(SUGGESTIONS)
+    write_checksums(model)
+
+
+def _from_stored_banks(run: Folder, stored: list[str], guard: Guard) -> None:
+    """A click model's stage holds its bank too."""
+    for path in stored:
+        if path.endswith(CLICK_BANK) and remove_private_replies(run / path.removesuffix(f"/{CLICK_BANK}"), guard):
+            stage = StageFolder("", run / "stages" / path.split("/")[1])
+            if stage.folder.has(MANIFEST):
+                facts = {key: value for key, value in stage.manifest().items() if key != "format"}
+                stage.publish(list(facts.pop("files")), **facts)
+
+
+def _without_words(dialogue: Dialogue, private: set[str]) -> Dialogue:
+    """Scrubs the suggestions that were logged or stored with it."""
+    for message in dialogue.messages:
+        for reply in (*message.extra.get(SHOWN, ()), *message.extra.get(STORED, ())):
+            reply["text"] = scrubbed(reply["text"], private)
+    return dialogue
 
 
 def _drop_favoured_replies(run: Folder) -> None:
@@ -67,24 +109,29 @@ def _from_run(run: Folder, names: Collection[str]) -> Forgotten:
     run_file.forgotten = sorted({*run_file.forgotten, *digests_of(names)})
     run_file.write(run)
     result = Forgotten(str(run))
-    shards = set()
-    for shard in (name for name in (run / "dialogues").sizes() if name.endswith(".parquet")):
-        found = _named((run / "dialogues").read_table(shard, ["id"])[0].to_pylist(), names)
-        if found:
-            result.found |= found
-            shards.add(shard)
+    remove_from_run(run, [name for name in run.sizes() if name.endswith(".partial")])
+    folder = run / "dialogues"
+    every_shard = [name for name in folder.sizes() if name.endswith(".parquet")]
+    shards = {shard for shard in every_shard if _named(folder.read_table(shard, ["id"])[0].to_pylist(), names)}
     if not shards:
         return result
+    gone = [each for shard in shards for each in read_dialogues(folder, shard) if _named([each.id], names)]
+    result.found = _named([each.id for each in gone], names)
+    text = "\n".join(message.content for each in gone for message in each.messages)
+    rest = learn_guard(each for each in training_dialogues(run) if not _named([each.id], names))
+    result.common = set(rest.common or ())
+    result.private = terms_in([text]) - result.common
     usage = run_file.usage
     stored = [f"stages/{name}" for name in (run / "stages").sizes()]
     doomed = [path for path in stored if path.rpartition("/")[2] in shards]
     if usage is None or not shards <= set(usage.held_out):
         # A training reply can be quoted in any other dialogue's candidates, and in any model's suggestions.
         doomed = [path for path in stored if path.endswith(".parquet")]
-        doomed += [f"stages/{key}" for key in (run / "stages").children() if key.startswith("index-")]
+        doomed += [f"stages/{key}" for key in (run / "stages").children() if key.startswith(("index-", "guard-"))]
         labels = (run / "models").children()
         for label in labels:
-            _drop_suggestions(run / "models" / label)
+            _from_model(run / "models" / label, text, rest)
+        _from_stored_banks(run, stored, rest)
         if usage is None or not shards.isdisjoint(usage.train):
             result.models = [
                 f"{run}/models/{label}"
@@ -96,10 +143,11 @@ def _from_run(run: Folder, names: Collection[str]) -> Forgotten:
     _drop_favoured_replies(run)
     # The dialogues go last, so that this can be run again if it is stopped.
     remove_from_run(run, [*_QUOTING, *doomed])
-    for shard in shards:
-        table = (run / "dialogues").read_table(shard)
-        keep = [not _named([each], names) for each in table["id"].to_pylist()]
-        (run / "dialogues").write_table(shard, table.filter(pa.array(keep, pa.bool_())))
+    for shard in sorted(every_shard, key=shards.__contains__):
+        dialogues = read_dialogues(folder, shard)
+        if shard in shards or any(each.logged for each in dialogues):
+            kept = [_without_words(each, result.private) for each in dialogues if not _named([each.id], names)]
+            folder.write_table(shard, dialogue_table(kept))
     return result
 
 
@@ -128,6 +176,9 @@ def _from_dataset(dataset: StoredCandidates, names: Collection[str]) -> Forgotte
     manifest = DatasetManifest(out, about, stored["shards"])
     manifest.write(complete=False)
     result = Forgotten(str(out))
+    for name in out.sizes():
+        if name.endswith(".partial"):
+            out.remove(name)
     for shard in (name for name in (out / "dialogues").sizes() if name.endswith(".parquet")):
         found = [_named([each], names) for each in out.read_table(f"dialogues/{shard}", ["id"])[0].to_pylist()]
         if any(found):
@@ -154,19 +205,23 @@ def _check(place: str) -> None:
 def forget(names: Collection[str], places: list[str]) -> list[Forgotten]:
     for place in places:
         _check(place)
+    remove_abandoned_scratch()
+    logs = {place: log for place in places if (log := _log_at(place))}
     results = []
     for place in places:
-        folder = Folder.at(place)
-        if not folder.is_folder():
-            results.append(Forgotten(place, remove_conversations(Path(place), names)))
-            continue
-        if not folder.has(RUN) and FeedbackStore(folder).exists:
-            results.append(Forgotten(place, FeedbackStore(folder).remove_conversations(names)))
-            continue
-        with lease(folder):
-            dataset = StoredCandidates.at(place)
-            points = [folder / "sweep" / name for name in (folder / "sweep").children()]
-            results += (
-                [_from_dataset(dataset, names)] if dataset else [_from_run(run, names) for run in (folder, *points)]
-            )
-    return results
+        if place not in logs:
+            folder = Folder.at(place)
+            with lease(folder):
+                dataset = StoredCandidates.at(place)
+                runs = [folder, *(folder / "sweep" / name for name in (folder / "sweep").children())]
+                results += [_from_dataset(dataset, names)] if dataset else [_from_run(run, names) for run in runs]
+    private = {word for result in results for word in result.private}
+    common = {word for result in results for word in result.common}
+    return results + [Forgotten(place, forget_in_log(log, names, private, common)) for place, log in logs.items()]
+
+
+def _log_at(place: str) -> FeedbackLog | FeedbackStore | None:
+    folder = Folder.at(place)
+    if not folder.is_folder():
+        return FeedbackLog(Path(place))
+    return FeedbackStore(folder) if not folder.has(RUN) and FeedbackStore(folder).exists else None

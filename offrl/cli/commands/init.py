@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import yaml
 
 from offrl.core.config.loading import load_corpus
+from offrl.core.config.parts import Context
 from offrl.core.errors import UserError
 from offrl.data.dialogue import PAIR
 from offrl.data.reading import describe
@@ -16,9 +18,19 @@ from offrl.data.splits import Splitter, cleaning_of
 
 log = logging.getLogger(__name__)
 _DPO = "\nmethods:\n  # Learns from the chosen and rejected replies, as they are.\n  dpo: {candidates: {count: 0}}\n"
-_ACTIONS = "\n# The model sees actions and look-ups, so send those when you serve it.\ncontext: {include: [tool]}\n"
+_ACTIONS = "  # The model sees actions and look-ups, so send those when you serve it.\n  include: [tool]\n"
+_BYTES_A_TOKEN = 3.5
+_MOST_TOKENS = 256
 _ENOUGH_TURNS = 8000
 """With candidates for this many, a job on two cores stays within hours."""
+
+
+def _context(reply_bytes: list[int], has_actions: bool) -> str:
+    """The job's `context` section, with room for nine replies in ten."""
+    long = sorted(reply_bytes)[len(reply_bytes) * 9 // 10]
+    tokens = min(_MOST_TOKENS, max(Context().max_new_tokens, 8 * math.ceil(long / _BYTES_A_TOKEN / 8)))
+    text = f"\ncontext:\n  # A longer reply is cut off. This fits nine in ten of yours.\n  max_new_tokens: {tokens}\n"
+    return text + _ACTIONS if has_actions else text
 
 
 def write_starter(data: str, options: Sequence[str], out: Path) -> str:
@@ -29,8 +41,10 @@ def write_starter(data: str, options: Sequence[str], out: Path) -> str:
     splitter = Splitter(corpus.data, cleaning_of(corpus))
     turns = 0
     pairs = 0
+    lengths = []
     has_actions = False
     for dialogue in (dialogue for split, dialogue in splitter if split == "train"):
+        lengths += [len(dialogue.messages[turn].content.encode()) for turn in dialogue.agent_turns]
         turns += len(dialogue.agent_turns)
         has_actions = has_actions or any(message.role == "tool" for message in dialogue.messages)
         pairs += PAIR in dialogue.messages[-1].extra
@@ -40,8 +54,8 @@ def write_starter(data: str, options: Sequence[str], out: Path) -> str:
     template = files("offrl.cli.commands").joinpath("starter.yaml").read_text()
     share = json.dumps(max(0.001, round(min(1, _ENOUGH_TURNS / turns), 3)))
     own = yaml.safe_dump(given, sort_keys=False, allow_unicode=True)
-    if has_actions and "context" not in corpus.model_fields_set:
-        own += _ACTIONS
+    if "context" not in corpus.model_fields_set:
+        own += _context(lengths, has_actions)
     if pairs:
         template = template.replace("\nmethods:\n", _DPO)
     for warning in splitter.reader.warnings():

@@ -6,10 +6,11 @@ from itertools import accumulate
 
 from offrl.core.config.parts import Corpus
 from offrl.core.errors import UserError
-from offrl.data.dialogue import ASSISTANT, SPLITS, USER, Dialogue
+from offrl.data.dialogue import ASSISTANT, CUSTOMER, SPLITS, USER, Dialogue
 from offrl.data.reading import describe
 from offrl.data.splits import Splitter, cleaning_of
-from offrl.data.text.cleaning import PERSONAL, Cleaning, personal_data
+from offrl.data.text.cleaning import Cleaning
+from offrl.data.text.contacts import PERSONAL, personal_data
 from offrl.data.text.words import ENGLISH, UNKNOWN, language_of, spaced
 from offrl.evaluation.metrics.health import english_only
 from offrl.pipeline.settings import prompt_format_of
@@ -38,11 +39,12 @@ def _spread(lengths: Counter[int]) -> str:
 
 
 class _Tally:
-    def __init__(self, region: str) -> None:
+    def __init__(self, region: str | None) -> None:
         self._region = region
         self.splits: Counter[tuple[str, str]] = Counter()
         self.lengths: dict[str, Counter[int]] = defaultdict(Counter)
         self.replies: Counter[str] = Counter()
+        self.masked: Counter[str] = Counter()
         self.personal: Counter[str] = Counter()
         self.cleanable: Counter[str] = Counter()
         self.languages: Counter[str] = Counter()
@@ -63,6 +65,7 @@ class _Tally:
                 self.lengths[f"words in {speaker} message"][len(spaced(message.content).split())] += 1
                 for option, cleaning in _CLEANINGS.items():
                     self.cleanable[option] += cleaning.text(message.content, message.role) != message.content
+            self.masked.update(kind for kind in PERSONAL for _ in range(message.content.count(f"[{kind}]")))
             self.personal.update(kind for kind in PERSONAL for _ in personal_data(kind, message.content, self._region))
         self.replies.update(dialogue.messages[turn].content.strip() for turn in turns)
         if len(self.replies) > _TRACKED_REPLIES:  # the rare ones cannot become the commonest
@@ -79,7 +82,10 @@ def inspect_corpus(corpus: Corpus) -> str:
         raise UserError(f"{splitter.place} holds no dialogues (read: {describe(counts)}).")
     counts["dialogues with no agent turn, which a job skips"] = tally.splits["", "silent"]
     kept = ("dialogues", "messages", "agent turns", "logged suggestions")
-    found = [f"{count:,} {_KINDS[kind]}; mask them with clean.mask=[{kind}]" for kind, count in tally.personal.items()]
+    found = [f"{count:,} {_KINDS[kind]} are masked" for kind, count in tally.masked.items()]
+    for kind, count in tally.personal.items():
+        advice = "are your team's own, and stay" if kind in corpus.clean.mask else f"stay, as clean.mask lacks {kind}"
+        found.append(f"{count:,} {_KINDS[kind]} {advice}")
     reader = splitter.reader
     warnings = reader.warnings()
     language = tally.languages.most_common(1)[0][0]
@@ -92,7 +98,7 @@ def inspect_corpus(corpus: Corpus) -> str:
         "Warnings": [_quoted(warning, 500) for warning in warnings],
         "Dropped": [f"{count:,} {name}" for name, count in counts.items() if count and name not in kept],
         "Fields of each conversation, which are kept but not trained on": [
-            f"{_quoted(name, 60)}, in {count:,}" for name, count in tally.fields.items()
+            f"{_quoted(name, 60)}, in {count:,}" for name, count in tally.fields.items() if name != CUSTOMER
         ],
         "Unused columns and keys": [_quoted(name, 60) for name in reader.unused],
         f"Languages of {tally.languages.total():,} dialogues": [

@@ -2,7 +2,7 @@
 # Add --dry-run to see the plan, or try `offrl estimate FILE` for the hours.
 # YOURS
 
-# A model learns to repeat what is in the chats. To mask personal data, set `clean: {mask: [email, phone, card]}`.
+# Cards, e-mail addresses and phone numbers are masked, apart from your team's own. `clean` changes that.
 
 # Any causal language model. An instruction-tuned one uses its own chat template; for a large one, add `lora: {}`
 # to `base` and to each method, or set `base: none` to start from it as it is.

@@ -36,6 +36,7 @@ class Columns(Section):
     answer: _Name | None = None
     chosen: _Name | None = None
     rejected: _Name | None = None
+    customer: _Name | None = None
 
 
 class Reading(Section):
@@ -46,7 +47,7 @@ class Reading(Section):
     columns: Columns = Columns()
     agent: Annotated[tuple[_Name, ...], OneOrMore] = ()
     roles: dict[_Name, Literal["user", "assistant", "system", "tool"]] = Field(default={})
-    dates: Literal["day-first", "month-first"] | None = None
+    dates: Literal["day-first", "month-first", "year-first"] | None = None
     sheet: _Name | None = None
     quotes: bool = True
     rating_scale: tuple[float, float] | None = None
@@ -132,18 +133,19 @@ class Clean(Section):
 
     handles: bool = False
     signatures: bool = False
-    mask: Annotated[tuple[Literal["email", "phone", "card"], ...], OneOrMore] = ()
-    region: str = "US"
+    mask: Annotated[tuple[Literal["email", "phone", "card"], ...], OneOrMore] = ("email", "phone", "card")
+    region: str | None = None
+    keep: Annotated[tuple[_Name, ...], OneOrMore] = ()
     patterns: dict[Annotated[str, Field(pattern=r"^\w+$")], Text] = Field(default={})
 
     @field_validator("region")
     @classmethod
-    def _is_a_country(cls, region: str) -> str:
+    def _is_a_country(cls, region: str | None) -> str | None:
         from phonenumbers import SUPPORTED_REGIONS
 
-        if region.upper() not in SUPPORTED_REGIONS:
+        if region and region.upper() not in SUPPORTED_REGIONS:
             raise ValueError(f"`{region}` is not a two-letter ISO country code, such as US, GB or DE.")
-        return region.upper()
+        return region and region.upper()
 
     @field_validator("patterns")
     @classmethod

@@ -6,8 +6,8 @@ import mmap
 import os
 import re
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,6 +17,7 @@ from offrl.core.errors import UserError
 from offrl.core.storage.folder import Folder, sync_path
 from offrl.core.storage.stage import FORMAT, fingerprint
 
+Row = dict[str, Any]
 _REMEMBERED = 100_000
 """Events whose retries are recognised."""
 _READ_BACK_BYTES = 64 << 20
@@ -42,7 +43,8 @@ class Event:
         lists: Sequence[dict[str, Any]] = (),
     ) -> "Event":
         """A line for each suggestion, or one without. The first also holds every list that the turn was served."""
-        name = fingerprint(turn["conversation"], given_id) if given_id else os.urandom(8).hex()
+        # Without an id, a retry is known by saying the same of the same turn.
+        name = fingerprint(turn["conversation"], given_id or [shown, used, turn | {"fingerprint": "", "fields": ""}])
         event = {"format": FORMAT, "event": name, "time": datetime.now(UTC).isoformat()}
         rows: list[dict[str, Any]] = [
             {
@@ -156,20 +158,40 @@ class FeedbackLog:
             os.fsync(file)
             return self._catch_up(file)
 
+    def rows(self) -> Iterator[Row]:
+        with _locked(self._path) as file, self._path.open("rb") as lines:
+            _mend(file, self._path)
+            yield from rows_of(lines, self._path)
 
-def remove_conversations(path: Path, names: Collection[str]) -> set[str]:
-    """Returns those that were there. A running server waits, and then writes to the new file."""
-    found: set[str] = set()
-    with _locked(path) as file:
-        _mend(file, path)
-        with path.open("rb") as lines, Folder.at(path.resolve().parent).writing(path.resolve().name) as kept:
-            os.fchmod(kept.fileno(), os.fstat(file).st_mode)
-            for number, line in enumerate(lines, 1):
-                if line.strip() and not _is_json(line):
-                    raise UserError(f"{path}, line {number} is not JSON, so its conversation is unknown.")
-                name = json.loads(line).get("conversation") if line.strip() else None
-                if name in names:
-                    found.add(str(name))
-                else:
-                    kept.write(line)
-    return found
+    def rewrite(self, change: Callable[[Row], Row | None], forgotten: Collection[str]) -> None:
+        """Replaces each row, or drops it for None. A running server waits, and then writes to the new file."""
+        path = self._path.resolve()
+        with _locked(self._path) as file:
+            _mend(file, path)
+            remove_unfinished(Folder.at(path.parent), forgotten)
+            with path.open("rb") as lines, Folder.at(path.parent).writing(path.name) as kept:
+                os.fchmod(kept.fileno(), os.fstat(file).st_mode)
+                kept.writelines(changed_lines(rows_of(lines, path), change))
+
+
+def rows_of(lines: Iterable[bytes], place: object) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            if not _is_json(line):
+                raise UserError(f"{place}, line {number} is not JSON, so its conversation is unknown.")
+            yield json.loads(line)
+
+
+def changed_lines(rows: Iterable[Row], change: Callable[[Row], Row | None]) -> Iterator[bytes]:
+    return (f"{json.dumps(row)}\n".encode() for row in map(change, rows) if row is not None)
+
+
+def remove_unfinished(folder: Folder, names: Collection[str]) -> None:
+    """Removes the half-written files of killed processes that hold one of these conversations."""
+    marks = [f'"conversation": {json.dumps(name)}'.encode() for name in names]
+    for file in folder.children():
+        if file.startswith(".") and file.endswith(".partial"):
+            with suppress(OSError, UserError):  # a running server has just finished it
+                content = folder.read(file)
+                if any(mark in content for mark in marks):
+                    folder.remove(file)

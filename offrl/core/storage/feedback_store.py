@@ -1,10 +1,10 @@
 """Feedback as a folder with a file for each turn. It needs no lock, so servers on many machines can share it, on S3."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from offrl.core.storage.feedback_log import Event, FeedbackLog
+from offrl.core.storage.feedback_log import Event, FeedbackLog, Row, changed_lines, remove_unfinished, rows_of
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import fingerprint
 
@@ -32,16 +32,23 @@ class FeedbackStore:
     def other_files(self) -> list[str]:
         return [name for name in self.folder.children() if not (name.endswith(EVENT_SUFFIX) or name.startswith("."))]
 
-    def remove_conversations(self, names: Collection[str]) -> set[str]:
-        """Returns those that were there."""
-        wanted = {fingerprint(name): name for name in names}
-        found = set()
+    def _events(self) -> Iterator[tuple[str, list[Row]]]:
         for file in self.folder.children():
-            digest = file.partition("-")[0]
-            if digest in wanted and file.endswith(EVENT_SUFFIX):
+            if file.endswith(EVENT_SUFFIX):
+                yield file, list(rows_of(self.folder.read(file).splitlines(), f"{self.folder}/{file}"))
+
+    def rows(self) -> Iterator[Row]:
+        return (row for _, rows in self._events() for row in rows)
+
+    def rewrite(self, change: Callable[[Row], Row | None], forgotten: Collection[str]) -> None:
+        """Replaces each row, or drops it for None."""
+        remove_unfinished(self.folder, forgotten)
+        for file, rows in self._events():
+            content = b"".join(changed_lines(rows, change))
+            if not content:
                 self.folder.remove(file)
-                found.add(wanted[digest])
-        return found
+            elif list(rows_of(content.splitlines(), file)) != rows:
+                self.folder.write(file, content)
 
 
 def open_feedback(place: str) -> FeedbackLog | FeedbackStore:

@@ -12,9 +12,12 @@ STRICT_CLICK_IDENTITY = "a039115e2e6d03d49160374016c21933081c440c1b957cc0600459a
 def _model(saved: Content) -> Content:
     """Format 2 names the model's scorer, and spells out its whole prompt format."""
     scorers = {"click": "click-head", "value": "value", "selector": "selector"}
+    if not saved.get("cleaning", {}).get("mask") and ("markup" in saved or "strategy" in saved):
+        saved["cleaning"] = saved.get("cleaning", {}) | {"masks_logs": True}
     if "markup" in saved:
         markup = saved.pop("markup")
-        saved["prompt_format"] = {"template": False, "reply_header": not markup.get("template")} | markup
+        later_rules = dict.fromkeys(["reply_header", "exact_template"], not markup.get("template"))
+        saved["prompt_format"] = {"template": False, **later_rules} | markup
         saved = {"cleaning": {}, "confidence": None} | saved
     elif saved["method"] != "selector":
         return saved
@@ -27,8 +30,8 @@ def _checkpoint(saved: Content) -> Content:
 
 
 def _bank(saved: Content) -> Content:
-    """Format 2 lists the words that many customers' chats hold. Before, only those of the agents were counted."""
-    return {"language": "en", "common": [*saved["ordinary"], *saved["replies"], *saved["allowed"]]} | saved
+    """Format 2 leaves the guard to its own file."""
+    return {"language": "en"} | saved
 
 
 _STEPS: dict[str, list[Callable[[Content], Content]]] = {

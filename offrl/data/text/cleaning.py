@@ -1,7 +1,8 @@
-"""Optional cleaning. It looks at one message at a time, so serving does exactly what training did."""
+"""Masks personal data, and takes out handles and signatures. It looks at one message at a time, as a server must."""
 
+from offrl.core.storage.stage import fingerprint
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,39 +10,23 @@ import regex
 
 from offrl.core.errors import UserError
 from offrl.data.dialogue import ASSISTANT, MARKS, SHOWN, STORED, Message
+from offrl.data.text.contacts import PERSONAL, contact_key, personal_data
 
 _HANDLE = r"(?<![\w.@])@\w{1,64}\b(?!\.\w)"
 _NAME = r"[A-ZÀ-Þ][\w'.]{0,20}(?: [A-ZÀ-Þ][\w'.]{0,20}){0,2}"
 _FAREWELL = r"(?i:(?:(?:best|kind|warm|warmest) )?(?:regards|wishes)|best|cheers|sincerely|(?:many )?thanks)"
 _SIGNATURE = re.compile(
-    rf"(?:\s\^\s?\w{{1,20}}\.?|\s[/*~][A-Z]{{2,3}}"  # ^ab, /AB
+    rf"(?:\s\^\s?\w{{1,20}}\.?|\s[/*~][A-Z]{{2,3}}|(?<=[.!?)])\s\*{_NAME}"  # ^ab, /AB, *Sam
     rf"|(?<=[.!?)\u2600-\u27bf\ufe0f\U0001f000-\U0001faff])\s{{1,4}}[-–—~]{{1,2}} ?{_NAME}"  # - Sam, after a sentence
     rf"|\s[-–—~]{{1,2}}{_NAME}"  # -Sam, after anything, since a dash within a sentence has a space on both sides
-    rf"|(?:(?<=[.!?)])\s|\n)\s{{0,3}}{_FAREWELL},?\s{{0,3}}\n\s{{0,3}}{_NAME}(?:\r?\n{_NAME})?)\s*\Z"
+    rf"|(?:(?<=[.!?)])\s|\n)\s{{0,3}}{_FAREWELL},?\s{{0,3}}\n\s{{0,3}}{_NAME}(?:\r?\n{_NAME})?)"
+    r"(?=(?:\s+(?:https?://|www\.)\S+|\s+\(?\d/\d\)?)*\s*\Z)"  # a link or a page number may follow
 )
 _BULLET = re.compile(r"^[ \t]*[-–—*] ", re.MULTILINE)
 _LEAST_PERSONAL_NUMBER = 1_000_000
 """Smaller ones, such as ratings and amounts, stay numbers whatever the patterns are."""
 _SIGNATURE_ROOM = 200
 _PATTERN_SECONDS = 1
-_EMAIL = re.compile(r"(?<![\w.+-])[\w.+'-]{1,64}@(?:[\w-]{1,63}\.){1,8}[^\W\d]{2,24}\b")
-# Inside a lookahead, so that a number just before a card does not hide it.
-_CARD = re.compile(r"(?<!\d)(?=[2-6])(?=(\d{13,19}|\d{4}(?:[ -]\d{4}){3}|\d{4}[ -]\d{6}[ -]\d{4,5})(?!\d))")
-PERSONAL = ("email", "card", "phone")
-
-
-def personal_data(kind: str, text: str, region: str) -> Iterator[tuple[int, int]]:
-    """Where `text` holds an e-mail address, a card number that passes its checksum, or a valid phone number."""
-    if kind == "email":
-        yield from (match.span() for match in _EMAIL.finditer(text) if "@" in text)
-    elif kind == "card":
-        from stdnum import luhn
-
-        yield from (match.span(1) for match in _CARD.finditer(text) if luhn.is_valid(re.sub(r"\D", "", match[1])))
-    elif sum(map(str.isdigit, text)) > 5:
-        from phonenumbers import Leniency, PhoneNumberMatcher
-
-        yield from ((found.start, found.end) for found in PhoneNumberMatcher(text, region, Leniency.VALID))
 
 
 def _replaced(name: str, pattern: str, text: str) -> str:
@@ -59,7 +44,7 @@ def _unsigned(text: str) -> str:
     found = _SIGNATURE.search(text, max(0, len(text) - _SIGNATURE_ROOM))
     if not found or (_BULLET.search(found[0]) and _BULLET.search(text[: found.start()])):  # a list's last item
         return text
-    return text[: found.start()].rstrip()
+    return (text[: found.start()].rstrip() + text[found.end() :]).rstrip()
 
 
 @dataclass(frozen=True)
@@ -69,8 +54,16 @@ class Cleaning:
     handles: bool = False
     signatures: bool = False
     mask: Sequence[str] = ()
-    region: str = "US"
+    region: str | None = None
     patterns: dict[str, str] = field(default_factory=dict)
+    keep: Sequence[str] = ()
+    """The team's own addresses and phone numbers, which are not masked."""
+    masks_logs: bool = False
+    """For a model from before masking was the default: it reads chats as it learnt them, and its log is masked."""
+
+    @property
+    def for_logs(self) -> "Cleaning":
+        return replace(self, mask=PERSONAL, region=None) if self.masks_logs else self
 
     def __bool__(self) -> bool:
         return bool(self.handles or self.signatures or self.mask or self.patterns)
@@ -91,6 +84,9 @@ class Cleaning:
             text = _replaced(name, pattern, text)
         for kind in (kind for kind in PERSONAL if kind in self.mask):
             spans = list(personal_data(kind, text, self.region))
+            if spans and kind != "card":
+                own = set(map(contact_key, self.keep))
+                spans = [(start, end) for start, end in spans if contact_key(text[start:end]) not in own]
             kept = zip([0, *(end for _, end in spans)], [*(start for start, _ in spans), None], strict=True)
             text = f"[{kind}]".join(text[start:end] for start, end in kept)
         return text
@@ -102,12 +98,12 @@ class Cleaning:
         return _unsigned(text) if self.signatures and role == ASSISTANT else text
 
     def _message(self, message: Message) -> Message:
-        # Names go too when anything is masked, since an author's name is often an address.
-        extra = {
-            key: value if key in MARKS or key == "time" else self.masked(value)
-            for key, value in message.extra.items()
-            if key not in ("author", "addressee") or not (self.mask or self.handles)
-        }
+        extra = {key: value if key in MARKS or key == "time" else self.masked(value) for key, value in message.extra.items()}
+        for key in extra.keys() & {"author", "addressee"}:
+            if self.handles:
+                del extra[key]
+            elif extra[key] != message.extra[key]:  # a selector must still tell two masked addresses apart
+                extra[key] = fingerprint(message.extra[key])[:5]
         for key in extra.keys() & {SHOWN, STORED}:
             extra[key] = [reply | {"text": self.text(reply["text"], ASSISTANT)} for reply in extra[key]]
         return replace(message, content=self.text(message.content, message.role), extra=extra)

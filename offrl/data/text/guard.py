@@ -3,14 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import regex
 
 from offrl.data.dialogue import BLANK
 from offrl.data.text.facts import Fact, Kind, facts_in
-from offrl.data.text.words import ENGLISH, UNSPACED, vocabulary_in
+from offrl.data.text.words import ENGLISH, UNSPACED, folded, vocabulary_in, words_in
 
 _PLACEHOLDER = re.compile(r"\[\w{1,40}\]|_{4,}")
 """A model that was trained on masked logs writes [email] itself."""
@@ -45,7 +45,7 @@ class Support:
     """The units in which each value was given."""
 
     def add(self, text: str) -> None:
-        self.words.update(word for word, _, _ in vocabulary_in(text))
+        self.words |= words_in(text)
         for fact in facts_in(text):
             self.facts.setdefault(fact.value, set()).add(fact.unit)
 
@@ -92,6 +92,31 @@ class Guard:
         if self.ordinary is None:
             return text[fact.start : fact.end].islower() or not fact.start
         return fact.value in self.ordinary
+
+    def for_anyone(self, texts: Iterable[str]) -> list[str]:
+        """Keeps the replies that need no support from a chat."""
+        guard = self.for_chat([])
+        return [text for text in texts if text and not guard.blanked(text)[1]]
+
+    def plus(self, other: "Guard") -> "Guard":
+        """Allows what either allows."""
+        return replace(
+            self,
+            allowed=list(dict.fromkeys([*self.allowed, *other.allowed])),
+            ordinary=frozenset([*(self.ordinary or ()), *(other.ordinary or ())]),
+            common=frozenset([*(self.common or ()), *(other.common or ())]),
+        )
+
+    def without(self, forgotten: str, rest: "Guard") -> "Guard":
+        """Stops allowing what the `forgotten` text holds, unless the guard of the `rest` of the chats allows it."""
+        words = words_in(forgotten)
+        text = folded(forgotten)
+        return replace(
+            self,
+            allowed=[phrase for phrase in self.allowed if phrase in rest.allowed or phrase not in text],
+            ordinary=frozenset(self.ordinary or ()) - words.difference(rest.ordinary or ()),
+            common=frozenset(self.common or ()) - words.difference(rest.common or ()),
+        )
 
     def for_chat(self, texts: Iterable[str]) -> "ChatGuard":
         support = Support()

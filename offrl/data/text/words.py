@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache, lru_cache
 from itertools import islice, pairwise
 from typing import Any
@@ -96,3 +96,18 @@ def vocabulary_in(text: str) -> Iterator[tuple[str, int, int]]:
             yield from ((folded(text[place : place + 2]), place, place + 2) for place in range(start, end - 1))
         else:
             yield _folded_word(match[0]), start, end
+
+
+def words_in(text: str) -> set[str]:
+    return {word for word, _, _ in vocabulary_in(text)}
+
+
+def without_words(text: str, unwanted: Collection[str], blank: str) -> str:
+    """The text with `blank` in place of each of these words."""
+    parts = []
+    kept_from = 0
+    for word, start, end in vocabulary_in(text):
+        if word in unwanted:
+            parts += [text[kept_from:start], blank] if start >= kept_from else []
+            kept_from = end
+    return "".join([*parts, text[kept_from:]])

@@ -13,11 +13,14 @@ from offrl.core.batching import batches
 from offrl.core.errors import UserError
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.run_file import RunFile
+from offrl.core.storage.stage import read_versioned
 from offrl.data.dialogue import ASSISTANT
+from offrl.data.forgotten import digest_of
 from offrl.data.formats.times import aware, parse_time
 from offrl.evaluation.online.off_policy import ClickEstimator, Draw
 from offrl.evaluation.online.served_log import ServedTurn, served_turns
 from offrl.evaluation.statistics import Bootstrap, Interval, in_words
+from offrl.models.metadata import LEARNT
 from offrl.suggest.request import SuggestRequest
 from offrl.suggest.suggester import Suggester
 
@@ -83,7 +86,7 @@ def _live_fingerprint(turns: Sequence[ServedTurn]) -> str | None:
 def read_draws(
     place: str, since: date | None = None, learnt: Collection[str] = (), live: str | None = None
 ) -> LoggedDraws:
-    """`learnt` names the conversations that a model was trained or tuned on, whose clicks it already knows."""
+    """`learnt` has digests of the conversations that a model was trained or tuned on, whose clicks it already knows."""
     turns = list(served_turns(place))
     where = place
     try:
@@ -93,7 +96,7 @@ def read_draws(
             drawn = _draw_of(turn)
             if since and parse_time(turn.row["time"]) < aware(since):
                 found.left_out["before --since"] += 1
-            elif turn.row["conversation"] in learnt:
+            elif digest_of(turn.row["conversation"]) in learnt:
                 found.left_out["that the model learnt from"] += 1
             elif not drawn:
                 found.left_out["with no record of the list that was served"] += 1
@@ -112,7 +115,9 @@ def read_draws(
 
 
 def learnt_conversations(model: Folder) -> set[str] | None:
-    """The ids of its run's train and dev splits. None once the model has been copied out of its run."""
+    """Digests of the ids that a model was trained or tuned on. In format 1, only its run knows them."""
+    if model.has(LEARNT):
+        return set(read_versioned(model, LEARNT)["conversations"])
     if model.is_local:
         model = Folder(str(Path(model.uri).resolve()))
     run = Folder(model.uri.rsplit("/", 2)[0])
@@ -120,7 +125,8 @@ def learnt_conversations(model: Folder) -> set[str] | None:
     if usage is None or usage.dev is None:
         return None
     shards = {*usage.train, *usage.dev}
-    return {name for shard in shards for name in (run / "dialogues").read_table(shard, ["id"])[0].to_pylist()}
+    tables = ((run / "dialogues").read_table(shard, ["id"]) for shard in shards)
+    return {digest_of(name) for table in tables for name in table[0].to_pylist()}
 
 
 def _doubts(draws: Sequence[Draw], diagnostics: dict[str, float]) -> list[str]:

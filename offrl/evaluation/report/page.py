@@ -38,6 +38,7 @@ _SECTIONS: Sequence[Callable[[Results], Sequence[Table | Chart]]] = (
     tables.tracking,
     team_tables.savings,
     team_tables.as_served,
+    team_tables.leaks,
     team_tables.typing,
     team_tables.macros,
     team_tables.outcomes,

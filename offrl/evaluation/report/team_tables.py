@@ -135,3 +135,10 @@ def replay_details(found: dict[str, Any]) -> Table:
     ]
     title = f"{found['turns']:,} turns of {found['conversations']:,} conversations"
     return Table("replay", title, ["", "With its 95% interval"], rows)
+
+
+def leaks(results: Results) -> list[Table]:
+    found = results.get("leaks", {})
+    rows: dict[str, list[Any]] = {label: [str(each[key]) for key in ("turns", "written", "shown")] for label, each in found.items()}
+    header = ["Training turns asked again", "The model wrote a hidden word", "The guard passed it"]
+    return tables_of("leaks", "Leak check, with each reply's rare words hidden from the chat", header, rows)

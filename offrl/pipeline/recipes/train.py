@@ -17,6 +17,7 @@ from offrl.pipeline.stages.keystrokes import replay_keys
 from offrl.pipeline.stages.macros import learn_picks
 from offrl.pipeline.stages.map import MapStage
 from offrl.pipeline.stages.outcomes import OutcomeStages
+from offrl.pipeline.stages.privacy import guard_of
 from offrl.pipeline.stages.rank import JobSelector, job_selector, rank
 from offrl.pipeline.stages.score import Scoring
 from offrl.pipeline.stages.track import Tracking, track_states
@@ -46,6 +47,7 @@ class TrainPlan:
     tracking: Tracking | None
     macros: CallStage | None
     outcomes: OutcomeStages | None
+    guard: CallStage
 
     def trained(self) -> dict[str, TrainStage]:
         stages = dict(self.models)
@@ -132,6 +134,7 @@ def train_recipe(job: Job, data: Data, folders: tuple[str, ...], missing: dict[s
         tracking=tracking,
         macros=macros,
         outcomes=outcomes,
+        guard=guard_of(graph, job, data),
     )
 
 

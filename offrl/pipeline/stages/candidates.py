@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from offrl.core.config.data import Clean
 from offrl.core.config.parts import Candidates
 from offrl.core.errors import UserError
 from offrl.core.storage.stage import fingerprint
@@ -78,7 +79,8 @@ class CandidateSource:
             theirs["layer"],
             theirs["baseline"],
         )
-        if same_encoder and not cleaning_of(self.job):  # this job would compute the same scores
+        is_masked_already = self.job.clean == Clean() and manifest.get("masked")
+        if same_encoder and (is_masked_already or not cleaning_of(self.job)):  # this job would compute the same scores
             return title, self.scoring.with_close_calls_rescored(title, stage)
         return title, self.scoring.with_bertscore(title, stage)
 

@@ -12,7 +12,7 @@ from offrl.models.metadata import CLICK_HEAD
 from offrl.pipeline.settings import prompt_format_of
 from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.generate import generate
-from offrl.pipeline.stages.index import Propose, index_of
+from offrl.pipeline.stages.index import served_pools
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.step import Step, Transform, Worker
 from offrl.pipeline.stages.train import TrainStage
@@ -48,8 +48,7 @@ def held_out_replies(source: CandidateSource, label: str, model: TrainStage) -> 
     count = job.evaluate.top_k
     if METHODS[model.spec.kind].scorer != CLICK_HEAD:
         return generate(source.graph, title, model, top_k(count), shards, job.compute.engine)
-    index = index_of(source.graph, job, source.data, label, model)
-    return add_map(source.graph, title, Propose(model.store, index.store, count), [index.key, count], shards, [index])
+    return served_pools(source.graph, job, source.data, label, model, title, shards, count=count)
 
 
 def word_replies(source: CandidateSource) -> MapStage:

@@ -1,5 +1,6 @@
 """A run's `models` folder: each model linked from its stage, with its metadata and its model card."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -8,13 +9,17 @@ from offrl.core.config.labels import BASE, SELECTOR, TRACKER, VALUE
 from offrl.core.storage.checksums import checksums
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.run_file import RunFile
+from offrl.core.storage.stage import read_versioned, write_versioned
+from offrl.data.forgotten import digests_of
 from offrl.data.grounding.grounder import GROUNDING_FOLDER, Grounder
-from offrl.data.splits import cleaning_of
+from offrl.data.shards import examples_of
 from offrl.evaluation.metrics.catalogue import NAMES
 from offrl.evaluation.schema import Results
 from offrl.models.metadata import (
     CHECKSUMS,
     CRITIC,
+    GUARD,
+    LEARNT,
     MACROS,
     METADATA,
     SUGGESTIONS,
@@ -25,11 +30,15 @@ from offrl.models.metadata import (
     write_checksums,
     write_metadata,
 )
+from offrl.models.sources import folder_of
 from offrl.pipeline.graph import Stage
+from offrl.pipeline.job import Job, Selection
 from offrl.pipeline.recipes.select import SelectPlan, strategy_of
 from offrl.pipeline.recipes.train import TrainPlan
+from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.train import TrainStage
 from offrl.suggest.calibration import Calibration
+from offrl.suggest.guard_file import read_guard, remove_private_replies
 from offrl.training.methods.registry import METHODS
 
 
@@ -54,6 +63,7 @@ def _place_model(
     results: Results,
     parts: dict[str, Stage] | None = None,
     grounder: Grounder | None = None,
+    learnt: Sequence[str] = (),
 ) -> Folder:
     """All but its metadata, which the caller writes last, so that a folder that has it is whole.
 
@@ -72,12 +82,15 @@ def _place_model(
     source.copy_to(target, list(sizes.keys() - weights - target.sizes().keys()))  # so an edit leaves the stage whole
     run_file.models[label] = origin
     run_file.write(out)
-    for name in (SUGGESTIONS, MACROS, GROUNDING_FOLDER):
+    for name in (SUGGESTIONS, GUARD, MACROS, GROUNDING_FOLDER):
         target.remove(name)
     if grounder:
         grounder.save(target)
     for name, part in (parts or {}).items():
         part.store.folder.link_to(target / name, list(part.store.manifest()["files"]))
+    if target.has(GUARD):
+        remove_private_replies(target, read_guard(target / GUARD))
+    write_versioned(target, LEARNT, {"conversations": learnt})
     write_checksums(target)
     target.write("README.md", _model_card(label, stage.spec.kind, results))
     return target
@@ -91,36 +104,45 @@ def _share_with_base(stage: TrainStage, base: TrainStage) -> None:
         base.model().link_to(stage.model(), same)
 
 
-def export_selectors(plan: SelectPlan, results: Results) -> None:
+def _learnt(job: Job | Selection, data: Data) -> list[str]:
+    """Digests of the train and dev conversations, and of those that the job's starting model learnt from."""
+    dialogues = (example.dialogue for example in examples_of(data.shards("train") + data.shards("dev")))
+    parent = folder_of(job.model)
+    inherited = read_versioned(parent, LEARNT)["conversations"] if parent and parent.has(LEARNT) else []
+    return sorted({*inherited, *digests_of([dialogue.id for dialogue in dialogues])})
+
+
+def export_selectors(plan: SelectPlan, data: Data, results: Results) -> None:
     job = plan.job
     for label, stage in plan.models.items():
         metadata = SelectorMetadata.read(stage.model())
-        metadata = replace(metadata, strategy=strategy_of(job, job.methods[label]), cleaning=cleaning_of(job))
-        metadata.write(_place_model(Folder.at(job.out), label, stage, results))
+        metadata = replace(metadata, strategy=strategy_of(job, job.methods[label]), cleaning=data.cleaning)
+        metadata.write(_place_model(Folder.at(job.out), label, stage, results, learnt=_learnt(job, data)))
 
 
-def export_models(plan: TrainPlan, grounder: Grounder, calibrations: dict[str, Calibration], results: Results) -> None:
+def export_models(plan: TrainPlan, data: Data, calibrations: dict[str, Calibration], results: Results) -> None:
     job = plan.job
     out = Folder.at(job.out)
     encoder = plan.scoring.encoder
     reward = {"encoder": encoder.name, "layer": encoder.layer, "baseline": encoder.baseline}
     reward["threshold"] = job.reward.threshold
+    learnt = _learnt(job, data)
     for label, stage in plan.models.items():
         _share_with_base(stage, plan.models[BASE])
-        parts: dict[str, Stage] = {MACROS: plan.macros} if plan.macros else {}
+        parts: dict[str, Stage] = {GUARD: plan.guard} | ({MACROS: plan.macros} if plan.macros else {})
         if label in plan.suggestions:
             parts[SUGGESTIONS] = plan.suggestions[label].bank
-        target = _place_model(out, label, stage, results, parts, grounder)
-        metadata = replace(ModelMetadata.read(stage.model()), reward=reward, cleaning=cleaning_of(job))
+        target = _place_model(out, label, stage, results, parts, data.grounder, learnt)
+        metadata = replace(ModelMetadata.read(stage.model()), reward=reward, cleaning=data.cleaning)
         if label in plan.suggestions:
             metadata = replace(metadata, confidence=asdict(calibrations[label]))
         metadata.write(target)
     if plan.selector and plan.selector.stage:
-        selector = replace(SelectorMetadata.read(plan.selector.stage.model()), cleaning=cleaning_of(job))
-        selector.write(_place_model(out, SELECTOR, plan.selector.stage, results))
+        selector = replace(SelectorMetadata.read(plan.selector.stage.model()), cleaning=data.cleaning)
+        selector.write(_place_model(out, SELECTOR, plan.selector.stage, results, learnt=learnt))
     if plan.outcomes:
-        value = replace(ModelMetadata.read(plan.outcomes.value.model()), cleaning=cleaning_of(job))
-        value.write(_place_model(out, VALUE, plan.outcomes.value, results))
+        value = replace(ModelMetadata.read(plan.outcomes.value.model()), cleaning=data.cleaning)
+        value.write(_place_model(out, VALUE, plan.outcomes.value, results, learnt=learnt))
     if plan.tracking:
         tracker = plan.tracking.model
         write_metadata(_place_model(out, TRACKER, tracker, results), read_metadata(tracker.model()))

@@ -3,13 +3,12 @@
 import time
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from offrl.core.storage.stage import StageFolder
 from offrl.core.versions import versioned
 from offrl.data.dialogue import Example
 from offrl.data.shards import Shard, examples_of
-from offrl.data.text.guard import Guard
 from offrl.data.text.words import ENGLISH
 from offrl.models.decoding.candidates import propose
 from offrl.models.decoding.interface import SamplingParams
@@ -20,8 +19,10 @@ from offrl.pipeline.job import Job
 from offrl.pipeline.stages.call import CallStage
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
+from offrl.pipeline.stages.privacy import check_for_leaks, guard_of
 from offrl.pipeline.stages.score import Scoring
 from offrl.pipeline.stages.step import Step, Transform, Worker, model_folder
+from offrl.suggest.guard_file import read_guard
 
 WRITTEN_TURNS = 1000
 """Turns that a model answers for its index, to draft from."""
@@ -76,7 +77,8 @@ class Propose(Step):
 
     name: ClassVar[str] = "propose"
     model: StageFolder
-    bank: StageFolder | None
+    bank: StageFolder
+    guard: StageFolder
     count: int = 3
     wide: bool = False
     """For calibrating, since a confidence must also suit forks, and the last replies of a long list."""
@@ -86,8 +88,8 @@ class Propose(Step):
         from offrl.suggest.pipeline import SuggestionPipeline
 
         model = worker.on_disk(self.model)
-        index = ReplyIndex.load(worker.on_disk(self.bank.folder)) if self.bank else None
-        pipeline = SuggestionPipeline(model, index, index.guard if index else Guard(), worker.hardware)
+        index = ReplyIndex.load(worker.on_disk(self.bank.folder))
+        pipeline = SuggestionPipeline(model, index, read_guard(self.guard.folder), worker.hardware)
         return partial(pipeline.for_every_turn, count=self.count, wide=self.wide)
 
 
@@ -96,29 +98,41 @@ class Suggestions:
     """The stages that prepare one model for serving."""
 
     bank: CallStage
+    leaks: CallStage
     calibration: MapStage
     held_out: MapStage | None
 
 
 def index_of(graph: Graph, job: Job, data: Data, label: str, model: Stage) -> CallStage:
     spec = IndexSpec(model.store, data.shards("train"), job.suggest.turns)
-    identity = [versioned("index", model.key), data.splits["train"].key, job.suggest.turns]
-    if data.language != ENGLISH:  # it decides the guard's rules, and how replies are split into words
+    train = data.splits["train"]
+    identity = [versioned("index", model.key), train.key, train.customers, job.suggest.turns]
+    if data.language != ENGLISH:  # it decides how replies are split into words
         identity.append(data.language)
     return graph.add(f"index {label}", "index", identity, partial(CallStage, needs=[model], work=spec.build))
 
 
+def served_pools(
+    graph: Graph, job: Job, data: Data, label: str, model: Stage, title: str, shards: list[Shard], **options: Any
+) -> MapStage:
+    """Adds a stage that gives each turn the replies that a server would choose from. `options` are `Propose`'s."""
+    needs = [index_of(graph, job, data, label, model), guard_of(graph, job, data)]
+    step = Propose(model.store, needs[0].store, needs[1].store, **options)
+    return add_map(graph, title, step, [*(need.key for need in needs), step.count, step.wide], shards, needs)
+
+
 def prepare_suggestions(graph: Graph, job: Job, data: Data, label: str, model: Stage, scoring: Scoring) -> Suggestions:
     bank = index_of(graph, job, data, label, model)
+    leaks = check_for_leaks(graph, data, label, model, bank, guard_of(graph, job, data))
 
     def scored_pools(title: str, shards: list[Shard], wide: bool) -> MapStage:
-        identity = [bank.key] if wide else [bank.key, "as served"]
-        pools = add_map(graph, title, Propose(model.store, bank.store, wide=wide), identity, shards, [bank])
-        return scoring.with_bertscore(title, pools)
+        return scoring.with_bertscore(title, served_pools(graph, job, data, label, model, title, shards, wide=wide))
 
     calibration_shards = -(-job.suggest.calibrate // job.data.shard_size)
     calibration = scored_pools(f"{label}'s suggestions on dev", data.shards("dev")[:calibration_shards], wide=True)
     split = job.evaluate.split
     if not job.suggest.evaluate:
-        return Suggestions(bank, calibration, None)
-    return Suggestions(bank, calibration, scored_pools(f"{label}'s served lists on {split}", data.shards(split), False))
+        return Suggestions(bank, leaks, calibration, None)
+    return Suggestions(
+        bank, leaks, calibration, scored_pools(f"{label}'s served lists on {split}", data.shards(split), False)
+    )

@@ -1,9 +1,8 @@
 """From a job's chats to the dialogue shards of its splits."""
 
 import logging
-import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -15,16 +14,20 @@ from offrl.core.errors import UserError
 from offrl.core.storage.checksums import checksums, damaged_files
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.run_file import RunFile
+from offrl.core.storage.scratch import chat_scratch
 from offrl.data.dialogue import OUTCOME, Dialogue
 from offrl.data.formats.names import Reader, plain
-from offrl.data.grounding.articles import read_articles
+from offrl.data.grounding.articles import Article, read_articles
 from offrl.data.grounding.grounder import Grounder
 from offrl.data.outcomes import Outcomes, OutcomeScale
 from offrl.data.reading import describe
 from offrl.data.shards import Shard, examples_of
 from offrl.data.splits import Read, Splitter, cleaning_of
 from offrl.data.storing import Split, store_splits
+from offrl.data.text.cleaning import Cleaning
 from offrl.data.text.words import main_language
+from offrl.models.metadata import METADATA
+from offrl.models.sources import folder_of
 from offrl.pipeline.job import Job, Selection
 from offrl.pipeline.settings import rule_of
 from offrl.suggest.macros.templates import as_cleaned, fields_used_by
@@ -47,6 +50,7 @@ class Data:
     """The splits again, with outcomes and the fields that macros use, so that adding those retrains nothing."""
     grounder: Grounder
     outcome_scale: OutcomeScale | None
+    cleaning: Cleaning
 
     def _stored(self, split: Split) -> list[Shard]:
         return [replace(shard, dialogues=self.folder) for shard in split.shards]
@@ -94,7 +98,11 @@ def _grounder(job: Job | Selection, folders: tuple[str, ...]) -> Grounder:
     if not isinstance(job, Job):
         return Grounder()
     settings = job.grounding
-    articles = read_articles(settings.articles, _side_reader(job)) if settings.articles else ()
+    articles: Sequence[Article] = ()
+    if settings.articles and (model := folder_of(settings.articles)) and model.is_folder() and model.has(METADATA):
+        articles = Grounder.of_model(model).articles
+    elif settings.articles:
+        articles = read_articles(settings.articles, _side_reader(job))
     return Grounder(settings.fields, articles, settings.retriever, settings.count, settings.words, folders)
 
 
@@ -132,7 +140,7 @@ def ingest(job: Job | Selection, folders: tuple[str, ...], read: Read | None = N
     shown = set(map(plain, grounder.fields))
     splitter = Splitter(job.data, cleaning_of(job), forgotten, shown, grounder.grounded, read)
     keeps_unanswered = isinstance(job, Job) and not rule_of(job).needs_gold
-    with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
+    with chat_scratch() as scratch:
         limits = job.data.limit.identity()
         splits = store_splits(splitter, Folder(scratch), job.data.shard_size, limits, keeps_unanswered)
         _check_grounding(grounder, splits["train"])
@@ -153,4 +161,5 @@ def ingest(job: Job | Selection, folders: tuple[str, ...], read: Read | None = N
         if job.data.notes and "system" not in job.context.include:
             warnings.append("data.notes keeps notes as system messages. To show them, set context.include=[system]")
         folder = Folder.at(job.out) / "dialogues"
-        yield Data(folder, splits, samples, splitter.reader.counts, warnings, macros, with_fields, grounder, scale)
+        counts = splitter.reader.counts
+        yield Data(folder, splits, samples, counts, warnings, macros, with_fields, grounder, scale, splitter.cleaning)

@@ -8,7 +8,7 @@ from typing import ClassVar
 from offrl.core.config.labels import NGRAM
 from offrl.core.storage.stage import StageFolder
 from offrl.core.versions import versioned
-from offrl.data.bank import ReplyBank
+from offrl.data.guard_learning import learn_guard
 from offrl.data.shards import Shard, examples_of
 from offrl.pipeline.graph import Graph
 from offrl.pipeline.stages.ingest import Data
@@ -34,8 +34,8 @@ class ReplayTyping(Step):
         if self.model is None:
             return NgramCompleter(examples_of(self.train))
         path = worker.on_disk(self.model)
-        bank = ReplyBank(each.dialogue for each in islice(examples_of(self.train), _GUARD_DIALOGUES))
-        return partial(replay_typing, SuggestionPipeline(path, None, bank.guard, worker.hardware))
+        guard = learn_guard(each.dialogue for each in islice(examples_of(self.train), _GUARD_DIALOGUES))
+        return partial(replay_typing, SuggestionPipeline(path, None, guard, worker.hardware))
 
 
 def replay_keys(graph: Graph, data: Data, split: str, models: dict[str, TrainStage]) -> dict[str, MapStage]:

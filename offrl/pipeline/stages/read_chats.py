@@ -13,7 +13,7 @@ import pyarrow as pa
 from offrl.core.errors import UserError
 from offrl.core.redaction import redacted
 from offrl.core.storage.folder import Folder
-from offrl.data.dialogue import Dialogue
+from offrl.data.dialogue import CUSTOMER, Dialogue
 from offrl.data.files import Source, sources
 from offrl.data.forgotten import LEFT_OUT, is_forgotten
 from offrl.data.formats.names import Reader, plain
@@ -116,6 +116,6 @@ class ChatReader:
         yield from (self._chunk(split, dialogues) for split, dialogues in waiting.items())
 
     def _chunk(self, split: str | None, dialogues: list[Dialogue]) -> Chunk:
-        fields = set(map(plain, self._grounder.fields))
+        fields = set(map(plain, [*self._grounder.fields, CUSTOMER]))
         table = dialogue_table([self._grounder.grounded(dialogue, fields) for dialogue in dialogues])
         return Chunk(split, table, [(dialogue.key, dialogue.agent_turns) for dialogue in dialogues])

@@ -1,0 +1,33 @@
+"""What a job takes over from one of our models that it starts from: its cleaning, its context and its grounding."""
+
+from dataclasses import asdict
+from typing import Any
+
+from offrl.data.grounding.grounder import GROUNDING_FOLDER, Grounder
+from offrl.models.metadata import METADATA, ModelMetadata
+from offrl.models.sources import folder_of
+from offrl.pipeline.job import Job
+
+
+def inherited_settings(job: Job) -> dict[str, Any]:
+    """By dotted key, the parent model's value for each of those settings that the job leaves out."""
+    parent = folder_of(job.model)
+    if not (parent and parent.is_folder() and parent.has(METADATA)):
+        return {}
+    metadata = ModelMetadata.read(parent)
+    shown = metadata.prompt_format
+    sections: dict[str, dict[str, Any]] = {"clean": asdict(metadata.cleaning.for_logs), "grounding": {}}
+    del sections["clean"]["masks_logs"]
+    sections["context"] = {key: getattr(shown, key) for key in ("window", "sliding", "max_new_tokens", "template")}
+    sections["context"]["include"] = [role for role in shown.roles if role in ("system", "tool")]
+    if parent.has(GROUNDING_FOLDER):
+        grounder = Grounder.of_model(parent, job.grounding.retriever or job.grounding.articles)
+        sections["grounding"] = {"fields": grounder.fields, "count": grounder.count, "words": grounder.words}
+        if grounder.articles and not job.grounding.retrieves:
+            sections["grounding"]["articles"] = parent.uri
+    return {
+        f"{name}.{key}": value
+        for name, section in sections.items()
+        for key, value in section.items()
+        if key not in getattr(job, name).model_fields_set
+    }
