@@ -24,7 +24,7 @@ from offrl.pipeline.resources import Role
 from offrl.pipeline.runner import InProcess
 from offrl.pipeline.session import Session
 from offrl.pipeline.settings import prompt_format_of, rule_of
-from offrl.pipeline.stages.train import LanguageTask, TrainSpec
+from offrl.pipeline.stages.train_spec import LanguageTask, TrainSpec
 from offrl.pipeline.stages.train_worker import TrainWorker
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.functions import RewardFunction
@@ -35,7 +35,6 @@ from offrl.training.dataset import Dataset
 from offrl.training.methods.task import MethodTask
 from offrl.training.rl.loop import RlLoop
 from offrl.training.rl.rollout_pool import RolloutPool
-from offrl.training.rl.weight_sync import WeightTransport
 from offrl.training.rl.workers import GeneratorWorker, ScorerWorker
 from offrl.training.sampled_softmax import VocabSampler
 from offrl.training.trainer import Schedule, Trainer
@@ -166,8 +165,7 @@ def grpo(model: Path, precision: str) -> Run:
             schedule = Schedule("grpo", 2, len(batch), 0, Optimisation(_RATE), validate_every=2)
             checkpoints = Checkpoints(StageFolder("grpo", folder / "stage"), task.learner, {})
             trainer = Trainer(task.learner, schedule, checkpoints)
-            transport = WeightTransport(task.model, task.metadata)
-            loop = RlLoop(task, trainer, pool, transport, SamplingParams("sample", 8), folder)
+            loop = RlLoop(task, trainer, pool, SamplingParams("sample", 8), folder)
             loop.start()  # the sync before a job's first round is start-up
             with clock.timing(len(turns_of(batch))):
                 loop.round(0)

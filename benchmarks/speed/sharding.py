@@ -19,8 +19,7 @@ from offrl.models.hardware import CPU, release_memory
 from offrl.models.language_model import LanguageModel
 from offrl.pipeline.job_file import load_job
 from offrl.pipeline.ray.startup import embedded
-from offrl.pipeline.rehearsal.fit import supposed_resources
-from offrl.pipeline.rehearsal.memory_plan import GB, MemoryPlanner, ModelShape
+from offrl.pipeline.rehearsal.memory_plan import GB, MemoryPlan, ModelShape
 from offrl.pipeline.resources import Role
 from tests.support import tiny
 from tests.support.steps import PROMPT_FORMAT, dataset_of, scored_shard, task_of
@@ -93,6 +92,6 @@ def sharded_memory() -> dict[str, Any]:
     for name, settings in _KINDS.items():
         compute = {"gpus": _WORKERS, "zero": 3, "precision": "fp32"}
         job = load_job({"out": "unused", "data": {"path": "unused"}, "base": settings, "compute": compute})
-        planned = MemoryPlanner(job, supposed_resources(job), shape, 0, 0, GB, 1).learner_state(job.base, _WORKERS)
+        planned = MemoryPlan(job, shape, 0, 0, GB, 1).learner_state(job.base, _WORKERS)
         found[name] = {key: max(each[name][key] for each in workers) for key in workers[0][name]} | {"planned": planned}
     return found

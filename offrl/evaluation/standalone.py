@@ -154,9 +154,8 @@ def evaluate_selector(model: Folder, place: str, reader: Reader, resamples: int,
 
     with model.on_disk() as path:
         selector = Selector(path, Hardware.detect(precision))
-    groups = Groups.of(e for batch in batches(examples, _DIALOGUES_AT_ONCE) for e in selector.rank(batch)).checked(
-        place
-    )
+    ranked = (example for batch in batches(examples, _DIALOGUES_AT_ONCE) for example in selector.rank(batch))
+    groups = Groups.of(ranked).checked(place)
     counts = reader.counts + groups.dropped + Counter({"responses cut": int(groups.of_all(CUT).sum())})
     log.info("%d groups ranked, of %s", len(groups.turns), describe(counts))
     return Bootstrap([number for number, _, _ in groups.turns], resamples, 0).intervals(groups.columns())

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from offrl.evaluation.statistics import Interval
@@ -59,11 +60,10 @@ class Table:
         for name, split, *cells in zip(self.header, wide, *self.rows, strict=True):
             lines[0] += map(_inert, [name, f"{name}, low", f"{name}, high"] if split else [name])
             for line, cell in zip(lines[1:], cells, strict=True):
-                line += (
-                    [cell.mean, cell.low, cell.high]
-                    if isinstance(cell, Estimate)
-                    else [_inert(cell), *[""] * 2 * split]
-                )
+                if isinstance(cell, Estimate):
+                    line += [cell.mean, cell.low, cell.high]
+                else:
+                    line += [_inert(cell), "", ""] if split else [_inert(cell)]
         text = io.StringIO()
         csv.writer(text).writerows(lines)
         return text.getvalue()
@@ -79,7 +79,7 @@ class Table:
         }
 
 
-def tables_of(name: str, title: str, header: list[str], rows: dict[str, list[Cell]]) -> list[Table]:
+def tables_of(name: str, title: str, header: list[str], rows: Mapping[str, Sequence[Cell]]) -> list[Table]:
     """One table without its empty columns, or none if there are no rows."""
     filled = [index for index in range(len(header)) if any(cells[index] for cells in rows.values())]
     lines: list[list[Cell]] = [[label, *(cells[index] for index in filled)] for label, cells in rows.items()]

@@ -1,6 +1,7 @@
 """Every held-out turn with each method's reply and metrics. A run stores this, for comparisons and ratings."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -35,22 +36,18 @@ class Turns:
     @staticmethod
     def describe(turns: Iterable[tuple[int, Dialogue, int]]) -> dict[str, list[Any]]:
         """From each turn's dialogue, with its number, and its index there."""
-        rows = []
+        about = defaultdict[str, list[Any]](list)
         for number, dialogue, turn in turns:
             context = spoken_before(dialogue.messages, turn)
-            rows.append(
-                {
-                    "dialogue": number,
-                    "dialogue_id": dialogue.id,
-                    "turn": turn,
-                    "example": f"{dialogue.key}/{turn}",
-                    "agent_turn": 1 + sum(message.role == ASSISTANT for message in context),
-                    "context_words": sum(len(spaced(message.content).split()) for message in context),
-                    "context": json.dumps([(m.role, m.content) for m in context[-_CONTEXT_MESSAGES:]]),
-                    "gold": dialogue.messages[turn].content,
-                }
-            )
-        return {name: [row[name] for row in rows] for name in rows[0]}
+            about["dialogue"].append(number)
+            about["dialogue_id"].append(dialogue.id)
+            about["turn"].append(turn)
+            about["example"].append(f"{dialogue.key}/{turn}")
+            about["agent_turn"].append(1 + sum(message.role == ASSISTANT for message in context))
+            about["context_words"].append(sum(len(spaced(message.content).split()) for message in context))
+            about["context"].append(json.dumps([(m.role, m.content) for m in context[-_CONTEXT_MESSAGES:]]))
+            about["gold"].append(dialogue.messages[turn].content)
+        return dict(about)
 
     @property
     def key(self) -> str:

@@ -106,14 +106,9 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, ru
     if is_unfused:
         weights = rule.softmax(rule.capped((query @ key.mT).float() * rule.scale) + mask, (-1, 1, 1))
         return (F.dropout(weights.to(value.dtype), rule.dropout) @ value).transpose(1, 2)
+    is_grouped = query.shape[1] > key.shape[1]
     output = F.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        mask.to(value.dtype),
-        rule.dropout,
-        scale=rule.scale,
-        enable_gqa=query.shape[1] > key.shape[1],
+        query, key, value, mask.to(value.dtype), rule.dropout, scale=rule.scale, enable_gqa=is_grouped
     )
     return output.transpose(1, 2)
 

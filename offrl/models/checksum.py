@@ -46,14 +46,8 @@ def share_changed_in_bf16(start: Path, trained: Path) -> float | None:
     None if the folders have no matrix in common.
     """
     before = dict(_first_rows(start))
-    shares = []
-    compared = False
-    for name, after in _first_rows(trained):
-        if name not in before or before[name].shape != after.shape:
-            continue
-        compared = True
-        if not torch.equal(before[name].to(after.dtype), after):  # otherwise it was frozen
-            shares.append(float((before[name].bfloat16() != after.bfloat16()).float().mean()))
-    if not compared:
-        return None
-    return statistics.median(shares or [0.0])
+    common = [(before[name], new) for name, new in _first_rows(trained) if name in before]
+    pairs = [(old, new) for old, new in common if old.shape == new.shape]
+    changed = [(old, new) for old, new in pairs if not torch.equal(old.to(new.dtype), new)]  # the others were frozen
+    shares = [float((old.bfloat16() != new.bfloat16()).float().mean()) for old, new in changed]
+    return statistics.median(shares or [0.0]) if pairs else None

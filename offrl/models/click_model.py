@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -98,18 +99,12 @@ class ClickModel:
     aim: str
 
     @staticmethod
-    def write(
-        model: Path,
-        head: dict[str, Tensor],
-        replies: list[str],
-        overlap: Tensor,
-        offsets: tuple[float, float],
-        aim: str,
-    ) -> None:
+    def write(model: Path, head: dict[str, Tensor], overlap: Tensor, **about: Any) -> None:
+        """Stores the head's weights, and the other fields by name."""
         (model / CLICKS).mkdir()
         tensors = {name: value.cpu().contiguous() for name, value in (head | {"overlap": overlap.half()}).items()}
         save_file(tensors, model / CLICKS / _WEIGHTS)
-        write_versioned(model / CLICKS, _ABOUT, {"replies": replies, "offsets": list(offsets), "aim": aim})
+        write_versioned(model / CLICKS, _ABOUT, about)
 
     @classmethod
     def load(cls, model: Path, device: torch.device) -> "ClickModel":
@@ -118,6 +113,5 @@ class ClickModel:
         overlap = tensors.pop("overlap").float()
         head = ClickHead(len(tensors["reply.centre"]), len(about["replies"]))
         head.load_state_dict(tensors)
-        return cls(
-            head.requires_grad_(False).to(device), about["replies"], overlap, tuple(about["offsets"]), about["aim"]
-        )
+        head.requires_grad_(False).to(device)
+        return cls(head, about["replies"], overlap, tuple(about["offsets"]), about["aim"])

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 VOCABULARY_STEP = 128
 """Tensor cores need a product's sides to be multiples of 8, and are fastest on whole tiles."""
 
+ATTENTION_BLOCK = 64
 Comparison = Callable[[], tuple[Sequence[Tensor], Sequence[Tensor]]]
 """Runs a tiny case, and returns the fast path's results and the plain path's."""
 

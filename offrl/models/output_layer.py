@@ -157,9 +157,9 @@ class OutputLayer(nn.Module):
         super().__init__()
         self.rule = rule
         adapted = getattr(layer, "token_adapter", None)  # under LoRA, the markers' rows are a parameter apart
-        self.weight, self.bias = (
-            (adapted.base_layer.weight, adapted.base_layer.bias) if adapted else (layer.weight, layer.bias)
-        )
+        stock = adapted.base_layer if adapted else layer
+        self.weight = stock.weight
+        self.bias = stock.bias
         self.rows = adapted.trainable_tokens_delta["default"] if adapted else None
         self._row_ids = adapted.token_indices["default"] if adapted else []
 

@@ -8,11 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from offrl.models.attention import AttentionRule, additive, masked_attention
-from offrl.models.fast_paths import has_kernels, noise, proven
+from offrl.models.fast_paths import ATTENTION_BLOCK, has_kernels, noise, proven
 from offrl.models.tokens.packing import on_device
 from offrl.models.tokens.tree import grow
-
-BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -29,10 +27,10 @@ class Spans:
     def of(
         cls, starts: NDArray[np.int64], ends: NDArray[np.int64], positions: NDArray[np.int64], device: torch.device
     ) -> "Spans":
-        firsts = np.arange(0, len(starts), BLOCK)
+        firsts = np.arange(0, len(starts), ATTENTION_BLOCK)
         lowest = np.minimum.reduceat(starts, firsts)
         highest = np.maximum.reduceat(ends, firsts)
-        visited = (lowest < firsts[:, None] + BLOCK) & (firsts[:, None] < highest)
+        visited = (lowest < firsts[:, None] + ATTENTION_BLOCK) & (firsts[:, None] < highest)
         lists = [(np.append(0, each.sum(1).cumsum()), each.nonzero()[1].copy()) for each in (visited, visited.T)]
         return cls(*(tuple(on_device(part, device) for part in parts) for parts in [(starts, ends, positions), *lists]))
 
@@ -42,7 +40,7 @@ class Spans:
         return span_attention(query, key, value, self, rule.scale, rule.reach)
 
 
-def spans_suit(query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> bool:
+def can_fuse_attention(query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> bool:
     """Whether the fused kernel can stand in for this layer's attention, backward pass included."""
     is_plain_softmax = not (rule.dropout or rule.cap) and rule.sinks is None
     if not (has_kernels(value.device) and is_plain_softmax and key.shape == value.shape):

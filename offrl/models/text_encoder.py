@@ -13,7 +13,7 @@ from torch import Tensor
 
 from offrl.models.attention import AttentionRule, follow_layouts
 from offrl.models.fast_paths import proven
-from offrl.models.spans import Spans, spans_suit
+from offrl.models.spans import Spans, can_fuse_attention
 from offrl.models.tokens.packing import on_device, padded
 
 
@@ -40,14 +40,13 @@ class _TextLayout:
     def _runs(self) -> list[tuple[int, int]]:
         """The number of texts, and their length, in each run of equal ones."""
         firsts = np.flatnonzero(np.diff(self._lengths, prepend=0))
-        return list(
-            zip(np.diff(firsts, append=len(self._lengths)).tolist(), self._lengths[firsts].tolist(), strict=True)
-        )
+        counts = np.diff(firsts, append=len(self._lengths))
+        return list(zip(counts.tolist(), self._lengths[firsts].tolist(), strict=True))
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         if rule.window:
             raise ValueError("its attention has a window")
-        if spans_suit(query, key, value, rule):
+        if can_fuse_attention(query, key, value, rule):
             return self._spans.attend(query, key, value, rule)
         sizes = [count * length for count, length in self._runs]
         outputs = []

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from offrl.models.attention import AttentionRule, additive, masked_attention
 from offrl.models.fast_paths import has_kernels
 from offrl.models.linear_attention import DeltaInputs, delta_rule
-from offrl.models.spans import Spans, spans_suit
+from offrl.models.spans import Spans, can_fuse_attention
 from offrl.models.tokens.packing import on_device
 from offrl.models.tokens.tree import Tree
 
@@ -120,7 +120,8 @@ class TreeLayout:
         self.windows.add(rule.window)
         if self._keep:
             self._keep(KEYS, layer, torch.cat([key.to(value.dtype), value], 2))
-        return (self._spans if spans_suit(query, key, value, rule) else self._blocks).attend(query, key, value, rule)
+        attention = self._spans if can_fuse_attention(query, key, value, rule) else self._blocks
+        return attention.attend(query, key, value, rule)
 
     @cached_property
     def _parents(self) -> Tensor:

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
@@ -71,13 +71,12 @@ def showing_progress(stores: Sequence[MetricStore]) -> Iterator[None]:
     console = Console(stderr=True)
     source = logging.getLogger("offrl.core.progress")
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[status]}")
-    with ExitStack() as stack:
-        bars = stack.enter_context(
-            Bars(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False)
-        )
+    with Bars(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False) as bars:
         display = _Display(bars, stores)
         source.setLevel(logging.DEBUG)
         source.propagate = False
         source.addHandler(display)
-        stack.callback(source.removeHandler, display)
-        yield
+        try:
+            yield
+        finally:
+            source.removeHandler(display)

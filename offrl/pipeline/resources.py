@@ -200,14 +200,14 @@ def plan_resources(compute: Compute, cluster: ClusterResources, regenerates: boo
     planned = ResourcePlan(
         role(workers), role(actors), role(actors), *loop, _engine(compute, gpus, cluster), zero, overlapped, compute
     )
-    return _in_teams(planned, compute, regenerates) if compute.tensor_parallel > 1 else planned
+    return _tensor_parallel(planned, regenerates) if compute.tensor_parallel > 1 else planned
 
 
-def _in_teams(planned: ResourcePlan, compute: Compute, regenerates: bool) -> ResourcePlan:
+def _tensor_parallel(planned: ResourcePlan, regenerates: bool) -> ResourcePlan:
     """Each generator takes several GPUs, so there are fewer generators."""
-    size = compute.tensor_parallel
+    size = planned.compute.tensor_parallel
 
-    def team(role: Role) -> Role:
+    def widened(role: Role) -> Role:
         if role.gpus < 1 or role.workers < size:
             raise UserError(
                 f"compute.tensor_parallel={size} needs that many whole GPUs for generation, which has "
@@ -218,10 +218,10 @@ def _in_teams(planned: ResourcePlan, compute: Compute, regenerates: bool) -> Res
     if not planned.engine.splits_models:
         raise UserError("compute.tensor_parallel needs vLLM and GPUs. Run: pip install 'offrl[gpu]'")
     if regenerates:
-        return replace(planned, overlapped=(team(planned.overlapped[0]), planned.overlapped[1]))
+        return replace(planned, overlapped=(widened(planned.overlapped[0]), planned.overlapped[1]))
     # In the shared layout the actor loop has one whole model on each GPU.
-    generator = team(planned.generator) if compute.layout == "separate" else planned.generator
-    return replace(planned, generating=team(planned.generating), generator=generator)
+    generator = widened(planned.generator) if planned.compute.layout == "separate" else planned.generator
+    return replace(planned, generating=widened(planned.generating), generator=generator)
 
 
 def local_resources(compute: Compute) -> ClusterResources:

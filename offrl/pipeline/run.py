@@ -22,9 +22,9 @@ from offrl.pipeline.job_file import dump_job, load_job
 from offrl.pipeline.leftovers import leftovers
 from offrl.pipeline.ray.startup import announce_accepted, is_submitted, require_training_extra
 from offrl.pipeline.recipes.generate import run_regeneration
-from offrl.pipeline.recipes.select import SelectPlan, select_recipe
+from offrl.pipeline.recipes.select import SelectPlan
 from offrl.pipeline.recipes.sweep import Point, points_of, summarise_sweep
-from offrl.pipeline.recipes.train import TrainPlan, train_recipe
+from offrl.pipeline.recipes.train import TrainPlan
 from offrl.pipeline.scheduler import run_stages
 from offrl.pipeline.session import Session, trusting
 from offrl.pipeline.sizing import idle_workers, learners_to_size_for, sized
@@ -86,7 +86,7 @@ def _run_experiment(job: Job | Selection, folders: tuple[str, ...], redo: Sequen
 
 def make_plan(job: Job | Selection, data: Data, folders: tuple[str, ...], missing: dict[str, str]) -> Plan:
     """`missing` says why each metric that cannot run cannot."""
-    return select_recipe(job, data) if isinstance(job, Selection) else train_recipe(job, data, folders, missing)
+    return SelectPlan(job, data) if isinstance(job, Selection) else TrainPlan(job, data, folders, missing)
 
 
 @contextmanager

@@ -7,20 +7,18 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from offrl.core.batching import by_length
 from offrl.data.dialogue import Example
+from offrl.data.shards import Shard
 from offrl.training.dataset import Dataset
 from offrl.training.learner import Learner
-from offrl.training.objective import Objective, Totals
+from offrl.training.objective import Objective
 from offrl.training.trainer import Evaluation
-
-if TYPE_CHECKING:
-    from offrl.data.shards import Shard
 
 EncoderGroup = list[Any]
 """Samples that one term of the loss compares. Each has a `size` in tokens."""
@@ -46,6 +44,7 @@ class EncoderObjective(Objective):
     """From a batch and a request, which it ignores, to `scores`."""
     body: Any
     """The pretrained model within the network."""
+    averages_groups = True
     centres_scores = False
     """Whether its loss fixes only differences, so that the mean score must be measured and taken off."""
 
@@ -63,9 +62,6 @@ class EncoderObjective(Objective):
     def pack(self, groups: Sequence[EncoderGroup], device: torch.device) -> PaddedBatch:
         return PaddedBatch(list(groups), sum(sample.size for group in groups for sample in group))
 
-    def totals(self, groups: Sequence[EncoderGroup]) -> Totals:
-        return Totals(len(groups))
-
 
 @dataclass
 class EncoderTask:
@@ -73,8 +69,8 @@ class EncoderTask:
 
     objective: EncoderObjective
     learner: Learner
-    train: Sequence["Shard"]
-    dev: Sequence["Shard"]
+    train: Sequence[Shard]
+    dev: Sequence[Shard]
     _mean_score: float = 0.0
 
     def dataset(self, epoch: int) -> Dataset:

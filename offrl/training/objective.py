@@ -77,6 +77,8 @@ class Objective(ABC):
 
     needs_ref_logprobs = False
     """Whether each pass should also run the reference model."""
+    averages_groups = False
+    """Whether the loss is a mean over groups rather than over tokens."""
 
     def partition(self, dialogues: Sequence[list[SampleGroup]], budget: int) -> list[list[SampleGroup]]:
         return partition(dialogues, budget)
@@ -87,6 +89,8 @@ class Objective(ABC):
 
     def totals(self, groups: Sequence[SampleGroup]) -> Totals:
         """This worker's share of them."""
+        if self.averages_groups:
+            return Totals(len(groups))
         return Totals(sum(len(sample.reply) for group in groups for sample in group))
 
     def request(self, pack: Pack, vocab_sample: VocabSample | None, ref_model: Network | None) -> ForwardRequest:

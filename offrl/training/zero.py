@@ -71,14 +71,14 @@ class DeepSpeedBackend:
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,  # a step has as many packs as its dialogues fill
             "gradient_clipping": 0.0 if self._clips_itself else settings.clip,
-            "bf16": {"enabled": hardware.dtype == torch.bfloat16},
+            "bf16": {"enabled": self._rounds},
             "zero_optimization": {"stage": stage, "reduce_bucket_size": _BUCKET, "allgather_bucket_size": _BUCKET},
         }
         if offload:
             memory = {"device": "cpu", "pin_memory": hardware.is_gpu}
-            config["zero_optimization"] |= {"offload_optimizer": memory} | (
-                {"offload_param": memory} if stage == 3 else {}
-            )
+            config["zero_optimization"]["offload_optimizer"] = memory
+            if stage == 3:
+                config["zero_optimization"]["offload_param"] = memory
             config["zero_force_ds_cpu_optimizer"] = False  # torch's fused AdamW runs there too, with no compiling
         group.barrier()  # a slow download must not time a collective out
         if stage == 3:

@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,8 +19,8 @@ from offrl.models.network import tree_forward
 from offrl.models.tokens.prompt_format import PromptFormat
 from offrl.models.tokens.tree import grow
 from offrl.pipeline.job_file import load_job
-from offrl.pipeline.rehearsal.fit import Fit, supposed_resources
-from offrl.pipeline.rehearsal.memory_plan import GB, MemoryPlanner, ModelShape
+from offrl.pipeline.rehearsal.fit import check_memory, describe_memory
+from offrl.pipeline.rehearsal.memory_plan import GB, MemoryPlan, ModelShape
 from offrl.pipeline.rehearsal.tiny_models import write_tiny
 from tests.pipeline.ray.test_gpu_faults import QWEN_7B
 from tests.support.commands import said
@@ -32,8 +31,12 @@ ADAPTED = {"lora": {"rank": 4}, "lr": 1e-3}
 ZERO_3 = {"dpo": ADAPTED, "ppo": ADAPTED, "grpo": ADAPTED}
 
 
-def fit(gigabytes=80):
-    return Fit(ModelShape(QWEN_7B), 270_000_000, 2112, gigabytes * GB, 8)
+def planned(job, gigabytes=80, model=None):
+    return MemoryPlan(job, model or ModelShape(QWEN_7B), 270_000_000, 2112, gigabytes * GB, 8)
+
+
+def check_fit(job, **sizes):
+    check_memory(planned(job, **sizes))
 
 
 def rehearsed(*words, status=0, **variables):
@@ -47,10 +50,10 @@ def rehearsed(*words, status=0, **variables):
 def test_a_7b_models_plan_has_its_real_size():
     job, shape = load_job(ROOT / "jobs/qwen-7b.yaml"), ModelShape(QWEN_7B)
     assert (shape.weights, shape.trained(job.base)) == (7_615_616_512, 40_370_176)  # as on its card, and as peft counts
-    plan = fit().plan(job)
+    plan = planned(job)
     assert 25 * GB < plan.gpus[0].total < 40 * GB
-    assert plan.host_memory > 8 * 4 * shape.weights
-    fit().check(job)
+    assert plan.host_memory_and_disk()[0] > 8 * 4 * shape.weights
+    check_fit(job)
 
 
 @pytest.mark.parametrize(
@@ -61,8 +64,8 @@ def test_a_7b_models_plan_has_its_real_size():
 def test_a_job_that_cannot_fit_is_told_settings_that_make_it_fit(changes):
     changes = [*changes, "compute.zero=1", "compute.gpus=4", "compute.recompute=false"]
     with pytest.raises(UserError, match=r"above --gpu-memory=80\. It would fit with") as caught:
-        fit().check(load_job(ROOT / "jobs/qwen-7b.yaml", changes))
-    fit().check(load_job(ROOT / "jobs/qwen-7b.yaml", changes + re.findall(r"\S+\.\w+=\S+", str(caught.value))))
+        check_fit(load_job(ROOT / "jobs/qwen-7b.yaml", changes))
+    check_fit(load_job(ROOT / "jobs/qwen-7b.yaml", changes + re.findall(r"\S+\.\w+=\S+", str(caught.value))))
 
 
 def test_a_70b_model_with_lora_and_a_7b_one_trained_whole_each_fit_16_gpus():
@@ -70,27 +73,26 @@ def test_a_70b_model_with_lora_and_a_7b_one_trained_whole_each_fit_16_gpus():
     llama = ModelShape(transformers.LlamaConfig(num_hidden_layers=80, vocab_size=128256, **sizes))
     assert llama.weights == 70_553_706_496
     job = load_job(ROOT / "jobs/llama-70b.yaml")
-    large = replace(fit(), model=llama)
-    large.check(job)
+    check_fit(job, model=llama)
     for change in ("compute.zero=2", "suggest.models=null"):
         with pytest.raises(UserError, match="above --gpu-memory=80"):
-            large.check(load_job(ROOT / "jobs/llama-70b.yaml", [change]))
+            check_fit(load_job(ROOT / "jobs/llama-70b.yaml", [change]), model=llama)
     whole = load_job(ROOT / "jobs/qwen-7b.yaml", ["compute.gpus=16", "base.lora=null", "methods={dt: {}, grpo: {}}"])
-    fit().check(whole)
-    print(large.describe(job), fit().describe(whole), sep="\n")
+    check_fit(whole)
+    print(describe_memory(planned(job, model=llama)), describe_memory(planned(whole)), sep="\n")
 
 
 def test_the_value_model_must_fit_too():
     job = ROOT / "jobs/qwen-7b.yaml"
-    fit().check(load_job(job, ["compute.zero=0"]))
+    check_fit(load_job(job, ["compute.zero=0"]))
     with pytest.raises(UserError, match="`train value` needs"):
-        fit().check(load_job(job, ["compute.zero=0", "reward.outcome=csat"]))
-    fit().check(load_job(job, ["compute.zero=0", "reward.outcome=csat", "value.lora={}"]))
+        check_fit(load_job(job, ["compute.zero=0", "reward.outcome=csat"]))
+    check_fit(load_job(job, ["compute.zero=0", "reward.outcome=csat", "value.lora={}"]))
 
 
 def test_a_model_that_no_setting_fits_is_called_too_large():
     with pytest.raises(UserError, match="choose a smaller `model`"):
-        fit(12).check(load_job(ROOT / "jobs/qwen-7b.yaml"))
+        check_fit(load_job(ROOT / "jobs/qwen-7b.yaml"), gigabytes=12)
 
 
 def test_the_planned_state_is_what_a_learner_holds(tiny_model, tmp_path):
@@ -100,7 +102,7 @@ def test_the_planned_state_is_what_a_learner_holds(tiny_model, tmp_path):
     moments = [each for state in learner.backend._optimiser.state.values() for each in state.values() if each.ndim]
     held = 2 * sum(each.nbytes for each in learner.network.parameters()) + sum(each.nbytes for each in moments)
     job = load_job({"out": "a", "data": {"path": "b"}, "compute": {"gpus": 1, "precision": "fp32"}})
-    planner = MemoryPlanner(job, supposed_resources(job), ModelShape(model.lm.config), 0, 0, GB, 1)
+    planner = MemoryPlan(job, ModelShape(model.lm.config), 0, 0, GB, 1)
     assert planner.learner_state(job.base, 1) == held
 
 

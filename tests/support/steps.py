@@ -12,7 +12,7 @@ from offrl.data.shards import Shard, write_candidates, write_dialogues
 from offrl.models.tokens.prompt_format import PromptFormat
 from offrl.pipeline.job import Job
 from offrl.pipeline.resources import ClusterResources, plan_resources
-from offrl.pipeline.stages.train import LanguageTask, TrainSpec
+from offrl.pipeline.stages.train_spec import LanguageTask, TrainSpec
 from offrl.pipeline.stages.train_worker import TrainWorker
 from offrl.rewards.returns import Returns
 from offrl.rewards.rule import RewardRule

@@ -17,11 +17,10 @@ from offrl.training.methods.dpo import dpo_loss
 from offrl.training.methods.dt import bin_of, quantile_edges
 from offrl.training.methods.grpo import Grpo, GrpoMethod, group_advantages
 from offrl.training.methods.mrt import expected_reward
-from offrl.training.methods.on_policy import clipped_policy_loss
+from offrl.training.methods.on_policy import Rollout, clipped_policy_loss
 from offrl.training.methods.quark import kl_and_entropy
 from offrl.training.methods.tf import TfTop, TfTopMethod
 from offrl.training.objective import LossInputs, Predictions, Totals
-from offrl.training.rollouts import Rollout
 
 SCORES = (0.1, 0.3, 0.3, 0.3, 0.6, 0.8, 1, 1, 1)
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,18 +12,15 @@ from offrl.core.config.parts import Compute
 from offrl.core.storage.folder import Folder
 from offrl.models.devices import DeviceSpec
 from offrl.pipeline.ray.startup import is_submitted, require_training_extra
+from offrl.pipeline.rehearsal.node_checks import Finding, check_node, tried
 from offrl.pipeline.session import Session
 from offrl.training.worker_group import WorkerGroup
-
-if TYPE_CHECKING:
-    from offrl.pipeline.rehearsal.node_checks import Finding
 
 _COLLECTIVE_BYTES = 64 << 20
 _RATE = "collective.txt"
 
 
 def _time_collective(device: DeviceSpec, scratch: Folder, workers: WorkerGroup) -> None:
-
     ones = torch.ones(_COLLECTIVE_BYTES // 4, device=device.open().device)
     for _ in range(2):  # the first sets the links up
         began = time.perf_counter()
@@ -35,7 +31,7 @@ def _time_collective(device: DeviceSpec, scratch: Folder, workers: WorkerGroup) 
         scratch.write(_RATE, f"{device.collective} sums {rate:,.0f} MB a second over {workers.size} worker(s)")
 
 
-def _line(finding: "Finding") -> str:
+def _line(finding: Finding) -> str:
     return f"  {'FAILED' if finding.failed else 'ok':<8}{finding.name:<20}{finding.text}"
 
 
@@ -43,7 +39,6 @@ def doctor(store: str | None, compute: Compute, show: Callable[[str], None]) -> 
     """Whether every check passed. `store` is where run folders will go, which on a cluster all nodes must see."""
     require_training_extra(["ray"])
     from offrl.pipeline.ray.cluster import joined, on_each_node
-    from offrl.pipeline.rehearsal.node_checks import check_node, tried
 
     with ExitStack() as stack:
         if is_submitted():
@@ -60,9 +55,8 @@ def doctor(store: str | None, compute: Compute, show: Callable[[str], None]) -> 
             return scratch.read(_RATE).decode()
 
         nodes = on_each_node(partial(check_node, store=folder), resources.device, 1, compute.wait_minutes)
-        sections = [(f"Node {address}", findings) for address, findings in nodes]
-        for title, findings in sections:
-            show("\n".join([title, *map(_line, findings)]))
+        for address, findings in nodes:
+            show("\n".join([f"Node {address}", *map(_line, findings)]))
         together = tried("collective", collective)
         show(f"All nodes\n{_line(together)}")
-    return not together.failed and not any(finding.failed for _, findings in sections for finding in findings)
+    return not together.failed and not any(finding.failed for _, findings in nodes for finding in findings)

@@ -19,7 +19,7 @@ from offrl.data.public import read_named
 from offrl.models.hardware import tune_process
 from offrl.pipeline.graph import Stage
 from offrl.pipeline.job import Job, Regeneration, Selection
-from offrl.pipeline.job_file import load_job, varied
+from offrl.pipeline.job_file import J, load_job, varied
 from offrl.pipeline.ray.startup import SUBMISSION
 from offrl.pipeline.recipes.generate import run_regeneration
 from offrl.pipeline.run import JobSource, Plan, execute, module_folders, planned
@@ -36,21 +36,15 @@ from offrl.training.methods.spec import Stages
 
 
 def _device() -> str:
-
     return torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()}-core processor"
 
 
-def _as_a_worker() -> None:
-    """The sample runs in this process, which would otherwise be slower than the workers that it stands for."""
-
-    tune_process(torch.get_num_threads())
-
-
-def _one_device(job: Job | Regeneration) -> dict[str, Any]:
-    """vLLM gives its memory back only when its process ends, so it cannot share one with the later stages."""
+def _on_one_device(job: J) -> J:
+    """The job in this process, and without vLLM, which would keep its memory from the later stages."""
     unset = dict.fromkeys(["workers", "actors", "scorers", "zero"]) | {"offload": False, "tensor_parallel": 1}
     unset |= {"sync": "store", "metrics": ()}
-    return {"runner": "in-process", "engine": "tree", "gpus": 0 if job.compute.gpus == 0 else None, **unset}
+    own = {"runner": "in-process", "engine": "tree", "gpus": 0 if job.compute.gpus == 0 else None}
+    return varied(job, {f"compute.{key}": value for key, value in (unset | own).items()}, "")
 
 
 @dataclass(frozen=True)
@@ -83,13 +77,9 @@ def _sampled(job: Job, out: str, dialogues: int) -> Job:
     small["data"]["limit"] = {name: min(count, limits.get(name, count)) for name, count in wanted.items()}
     small["candidates"]["share"] = 0.5
     small["suggest"]["macros"] = None  # a sample may hold no pick, and the ranker takes only minutes
-    small["compute"] |= _one_device(job)
     searches = {each.get("candidates", {}).get("search") for each in (small, *small["methods"].values())}
-    if (
-        "logs" in searches
-        or job.has_word_baseline
-        or any(spec_of(each).stages is Stages.CLICKS for each in job.methods.values())
-    ):
+    predicts_clicks = any(spec_of(each).stages is Stages.CLICKS for each in job.methods.values())
+    if "logs" in searches or job.has_word_baseline or predicts_clicks:
         small["reward"]["threshold"] = 0.0  # or so few dialogues might have no stock reply, and no bank
     trained = [small["base"], small["value"], *small["methods"].values(), small["selector"], small["tracker"]]
     for index, settings in enumerate(each for each in trained if isinstance(each, dict)):
@@ -170,8 +160,7 @@ def _turns_to_answer(job: Regeneration) -> int:
 
 
 def _of_regeneration(job: Regeneration, out: str, dialogues: int) -> dict[str, float]:
-    changes = {f"compute.{key}": value for key, value in _one_device(job).items()}
-    sample = varied(job, changes | {"out": out, "data.limit": 2 * dialogues, "data.shard_size": dialogues}, "")
+    sample = varied(job, {"out": out, "data.limit": 2 * dialogues, "data.shard_size": dialogues}, "")
     runner = _Stamping()
     start = time.monotonic()
     run_regeneration(sample, runner)
@@ -191,13 +180,13 @@ def estimate(source: JobSource, overrides: Sequence[str], dialogues: int) -> Est
 
         check_client()
     devices = job.compute.gpus or 1
-    _as_a_worker()
+    job = _on_one_device(job)
+    tune_process(torch.get_num_threads())  # or this process would be slower than the workers that it stands for
     with trusting(job), tempfile.TemporaryDirectory(prefix="offrl-") as out:
         if isinstance(job, Regeneration):
             return Estimate(_of_regeneration(job, out, dialogues), devices)
-        alone = varied(job, {f"compute.{key}": value for key, value in _one_device(job).items()}, "")
         small = _sampled(job, out, dialogues)
         folders = module_folders(source)
-        with planned(alone, folders) as (data, whole, _), planned(small, folders) as (small_data, _, session):
+        with planned(job, folders) as (data, whole, _), planned(small, folders) as (small_data, _, session):
             sample = execute(small, small_data, folders, {}, session)
             return Estimate(_of_training(whole, sample, data.splits["train"].turns), devices)

@@ -141,12 +141,10 @@ def rating_tables(found: dict[str, Any]) -> list[Table]:
             tests = (number(gap.get(name), ".2g") for name in ("holm_p", "t_test_p"))
             rows.append([label, estimate(value), estimate(gap, "+"), *tests])
         pairs, exact, kappa = each["agreement"].values()
-        agreed = (
-            f"raters agree on {exact:.0%} of {pairs} pairs, kappa {number(kappa, '.2f') or 'undefined'}"
-            if pairs
-            else ""
-        )
-        title = f"{scale.title()}, from 1 to 3; {agreed or 'no reply was rated twice'}"
+        agreed = "no reply was rated twice"
+        if pairs:
+            agreed = f"raters agree on {exact:.0%} of {pairs} pairs, kappa {number(kappa, '.2f') or 'undefined'}"
+        title = f"{scale.title()}, from 1 to 3; {agreed}"
         tables.append(Table(scale, title, ["", "Mean", f"Difference from {BASE}", "Holm's p", "t-test p"], rows))
     if cut := found.get("threshold"):
         better = "none is clearly better" if cut["better"] is None else f"{cut['better']:g} matches better"

@@ -81,7 +81,7 @@ def write_sheets(
     run: Folder, out: Folder, labels: Sequence[str] | None, examples: int, raters: int, each: int, seed: int
 ) -> list[str]:
     """Every example goes to `each` raters. Methods that wrote the same reply share a row. Returns the names."""
-    (results, turns) = read_run(run)
+    results, turns = read_run(run)
     draw = random.Random(seed)
     if results["verdict"]["reference"] != BASE:
         raise UserError(f"{run} is not a run whose models write replies.")
@@ -102,13 +102,9 @@ def write_sheets(
             for text, wrote in draw.sample(list(authors.items()), len(authors)):
                 name = "".join(draw.choices("bcdfghjkmnpqrstvwxz", k=8))  # nothing that a spreadsheet would convert
                 sheets[rater][-1].append([name, _chat(turns, index), turns.about["gold"][index], text])
-                items[name] = {
-                    "rater": rater,
-                    "turn": index,
-                    "dialogue": turns.about["dialogue"][index],
-                    "labels": wrote,
-                }
-                items[name]["bertscore"] = float(turns.columns[wrote[0]]["bertscore"][index])
+                score = float(turns.columns[wrote[0]]["bertscore"][index])
+                dialogue = turns.about["dialogue"][index]
+                items[name] = {"rater": rater, "turn": index, "dialogue": dialogue, "labels": wrote, "bertscore": score}
     named = {f"rater-{number}.xlsx": groups for number, groups in enumerate(sheets, 1) if groups}
     for name, groups in named.items():
         out.write(name, _workbook([row for group in draw.sample(groups, len(groups)) for row in group]))

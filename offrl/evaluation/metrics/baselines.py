@@ -26,7 +26,7 @@ def _words_and_questions(text: str) -> list[str]:
     return regex.findall(r"\w+|\?", spaced(text))
 
 
-def _words_and_signs(text: str) -> list[str]:
+def _words_and_punctuation(text: str) -> list[str]:
     return regex.findall(r"\w+|[^\w\s]", spaced(text))
 
 
@@ -88,7 +88,7 @@ class TfidfSelector:
 
     def __init__(self, train: Iterable[Example]) -> None:
         texts = (message.content for example in train for message in example.dialogue.messages)
-        self._words = TfidfVectorizer(sublinear_tf=True, tokenizer=_words_and_signs, token_pattern=None).fit(
+        self._words = TfidfVectorizer(sublinear_tf=True, tokenizer=_words_and_punctuation, token_pattern=None).fit(
             islice(texts, _MAX_TURNS)
         )
 

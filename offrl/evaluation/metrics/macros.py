@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +11,8 @@ from offrl.data.dialogue import Example, by_conversation
 from offrl.data.text.words import folded
 from offrl.evaluation.statistics import Bootstrap, MetricColumns
 from offrl.suggest.macros.picks import Pick, as_logged, picks_of
+from offrl.suggest.macros.ranker import MacroRanker
 from offrl.suggest.macros.templates import filled, known_values, placeholders
-
-if TYPE_CHECKING:
-    from offrl.suggest.macros.ranker import MacroRanker
 
 LEARNT = "learnt"
 BASELINE = "commonest next"
@@ -41,7 +39,7 @@ def _hits(picks: Sequence[Pick], scores: Sequence[Sequence[float]]) -> MetricCol
     return {"first": (ranks < 1).astype(float), "among_three": (ranks < 3).astype(float)}
 
 
-def _filling(picks: Sequence[Pick], ranker: "MacroRanker") -> dict[str, int]:
+def _filling(picks: Sequence[Pick], ranker: MacroRanker) -> dict[str, int]:
     """Of the picks that have placeholders: those that come out as they were sent, with a blank, or otherwise."""
     counts = dict.fromkeys(("as_sent", "with_blanks", "otherwise"), 0)
     for pick in picks:
@@ -54,7 +52,7 @@ def _filling(picks: Sequence[Pick], ranker: "MacroRanker") -> dict[str, int]:
 
 
 def macro_results(
-    ranker: "MacroRanker",
+    ranker: MacroRanker,
     macros: Sequence[Macro],
     train: Iterable[Example],
     held_out: Iterable[Example],

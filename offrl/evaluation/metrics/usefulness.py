@@ -119,12 +119,11 @@ class Pooled:
         surest = np.argsort(-chances[:, 0], kind="stable")
         best = {str(k): clicks[:, :k].max(1) for k in range(1, SHOWN + 1)}
         tops = [surest[: max(1, round(share * len(surest)))] for share in _COVERAGES]
+        over_beams = None if beam_clicks is None else bootstrap.differences({"": clicks.max(1)}, {"": beam_clicks})[""]
         return {
             "turns": len(self.pools),
             "best_of": bootstrap.intervals(best),
-            "over_beams": None
-            if beam_clicks is None
-            else bootstrap.differences({"": best[str(SHOWN)]}, {"": beam_clicks})[""],
+            "over_beams": over_beams,
             "coverage": [
                 {"share": share, "confidence": float(chances[top, 0].min())}
                 | {"clicks": _among(self.owners, clicks[:, 0], top, resampling)}

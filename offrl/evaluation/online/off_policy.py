@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -140,23 +141,17 @@ class ClickEstimator:
     def _predicted(self, lists: Sequence[Sequence[str]], listed: Values) -> Values:
         """The chance of a click at each place: that it suits, and that none above it did."""
         weights, bias = (np.array(part)[self._folds] for part in zip(*self._models, strict=True))
-        suits = listed / (1 + np.exp(-np.einsum("tpf,tf->tp", self._features(lists), weights) - bias[:, None]))
-        passed = np.cumprod(1 - suits, 1)
-        return np.asarray(suits * np.hstack([np.ones((len(suits), 1)), passed[:, :-1]]))
+        accepted = listed / (1 + np.exp(-np.einsum("tpf,tf->tp", self._features(lists), weights) - bias[:, None]))
+        passed = np.cumprod(1 - accepted, 1)
+        return np.asarray(accepted * np.hstack([np.ones((len(accepted), 1)), passed[:, :-1]]))
 
     def of(self, lists: Sequence[Sequence[str]]) -> Counterfactual:
         """`lists` has what a model would have shown at each draw."""
         lists = [texts[: draw.length] for draw, texts in zip(self._draws, lists, strict=True)]
         listed = self._padded([[1.0] * len(texts) for texts in lists])
-        probabilities = self._padded(
-            [draw.probabilities(texts) for draw, texts in zip(self._draws, lists, strict=True)]
-        )
-        same = self._padded(
-            [
-                [ours == theirs for ours, theirs in zip(draw.places_of(texts), draw.shown, strict=False)]
-                for draw, texts in zip(self._draws, lists, strict=True)
-            ]
-        ).cumprod(1)
+        pairs = list(zip(self._draws, lists, strict=True))
+        probabilities = self._padded([draw.probabilities(texts) for draw, texts in pairs])
+        same = self._padded([list(map(eq, draw.places_of(texts), draw.shown)) for draw, texts in pairs]).cumprod(1)
         weights = np.divide(same, probabilities, out=np.zeros_like(same), where=probabilities > 0)
         clicks = doubly_robust(self._predicted(lists, listed), weights, self._clicks)
         return Counterfactual(clicks, weights, listed > 0, probabilities > 0)

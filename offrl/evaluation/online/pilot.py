@@ -74,10 +74,6 @@ def pilot_table(found: dict[str, Any]) -> Table:
         interval = "" if low is None else f" [{low:+.2f}, {high:+.2f}]"
         return [_MEASURES[name], *(f"{entry[g]:.2f}" for g in groups), f"{entry['difference']:+.2f}{interval}", verdict]
 
-    header = [
-        "",
-        *(f"{group} ({found['conversations'][group]:,})" for group in groups),
-        "First less second, 95% interval",
-        "",
-    ]
+    sizes = [f"{group} ({count:,})" for group, count in found["conversations"].items()]
+    header = ["", *sizes, "First less second, 95% interval", ""]
     return Table("pilot", "Means over conversations", header, [row(*each) for each in found["measures"].items()])

@@ -50,12 +50,11 @@ def _draw_of(turn: ServedTurn) -> tuple[Draw, dict[str, Any]] | None:
         count = min(len(texts), len(turn.shown))
         if served["typed"] or texts[:count] != turn.shown[:count] or (texts and not count):
             continue
-        weights = [each["weight"] for each in served["pool"]] if served["explored"] else None
         draw = Draw(
             turn.row["conversation"],
             [each["text"] for each in served["pool"]],
             [each["confidence"] for each in served["pool"]],
-            weights,
+            [each["weight"] for each in served["pool"]] if served["explored"] else None,
             served["shown"][:count],
             turn.used if turn.used is not None and turn.used < count else None,
             served["k"] if count == len(texts) else count,
@@ -71,9 +70,8 @@ def _live_fingerprint(turns: Sequence[ServedTurn]) -> str | None:
     if latest is None:
         return None
     began = min(row["time"] for row in served if row["fingerprint"] == latest["fingerprint"])
-    beside = {row["model"]: row["fingerprint"] for row in served if row["time"] > began} | {
-        latest["model"]: latest["fingerprint"]
-    }
+    beside = {row["model"]: row["fingerprint"] for row in served if row["time"] > began}
+    beside[latest["model"]] = latest["fingerprint"]
     if len(beside) > 1:
         choices = " and ".join(f"{fingerprint} ({name})" for name, fingerprint in beside.items())
         raise UserError(f"The log has two models at once, {choices}. Give the live one's fingerprint with --live.")

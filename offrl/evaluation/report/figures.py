@@ -57,7 +57,7 @@ def top_k(results: Results) -> list[Chart]:
         keys = [f"{metric}@{k}" if k > 1 else metric for k in counts]
         lines: Lines = {label: (counts, [entry[key]["mean"] for key in keys]) for label, entry in entries.items()}
         panels[f"top-k-{metric}"] = _panel("Suggestions shown, k", f"Best {NAMES[metric]} among k", lines)
-    return _chart("top-k", "SuggestOptions more suggestions", panels)
+    return _chart("top-k", "Showing more suggestions", panels)
 
 
 def histograms(results: Results) -> list[Chart]:

@@ -3,7 +3,7 @@
 from offrl.evaluation.metrics.catalogue import NAMES
 from offrl.evaluation.report.team_tables import macros, outcomes, replays, typing
 from offrl.evaluation.schema import ByMetric, Results, Verdict
-from offrl.evaluation.table import Cell, Table, estimate, number, tables_of
+from offrl.evaluation.table import Table, estimate, number, tables_of
 
 
 def _compared(
@@ -34,7 +34,7 @@ def rankers(results: Results) -> list[Table]:
 def tests(results: Results) -> list[Table]:
     keys = ("p", "holm_p", "t_test_p")
     verdict = results["verdict"]
-    rows: dict[str, list[Cell]] = {
+    rows = {
         label: [*(number(gain[key], ".2g") for key in keys), number(gain["detectable"])]
         for label, gain in results["tests"].items()
     }
@@ -50,7 +50,7 @@ def pairs(results: Results) -> list[Table]:
 
 def seeds(results: Results) -> list[Table]:
     metric = results["verdict"]["metric"]
-    rows: dict[str, list[Cell]] = {
+    rows = {
         label: [number(s[metric]["mean"]), number(s[metric]["sd"]), " ".join(map(number, s[metric]["values"]))]
         for label, s in results["seeds"].items()
     }
@@ -102,11 +102,11 @@ def lengths(results: Results) -> list[Table]:
     parts = results.get("lengths", {})
     costs = results.get("cost", {})
     rows = {
-        label: [estimate(part["methods"][label].get("r10_1")) for part in parts.values()]
-        + [estimate(parts["long"]["differences"].get(label, {}).get("r10_1"), "+")]
-        + [
-            number(costs.get(label, {}).get(key), form)
-            for key, form in (("tokens", ".0f"), ("training_minutes", ".1f"))
+        label: [
+            *(estimate(part["methods"][label].get("r10_1")) for part in parts.values()),
+            estimate(parts["long"]["differences"].get(label, {}).get("r10_1"), "+"),
+            number(costs.get(label, {}).get("tokens"), ".0f"),
+            number(costs.get(label, {}).get("training_minutes"), ".1f"),
         ]
         for label in (results["methods"] if parts else ())
     }
@@ -118,11 +118,10 @@ def lengths(results: Results) -> list[Table]:
 def by_length(results: Results) -> list[Table]:
     tables = []
     keys = ("r10_1", "r10_2", "r10_5", "mrr", "map", "p_1")
+    header = [NAMES[key] for key in keys]
     for name, part in ({"all": results, **results["lengths"]} if "lengths" in results else {}).items():
         rows = {label: [estimate(entry.get(key)) for key in keys] for label, entry in part["methods"].items() if entry}
-        tables += tables_of(
-            f"groups-{name}", f"{name.title()} groups, with intervals", [NAMES[key] for key in keys], rows
-        )
+        tables += tables_of(f"groups-{name}", f"{name.title()} groups, with intervals", header, rows)
     return tables
 
 
@@ -141,18 +140,17 @@ def selector(results: Results) -> list[Table]:
     found = results.get("selector")
     if not found:
         return []
-    rows: dict[str, list[Cell]] = {
+    rows = {
         number(band["confidence"]): [number(band["clicks"]), str(band["suggestions"])] for band in found["calibration"]
     }
     auc = number(found["auc"]) or "undefined"
-    title = (
-        f"The selector's mean chance of a click, by band: AUC {auc}, calibration error {found['calibration_error']:.3f}"
-    )
+    error = number(found["calibration_error"])
+    title = f"The selector's mean chance of a click, by band: AUC {auc}, calibration error {error}"
     return tables_of("selector", title, ["Click rate", "Candidates"], rows)
 
 
 def variety(results: Results) -> list[Table]:
-    rows: dict[str, list[Cell]] = {
+    rows = {
         label: [
             f"{found['distinct_replies']:.1%}",
             f"{found['distinct_bigrams']:.1%}",
@@ -166,9 +164,7 @@ def variety(results: Results) -> list[Table]:
 
 
 def cost(results: Results) -> list[Table]:
-    rows: dict[str, list[Cell]] = {
-        title: [f"{s / 60:.1f}"] for title, s in results.get("seconds", {}).items() if s >= 3
-    }
+    rows = {title: [f"{s / 60:.1f}"] for title, s in results.get("seconds", {}).items() if s >= 3}
     return tables_of("cost", "Cost by stage", ["Minutes"], rows)
 
 

@@ -42,7 +42,7 @@ def as_served(results: Results) -> list[Table]:
         label: [*map(estimate, e["best_of"].values()), estimate(e["over_beams"], "+"), f"{e['guard_fires']['all']:.1%}"]
         for label, e in shown.items()
     }
-    surest: dict[str, list[Cell]] = {
+    surest = {
         label: [f"{point['clicks']['mean']:.3f} from {point['confidence']:.2f}" for point in each["coverage"]]
         for label, each in shown.items()
     }
@@ -101,9 +101,7 @@ def outcomes(results: Results) -> list[Table]:
 
 def favoured(results: Results) -> list[Table]:
     listed = results.get("outcomes", {}).get("favoured", [])
-    rows: dict[str, list[Cell]] = {
-        " ".join(each["text"].split()): [number(each["advantage"], "+.3f"), str(each["turns"])] for each in listed
-    }
+    rows = {" ".join(each["text"].split()): [number(each["advantage"], "+.3f"), str(each["turns"])] for each in listed}
     title = "The agents' recurring replies that the value model favours most, and least"
     return tables_of("favoured", title, ["Change in the estimated outcome", "Turns"], rows)
 

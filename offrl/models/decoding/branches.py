@@ -122,8 +122,8 @@ class ConversationCache:
     def open(self, conversation: Hashable, prompt: Ids) -> Branches:
         earlier, cache = self._take(conversation)
         shared = min(shared_length(earlier, prompt), len(prompt) - 1)
-        self.reused = self.reused + shared
-        self.read = self.read + len(prompt) - shared
+        self.reused += shared
+        self.read += len(prompt) - shared
         return Branches(prompt, cache, shared)
 
     def keep(self, conversation: Hashable, branches: Branches) -> None:

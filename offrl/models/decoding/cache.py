@@ -126,7 +126,7 @@ class Extension:
 
         return slot_attention(query, store, self.paths, self.positions, self.shared, self.run, rule)
 
-    def _kernel_suits(self, query: Tensor, store: Tensor, rule: AttentionRule) -> bool:
+    def _can_fuse(self, query: Tensor, store: Tensor, rule: AttentionRule) -> bool:
         def compare() -> tuple[list[Tensor], list[Tensor]]:
             own = 70 + torch.arange(2 * self.run).view(self.run, 2)
             paths = torch.cat([torch.arange(70).expand(self.run, 70), own], 1).to(self.paths)
@@ -144,7 +144,7 @@ class Extension:
 
     def attend(self, place: Place, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         store = self.cache.write(place, self._slots, torch.cat([key.to(value.dtype), value], 2))
-        attention = self._fused_attention if self._kernel_suits(query, store, rule) else self._plain_attention
+        attention = self._fused_attention if self._can_fuse(query, store, rule) else self._plain_attention
         return attention(query, store, rule)
 
     def earlier(self, place: Place, inputs: Tensor, count: int) -> Tensor:

@@ -42,9 +42,8 @@ def _goes_on_to(engine: VllmEngine, path: Path, hardware: Hardware) -> bool:
     """vLLM reloads some architectures wrongly and says nothing, so the result is compared with transformers'."""
     before = engine.checksum() if engine.source != path else None
     engine.load_weights(path)
-    if engine.checksum() == before:  # the models of one job may be closer than the tolerance
-        return False
-    return agrees_with_transformers(engine, path, hardware)
+    has_changed = engine.checksum() != before  # the models of one job may be closer than the tolerance
+    return has_changed and agrees_with_transformers(engine, path, hardware)
 
 
 def agrees_with_transformers(engine: InferenceEngine, path: Path, hardware: Hardware) -> bool:

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from offrl.models.spans import BLOCK, Spans
+from offrl.models.fast_paths import ATTENTION_BLOCK
 
 
 @triton.jit
@@ -139,14 +139,14 @@ def lanes_for(size: int) -> int:
 
 class _SpanAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float, window: int) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: Any, scale: float, window: int) -> Tensor:
         count, heads, size = query.shape
         ctx.spans = spans
-        ctx.rest = count, scale, window, heads, heads // key.shape[1], size, lanes_for(size), BLOCK
+        ctx.rest = count, scale, window, heads, heads // key.shape[1], size, lanes_for(size), ATTENTION_BLOCK
         out = torch.empty_like(query)
         normalisers = query.new_empty(count, heads, dtype=torch.float32)
         with torch.cuda.device_of(query):
-            forward_kernel[triton.cdiv(count, BLOCK), heads](
+            forward_kernel[triton.cdiv(count, ATTENTION_BLOCK), heads](
                 query, key, value, out, normalisers, *spans.nodes, *spans.keys_of_queries, *ctx.rest
             )
         ctx.save_for_backward(query, key, value, out, normalisers)
@@ -158,7 +158,7 @@ class _SpanAttention(torch.autograd.Function):
         spans = ctx.spans
         given = query, key, value, upstream.contiguous(), normalisers, (upstream.float() * out).sum(2).contiguous()
         to_query, to_key, to_value = map(torch.empty_like, (query, key, value))
-        blocks = triton.cdiv(len(query), BLOCK)
+        blocks = triton.cdiv(len(query), ATTENTION_BLOCK)
         with torch.cuda.device_of(query):
             to_queries_kernel[blocks, query.shape[1]](*given, to_query, *spans.nodes, *spans.keys_of_queries, *ctx.rest)
             to_keys_kernel[blocks, key.shape[1]](
@@ -167,8 +167,8 @@ class _SpanAttention(torch.autograd.Function):
         return to_query, to_key, to_value, None, None, None
 
 
-def span_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float, window: int) -> Tensor:
-    """Attention over [tokens, heads, head size], in the type of `value`."""
+def span_attention(query: Tensor, key: Tensor, value: Tensor, spans: Any, scale: float, window: int) -> Tensor:
+    """Attention over [tokens, heads, head size], in the type of `value`. `spans` is a `Spans`."""
     parts = (part.to(value.dtype).contiguous() for part in (query, key, value))
     out: Tensor = _SpanAttention.apply(*parts, spans, scale, window)
     return out

@@ -157,7 +157,7 @@ class JobsApi:
                     more(self.logs(name).removesuffix("\n").split("\n"))  # the stream may close before the last lines
                     return job
             except (aiohttp.ClientError, OSError, RuntimeError, UserError) as error:
-                failures = 1 + failures * (shown == before)
+                failures = failures + 1 if shown == before else 1
                 if failures > _RECONNECTS:
                     raise UserError(f"Lost the link to {self._address}. {name} may still be running.") from error
                 time.sleep(_PAUSE_SECONDS)

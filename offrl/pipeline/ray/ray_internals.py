@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
+from ray._private import ray_constants
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 from ray.experimental.internal_kv import _internal_kv_get, internal_kv_get_gcs_client
@@ -25,7 +25,7 @@ def autoscaler_refuses(bundle: dict[str, float], count: int) -> bool:
 
 def _was_started_by_hand() -> bool:
     """The older autoscaler then only watches, and makes up a node type from each node's id."""
-    status = json.loads(_internal_kv_get(DEBUG_AUTOSCALING_STATUS) or "{}")
+    status = json.loads(_internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
     node_types = (status.get("autoscaler_report") or {}).get("active_nodes", {})
     return bool(node_types) and all(name.startswith("node_") for name in node_types)
 
@@ -50,8 +50,6 @@ def stopper_of(dataset: Any) -> Callable[[], None]:
 @contextmanager
 def on_loopback() -> Iterator[None]:
     """Ray reads this switch when it is first imported, which a caller may already have done."""
-    from ray._private import ray_constants
-
     before = ray_constants.ENABLE_RAY_CLUSTER
     ray_constants.ENABLE_RAY_CLUSTER = False
     try:

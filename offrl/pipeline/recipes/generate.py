@@ -81,13 +81,11 @@ def describe_regeneration(job: Regeneration, session: Session) -> str:
     stage = generate_recipe(job)
     generators, scorers = session.resources.overlapped
     dataset = StoredCandidates.at(job.out)
-    return "\n".join(
-        [
-            f"generation: {generators}, engine {stage.engine(session.resources).kind.name}",
-            f"scoring: {scorers}",
-            f"reuse {len(dataset.manifest()['shards']) if dataset else 0:,} shards",
-            "run   generate and score every other dialogue",
-        ]
+    return (
+        f"generation: {generators}, engine {stage.engine(session.resources).kind.name}\n"
+        f"scoring: {scorers}\n"
+        f"reuse {len(dataset.manifest()['shards']) if dataset else 0:,} shards\n"
+        "run   generate and score every other dialogue"
     )
 
 

@@ -1,7 +1,8 @@
 """Whether a job fits its GPUs, and which settings would make it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from tabulate import tabulate
@@ -10,16 +11,10 @@ from offrl.core.config.labels import BASE, VALUE
 from offrl.core.errors import UserError
 from offrl.pipeline.job import Job, Regeneration
 from offrl.pipeline.job_file import varied
-from offrl.pipeline.rehearsal.memory_plan import GB, MemoryPlan, MemoryPlanner, ModelShape, trained_models
-from offrl.pipeline.resources import ClusterResources, ResourcePlan, plan_resources
+from offrl.pipeline.rehearsal.memory_plan import GB, MemoryPlan, trained_models
 
 _SECTIONS = {BASE: "base", VALUE: "value"}
 _MOST_CHANGES = 8
-
-
-def supposed_resources(job: Any) -> ResourcePlan:
-    """The plan on a cluster that has the GPUs which the job asks for."""
-    return plan_resources(job.compute, ClusterResources.supposing(job.compute.gpus), job.task == "generate")
 
 
 def _remedies(job: Job | Regeneration) -> Iterator[dict[str, Any]]:
@@ -48,71 +43,46 @@ def _spelt(value: Any) -> str:
     return {True: "true", None: "null"}[value] if value is True or value is None else str(value)
 
 
-@dataclass(frozen=True)
-class Fit:
-    """A job's models on one kind of GPU and node."""
+def _advice(plan: MemoryPlan) -> str:
+    """Applies the remedy that helps most, again and again, and says whether the job then fits."""
+    changes: dict[str, Any] = {}
+    for _ in range(_MOST_CHANGES):
+        options: list[tuple[dict[str, Any], MemoryPlan]] = [({}, plan)]
+        for remedy in _remedies(plan.job):
+            with suppress(UserError):  # such as a layout that needs more GPUs
+                changed = replace(plan, job=varied(plan.job, remedy, ""))
+                if changed.excess < plan.excess:
+                    options.append((remedy, changed))
+        remedy, plan = min(options, key=lambda option: option[1].excess)
+        changes |= remedy
+        if not remedy or not plan.excess:
+            break
+    settings = " ".join(f"{key}={_spelt(value)}" for key, value in changes.items())
+    if not plan.excess:
+        return f"It would fit with {settings}"
+    needed = f"{plan.peak.total / GB:.0f} GB"
+    return f"{f'Even with {settings} it' if changes else 'It'} needs {needed}, so choose a smaller `model`."
 
-    model: ModelShape
-    encoder_weights: int
-    longest_row: int
-    gpu_bytes: int
-    gpus_per_node: int
 
-    def plan(self, job: Job | Regeneration) -> MemoryPlan:
-        resources = supposed_resources(job)
-        sizes = (self.model, self.encoder_weights, self.longest_row, self.gpu_bytes, self.gpus_per_node)
-        return MemoryPlanner(job, resources, *sizes).plan()
+def describe_memory(plan: MemoryPlan) -> str:
+    gpus = plan.job.compute.gpus
+    host_memory, disk = plan.host_memory_and_disk()
+    rows = [
+        (use.stage, " + ".join(f"{role} {size / GB:.1f}" for role, size in use.roles.items()), use.total / GB)
+        for use in plan.gpus
+    ]
+    return (
+        f"Memory for {plan.model.weights / 1e9:.3g} billion weights on {gpus} GPU(s) of "
+        f"{plan.gpu_bytes / GB:g} GB, worked out from the model's config:\n"
+        f"{tabulate(rows, ['stage', 'roles on one GPU', 'GB'], floatfmt='.1f')}\n"
+        f"Each node of {min(plan.gpus_per_node, gpus or 1)} GPU(s) needs about "
+        f"{host_memory / GB:.0f} GB of host memory and {disk / GB:.0f} GB of scratch disk."
+    )
 
-    def _excess(self, job: Job | Regeneration) -> int:
-        return sum(max(0, use.total - self.gpu_bytes) for use in self.plan(job).gpus)
 
-    def _best_remedy(self, job: Job | Regeneration) -> dict[str, Any]:
-        """The first that makes it fit, or else the one that helps most. Empty if none helps."""
-        best: dict[str, Any] = {}
-        least = self._excess(job)
-        for changes in _remedies(job):
-            try:
-                excess = self._excess(varied(job, changes, ""))
-            except UserError:  # such as a layout that needs more GPUs
-                continue
-            if excess < least:
-                best = changes
-                least = excess
-        return best
-
-    def _advice(self, job: Job | Regeneration) -> str:
-        changes: dict[str, Any] = {}
-        for _ in range(_MOST_CHANGES):
-            if not self._excess(job) or not (remedy := self._best_remedy(job)):
-                break
-            changes |= remedy
-            job = varied(job, remedy, "")
-        settings = " ".join(f"{key}={_spelt(value)}" for key, value in changes.items())
-        if not self._excess(job):
-            return f"It would fit with {settings}"
-        needed = f"{self.plan(job).peak.total / GB:.0f} GB"
-        return f"{f'Even with {settings} it' if changes else 'It'} needs {needed}, so choose a smaller `model`."
-
-    def describe(self, job: Job | Regeneration) -> str:
-        plan = self.plan(job)
-        rows = [
-            (use.stage, " + ".join(f"{role} {size / GB:.1f}" for role, size in use.roles.items()), use.total / GB)
-            for use in plan.gpus
-        ]
-        return "\n".join(
-            [
-                f"Memory for {self.model.weights / 1e9:.3g} billion weights on {job.compute.gpus} GPU(s) of "
-                f"{self.gpu_bytes / GB:g} GB, worked out from the model's config:",
-                tabulate(rows, ["stage", "roles on one GPU", "GB"], floatfmt=".1f"),
-                f"Each node of {min(self.gpus_per_node, job.compute.gpus or 1)} GPU(s) needs about "
-                f"{plan.host_memory / GB:.0f} GB of host memory and {plan.disk / GB:.0f} GB of scratch disk.",
-            ]
+def check_memory(plan: MemoryPlan) -> None:
+    if plan.excess:
+        raise UserError(
+            f"The stage `{plan.peak.stage}` needs {plan.peak.total / GB:.1f} GB of a GPU, above --gpu-memory="
+            f"{plan.gpu_bytes / GB:g}. {_advice(plan)}"
         )
-
-    def check(self, job: Job | Regeneration) -> None:
-        peak = self.plan(job).peak
-        if peak.total > self.gpu_bytes:
-            raise UserError(
-                f"The stage `{peak.stage}` needs {peak.total / GB:.1f} GB of a GPU, above --gpu-memory="
-                f"{self.gpu_bytes / GB:g}. {self._advice(job)}"
-            )

@@ -15,7 +15,7 @@ from offrl.models.decoding.interface import SamplingParams
 from offrl.models.metadata import CRITIC, LOG_PROBABILITY
 from offrl.models.stock_layers import parameter_count, skeleton
 from offrl.pipeline.job import Job, Regeneration
-from offrl.pipeline.resources import ResourcePlan, Role
+from offrl.pipeline.resources import ClusterResources, ResourcePlan, Role, plan_resources
 from offrl.training.methods.method import sampling_of
 from offrl.training.methods.ppo import Ppo
 from offrl.training.methods.registry import spec_of
@@ -70,28 +70,30 @@ class GpuUse:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """A job's peak needs, in bytes."""
-
-    gpus: list[GpuUse]
-    host_memory: int
-    disk: int
-
-    @property
-    def peak(self) -> GpuUse:
-        return max(self.gpus, key=lambda use: use.total)
-
-
-@dataclass(frozen=True)
-class MemoryPlanner:
-    """Applies the sums to one job on one kind of node."""
+    """The bytes that one job needs on one kind of GPU and node."""
 
     job: Job | Regeneration
-    resources: ResourcePlan
     model: ModelShape
     encoder_weights: int
     longest_row: int
     gpu_bytes: int
     gpus_per_node: int
+
+    @cached_property
+    def resources(self) -> ResourcePlan:
+        return supposed_resources(self.job)
+
+    @cached_property
+    def gpus(self) -> list[GpuUse]:
+        return self._of_regeneration() if isinstance(self.job, Regeneration) else self._of_training(self.job)
+
+    @property
+    def peak(self) -> GpuUse:
+        return max(self.gpus, key=lambda use: use.total)
+
+    @property
+    def excess(self) -> int:
+        return sum(max(0, use.total - self.gpu_bytes) for use in self.gpus)
 
     @property
     def _itemsize(self) -> int:
@@ -191,20 +193,24 @@ class MemoryPlanner:
         uses.append(GpuUse("score", {"scorer": self._scorer()}))
         return uses
 
-    def plan(self) -> MemoryPlan:
+    def host_memory_and_disk(self) -> tuple[int, int]:
         in_fp32 = 4 * self.model.weights
         processes = min(self.gpus_per_node, self.job.compute.gpus or 1)
         loading = processes * (in_fp32 + _PROCESS)
         if isinstance(self.job, Regeneration):
-            return MemoryPlan(self._of_regeneration(), loading, in_fp32)
+            return loading, in_fp32
         if self.resources.zero == 3 and not self._runs_whole_models(self.job):
             loading = in_fp32 + processes * _PROCESS  # its workers share one copy, mapped from its files
         all_settings = trained_models(self.job).values()
         trained = max((self.model.trained(each) + self.model.heads(each) for each in all_settings), default=0)
         offloaded = 16 * trained * processes // self.resources.learner.workers if self.job.compute.offload else 0
         # The first worker gathers a whole model to export it or to sync it.
-        host = loading + offloaded + 2 * in_fp32
-        return MemoryPlan(self._of_training(self.job), host, 2 * in_fp32 + 12 * trained)
+        return loading + offloaded + 2 * in_fp32, 2 * in_fp32 + 12 * trained
+
+
+def supposed_resources(job: Any) -> ResourcePlan:
+    """The plan on a cluster that has the GPUs which the job asks for."""
+    return plan_resources(job.compute, ClusterResources.supposing(job.compute.gpus), job.task == "generate")
 
 
 def trained_models(job: Job) -> dict[str, config.Training]:

@@ -18,8 +18,8 @@ from offrl.pipeline.job_file import load_job, varied
 from offrl.pipeline.preflight import check_folders
 from offrl.pipeline.ray.startup import require_training_extra
 from offrl.pipeline.recipes.sweep import points_of
-from offrl.pipeline.rehearsal.fit import Fit, supposed_resources
-from offrl.pipeline.rehearsal.memory_plan import GB, ModelShape, encoder_weights
+from offrl.pipeline.rehearsal.fit import check_memory, describe_memory
+from offrl.pipeline.rehearsal.memory_plan import GB, MemoryPlan, ModelShape, encoder_weights, supposed_resources
 from offrl.pipeline.rehearsal.scaling import ScaledJob
 from offrl.pipeline.rehearsal.tiny_models import without_weights
 from offrl.pipeline.run import JobSource, module_folders, run_job
@@ -56,19 +56,15 @@ def _reward(job: Job | Regeneration) -> Reward:
     return job.reward if isinstance(job, Job) else job.reward.over(ModelMetadata.read(Folder.at(job.model)).reward)
 
 
-def fit_of(job: Job | Regeneration, gpu_memory: float, gpus_per_node: int, scratch: Path) -> Fit:
+def _memory_plan(job: Job | Regeneration, gpu_memory: float, gpus_per_node: int, scratch: Path) -> MemoryPlan:
     reward = _reward(job)
     encoder = Encoder.named(reward.encoder, reward.layer, reward.baseline)
     model_config = pretrained(AutoConfig, without_weights(job.model, "model", scratch))
     encoder_config = pretrained(AutoConfig, without_weights(encoder.name, "reward.encoder", scratch))
     lengths = job.context if isinstance(job, Job) else ModelMetadata.read(Folder.at(job.model)).prompt_format
-    return Fit(
-        ModelShape(model_config),
-        encoder_weights(encoder_config, encoder.layer),
-        lengths.window + lengths.max_new_tokens,
-        round(gpu_memory * GB),
-        gpus_per_node,
-    )
+    weights = encoder_weights(encoder_config, encoder.layer)
+    longest_row = lengths.window + lengths.max_new_tokens
+    return MemoryPlan(job, ModelShape(model_config), weights, longest_row, round(gpu_memory * GB), gpus_per_node)
 
 
 def _bullets(title: str, lines: Sequence[str]) -> str:
@@ -105,14 +101,13 @@ def rehearse(
     with trusting(job), tempfile.TemporaryDirectory(prefix="offrl-") as folder, environment({"DS_ACCELERATOR": "cpu"}):
         scratch = Path(folder)
         if not isinstance(job, Selection):
-            fit = fit_of(job, gpu_memory, gpus_per_node, scratch / "configs")
-            show(fit.describe(job))
-            fit.check(job)
+            memory = _memory_plan(job, gpu_memory, gpus_per_node, scratch / "configs")
+            show(describe_memory(memory))
+            check_memory(memory)
         small = ScaledJob(job, None if isinstance(job, Selection) else _reward(job), resources, scratch)
         if not isinstance(job, Regeneration) and (isinstance(job, Selection) or job.selector or job.tracker):
             small.not_tried.append("the memory of a selector or tracker")
         show(_bullets("\nScaled down:", small.scaled_down))
         _run_quietly(small.job, module_folders(source))
-    show(
-        _bullets(f"\nThe rehearsal passed, and {job.out} can be written from here. It could not try:", small.not_tried)
-    )
+    passed = f"\nThe rehearsal passed, and {job.out} can be written from here. It could not try:"
+    show(_bullets(passed, small.not_tried))

@@ -110,9 +110,8 @@ class ScaledJob:
                 section[name] = self._tiny(section[name], key, other_loader)
         if isinstance(self._real, Regeneration):
             metadata = ModelMetadata.read(Path(settings["model"]))
-            prompt_format = replace(
-                metadata.prompt_format, max_new_tokens=min(_MOST_TOKENS, metadata.prompt_format.max_new_tokens)
-            )
+            tokens = min(_MOST_TOKENS, metadata.prompt_format.max_new_tokens)
+            prompt_format = replace(metadata.prompt_format, max_new_tokens=tokens)
             replace(metadata, prompt_format=prompt_format, guide=None).write(Path(settings["model"]))
 
     def _shrink_encoder(self, reward: Reward, dialogues: list[Dialogue]) -> None:

@@ -1,17 +1,20 @@
 """Where the scored candidates that methods train on come from."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from offrl.core.config.parts import Candidates
 from offrl.core.errors import UserError
 from offrl.core.storage.stage import fingerprint
 from offrl.core.versions import versioned
 from offrl.data.dataset import StoredCandidates
+from offrl.data.shards import Shard
 from offrl.data.splits import cleaning_of
+from offrl.data.text.words import ENGLISH
+from offrl.models.decoding.interface import SamplingParams
 from offrl.pipeline.graph import Graph
 from offrl.pipeline.job import Job
 from offrl.pipeline.settings import rule_of
-from offrl.pipeline.stages.generate import LoadCandidates, MineReplies, ScoreBank, generate
+from offrl.pipeline.stages.generate import Generate, LoadCandidates, MineReplies, Retrieve, ScoreBank
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.score import Scoring
@@ -28,6 +31,21 @@ class CandidateSource:
     data: Data
     base: TrainStage
     scoring: Scoring
+
+    def generated(
+        self, title: str, model: TrainStage, samplings: tuple[SamplingParams, ...], shards: list[Shard]
+    ) -> MapStage:
+        identity = [model.key, list(map(asdict, samplings)), self.job.compute.engine]
+        return add_map(self.graph, title, Generate(model.store, samplings), identity, shards, needs=[model])
+
+    def retrieved(self, baseline: str) -> MapStage:
+        data = self.data
+        settings = self.job.evaluate
+        step = Retrieve(baseline, tuple(data.shards("train")), settings.top_k)
+        identity = [baseline, data.splits["train"].key, settings.top_k]
+        if data.language != ENGLISH:  # it decides how replies are split into words
+            identity.append(data.language)
+        return add_map(self.graph, f"{baseline} on {settings.split}", step, identity, data.shards(settings.split))
 
     def with_rewards(self, split: str, wanted: Candidates) -> MapStage:
         title, stage = self._candidates(split, wanted, rule_of(self.job).needs_encoder)
@@ -55,9 +73,7 @@ class CandidateSource:
         if dataset:
             return self._loaded(split, wanted.count, dataset, needs_bertscore)
         title = f"{wanted.count} {wanted.search}s a turn for {split}"
-        samplings = (sampling_of(wanted, self.job.seed),)
-        shards = self.data.sampled_shards(split)
-        stage = generate(self.graph, title, self.base, samplings, shards, self.job.compute.engine)
+        stage = self.generated(title, self.base, (sampling_of(wanted, self.job.seed),), self.data.sampled_shards(split))
         return title, self.scoring.with_bertscore(title, stage) if needs_bertscore else stage
 
     def _loaded(self, split: str, count: int, dataset: StoredCandidates, needs_bertscore: bool) -> tuple[str, MapStage]:
@@ -72,12 +88,8 @@ class CandidateSource:
         if not needs_bertscore:
             return title, stage
         model, layer, baseline = self.scoring.versions["encoder"]
-        theirs = manifest["encoder"]
-        same_encoder = (fingerprint(model), layer, baseline) == (
-            theirs["fingerprint"],
-            theirs["layer"],
-            theirs["baseline"],
-        )
+        stored = [manifest["encoder"][key] for key in ("fingerprint", "layer", "baseline")]
+        same_encoder = [fingerprint(model), layer, baseline] == stored
         if same_encoder and not cleaning_of(self.job):  # this job would compute the same scores
             return title, self.scoring.with_close_calls_rescored(title, stage)
         return title, self.scoring.with_bertscore(title, stage)

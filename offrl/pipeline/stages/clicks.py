@@ -11,7 +11,6 @@ from offrl.models.decoding.interface import top_k
 from offrl.models.metadata import CLICK_HEAD
 from offrl.pipeline.settings import prompt_format_of
 from offrl.pipeline.stages.candidates import CandidateSource
-from offrl.pipeline.stages.generate import generate
 from offrl.pipeline.stages.index import Propose, index_of
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.step import Step, Transform, Worker
@@ -47,7 +46,7 @@ def held_out_replies(source: CandidateSource, label: str, model: TrainStage) -> 
     shards = source.data.shards(job.evaluate.split)
     count = job.evaluate.top_k
     if METHODS[model.spec.kind].scorer != CLICK_HEAD:
-        return generate(source.graph, title, model, top_k(count), shards, job.compute.engine)
+        return source.generated(title, model, top_k(count), shards)
     index = index_of(source.graph, job, source.data, label, model)
     return add_map(source.graph, title, Propose(model.store, index.store, count), [index.key, count], shards, [index])
 

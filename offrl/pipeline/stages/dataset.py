@@ -30,45 +30,34 @@ from offrl.pipeline.stages.step import ShardWorker, Step
 log = logging.getLogger(__name__)
 
 
-class _Generating:
-    """An actor of the first pool."""
+def _generator(out: Folder, step: Step, device: DeviceSpec, engine: EngineConfig) -> Callable[[str], str]:
+    worker = ShardWorker(device, engine)
 
-    def __init__(self, out: Folder, step: Step, device: DeviceSpec, engine: EngineConfig) -> None:
-        self._out = out
-        self._step = step
-        self._worker = ShardWorker(device, engine)
-
-    def __call__(self, name: str) -> str:
-        if not (self._out / UNSCORED).has(name):
-            self._worker.process(self._step, [StoredCandidates(self._out).shard(name).only()], self._out / UNSCORED)
+    def generate(name: str) -> str:
+        if not (out / UNSCORED).has(name):
+            worker.process(step, [StoredCandidates(out).shard(name).only()], out / UNSCORED)
         return name
 
+    return generate
 
-class _Scoring:
-    """An actor of the second pool."""
 
-    def __init__(self, out: Folder, step: Step, device: DeviceSpec) -> None:
-        self._out = out
-        self._step = step
-        self._worker = ShardWorker(device, EngineConfig())
+def _scorer(out: Folder, step: Step, device: DeviceSpec) -> Callable[[str], tuple[str, dict[str, Any]]]:
+    worker = ShardWorker(device, EngineConfig())
 
-    def __call__(self, name: str) -> tuple[str, dict[str, Any]]:
-        dataset = StoredCandidates(self._out)
-        if not self._out.has(f"candidates/{name}"):  # or else an actor died before it could say so
-            self._worker.process(self._step, [dataset.shard(name).only(self._out / UNSCORED)], self._out / "candidates")
-        (self._out / UNSCORED).remove(name)
+    def score(name: str) -> tuple[str, dict[str, Any]]:
+        dataset = StoredCandidates(out)
+        if not out.has(f"candidates/{name}"):  # or else an actor died before it could say so
+            worker.process(step, [dataset.shard(name).only(out / UNSCORED)], out / "candidates")
+        (out / UNSCORED).remove(name)
         return name, dataset.entry(name, dataset.shard(name).read())
 
+    return score
 
-class _Passing:
-    """A worker for items of some kinds. Any others are for a later pool."""
 
-    def __init__(self, build: Callable[[], Callable[[Any], Any]], kinds: Any) -> None:
-        self._work = build()
-        self._kinds = kinds
-
-    def __call__(self, item: Any) -> Any:
-        return self._work(item) if isinstance(item, self._kinds) else item
+def _only_for(kinds: Any, build: Callable[..., Any], *arguments: Any) -> Callable[[Any], Any]:
+    """Builds a worker that handles items of `kinds`, and passes any others on to a later pool."""
+    work = build(*arguments)
+    return lambda item: work(item) if isinstance(item, kinds) else item
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,16 +98,16 @@ class DatasetStage(Stage):
         log.info("%d shards are already done, and %d are left", len(manifest.shards), len(manifest.unfinished))
 
     def reading_pools(self, resources: ResourcePlan) -> list[Pool]:
-        read = partial(_Passing, partial(ChatReader, self.job, self._forgotten), Source)
-        shard = partial(_Passing, partial(Sharder, self.job, len(self.parts)), Chunk | BadRows | PartRead)
+        read = partial(_only_for, Source, ChatReader, self.job, self._forgotten)
+        shard = partial(_only_for, Chunk | BadRows | PartRead, Sharder, self.job, len(self.parts))
         readers = readers_of(self.parts, resources.readers)
         return [(readers, read), (replace(readers, workers=1), shard)]
 
     def _working_pools(self, resources: ResourcePlan) -> list[Pool]:
-        generators, scorers = resources.overlapped
-        generate = partial(_Generating, self.manifest.out, self.generate, resources.device, self.engine(resources))
-        score = partial(_Scoring, self.manifest.out, self.score, resources.device)
-        return [(generators, partial(_Passing, generate, str)), (scorers, partial(_Passing, score, str))]
+        out = self.manifest.out
+        generate = partial(_only_for, str, _generator, out, self.generate, resources.device, self.engine(resources))
+        score = partial(_only_for, str, _scorer, out, self.score, resources.device)
+        return list(zip(resources.overlapped, (generate, score), strict=True))
 
     @classmethod
     def run(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:
@@ -147,7 +136,7 @@ class DatasetStage(Stage):
     def _generate(self, pools: list[Pool], resources: ResourcePlan, runner: Runner) -> None:
         manifest = self.manifest
         total = math.inf if self.parts else len(manifest.shards) + len(self._left())
-        self._report(total)
+        Progress(self.title, len(manifest.shards), total, "shards").report()
         written_at = time.monotonic()
         for found in runner.pipe(pools, [*self._left(), *self.parts]):
             if isinstance(found, AllRead):
@@ -155,10 +144,7 @@ class DatasetStage(Stage):
                 continue
             name, entry = found
             manifest.shards[name] = entry
-            self._report(total)
+            Progress(self.title, len(manifest.shards), total, "shards").report()
             if time.monotonic() - written_at > resources.compute.checkpoint_seconds:
                 manifest.write(complete=False)  # spares the next run from reading these again
                 written_at = time.monotonic()
-
-    def _report(self, total: float) -> None:
-        Progress(self.title, len(self.manifest.shards), total, "shards").report()

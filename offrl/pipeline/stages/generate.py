@@ -1,7 +1,7 @@
 """Steps that give each agent turn some replies: from a model, from a dataset, or from the logs."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, ClassVar
 
@@ -9,12 +9,8 @@ from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import StageFolder
 from offrl.data.dialogue import STORED, Candidate, Example
 from offrl.data.shards import Shard
-from offrl.data.text.words import ENGLISH
 from offrl.models.decoding.candidates import propose
 from offrl.models.decoding.interface import SamplingParams
-from offrl.pipeline.graph import Graph, Stage
-from offrl.pipeline.stages.ingest import Data
-from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.step import Step, Transform, Worker
 from offrl.rewards.encoders import Encoder
 
@@ -41,13 +37,6 @@ class Generate(Step):
 
     def apply(self, opened: Any, examples: list[Example]) -> list[Example]:
         return propose(opened, examples, self.samplings)
-
-
-def generate(
-    graph: Graph, title: str, model: Stage, samplings: tuple[SamplingParams, ...], shards: list[Shard], engine: str
-) -> MapStage:
-    identity = [model.key, list(map(asdict, samplings)), engine]
-    return add_map(graph, title, Generate(model.store, samplings), identity, shards, needs=[model])
 
 
 @dataclass(frozen=True)
@@ -85,9 +74,8 @@ class MineReplies(Step):
         from offrl.rewards.stock import StockReplies, sampled_replies
 
         scorer = Scorer(self.encoder, worker.hardware)
-        metric = scorer.fast
         # Made with the first shard, so that it counts in the stage's time.
-        stock = cache(lambda: StockReplies(metric, sampled_replies(self.train), self.threshold))
+        stock = cache(lambda: StockReplies(scorer.fast, sampled_replies(self.train), self.threshold))
         return lambda examples: stock().offer(examples, self.count, scorer.rough)
 
 
@@ -126,11 +114,3 @@ class Retrieve(Step):
         from offrl.evaluation.metrics.baselines import BASELINES
 
         return BASELINES[self.baseline](self.train, self.count)
-
-
-def retrieve(graph: Graph, baseline: str, data: Data, split: str, count: int) -> MapStage:
-    step = Retrieve(baseline, tuple(data.shards("train")), count)
-    identity = [baseline, data.splits["train"].key, count]
-    if data.language != ENGLISH:  # it decides how replies are split into words
-        identity.append(data.language)
-    return add_map(graph, f"{baseline} on {split}", step, identity, data.shards(split))

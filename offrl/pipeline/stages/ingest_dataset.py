@@ -40,7 +40,7 @@ class Sharder:
         self._out = Folder.at(job.out)
         self._reader = Reader(job.data)
         self._parts_left = parts
-        self._messages_owed = 0
+        self._messages_pending = 0
         self._has_turns = False
         self._waiting: dict[str | None, pa.Table] = {}
         self._quarantine = tempfile.TemporaryFile()  # noqa: SIM115
@@ -59,14 +59,14 @@ class Sharder:
         if isinstance(message, PartRead):
             self._reader.add(message.reader)
             self._parts_left -= 1
-            self._messages_owed += message.sent
+            self._messages_pending += message.sent
         else:
-            self._messages_owed -= 1
+            self._messages_pending -= 1
         if isinstance(message, BadRows):
             self._quarantine.write(message.text.encode())
         if isinstance(message, Chunk):
             yield from self._add(message)
-        if not self._parts_left and not self._messages_owed:
+        if not self._parts_left and not self._messages_pending:
             self._close()
             yield from (self._write(split, table) for split, table in self._waiting.items() if len(table))
             yield AllRead(self._reader.counts[BAD_ROWS])

@@ -85,13 +85,13 @@ class MapStage(Stage):
     @classmethod
     def run(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:
         if not stages[0].role(resources):
-            return _run_in_one_pool(stages, resources, runner)
+            _run_in_one_pool(stages, resources, runner)
+            return
         models = {stage: ModelMetadata.read(model_folder(stage.step.tool)) for stage in stages}
         # Reward tokens first, since an engine's vocabulary cannot grow. A critic needs the memory that vLLM would hold.
         ordered = sorted(stages, key=lambda stage: -models[stage].prompt_format.bins)
         for is_guided in (False, True):
             _run_in_one_pool([each for each in ordered if models[each].is_guided == is_guided], resources, runner)
-        return None
 
     def publish(self, results: list[ShardResult], workers: int) -> None:
         before = self.manifest()

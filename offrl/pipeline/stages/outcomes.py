@@ -8,15 +8,13 @@ from offrl.core.config.training import Training
 from offrl.core.storage.stage import StageFolder
 from offrl.data.dialogue import Example
 from offrl.data.shards import Shard
-from offrl.pipeline.graph import Graph, Stage
-from offrl.pipeline.job import Job
 from offrl.pipeline.settings import prompt_format_of, rule_of
 from offrl.pipeline.stages.candidates import CandidateSource
-from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.step import Step, Transform, Worker
-from offrl.pipeline.stages.train import LanguageTask, TrainSpec, TrainStage
+from offrl.pipeline.stages.train import TrainStage
 from offrl.pipeline.stages.train_models import add_training
+from offrl.pipeline.stages.train_spec import LanguageTask, TrainSpec
 from offrl.rewards.returns import FOLDS, Returns, fold_of
 from offrl.training.methods.awr import Awr
 from offrl.training.methods.registry import spec_of
@@ -50,23 +48,19 @@ class EstimateValues(Step):
 class OutcomeStages:
     """Adds them to a job's graph as they are asked for."""
 
-    def __init__(self, graph: Graph, job: Job, data: Data, base: TrainStage) -> None:
-        assert data.outcome_scale
-        self._graph = graph
-        self._job = job
-        self._data = data
-        self._base = base
-        self._returns = Returns(data.outcome_scale, job.value.gamma)
+    def __init__(self, source: CandidateSource) -> None:
+        self._graph = source.graph
+        self._job = source.job
+        self._data = source.data
+        self._base = source.base
+        assert source.data.outcome_scale
+        self._returns = Returns(source.data.outcome_scale, source.job.value.gamma)
         self.value = self._value_model(VALUE, None)
-        self.held_out = self.values(f"of {job.evaluate.split}", data.shards_with_fields(job.evaluate.split))
+        split = source.job.evaluate.split
+        self.held_out = self.values(f"of {split}", source.data.shards_with_fields(split))
 
     def _train(
-        self,
-        label: str,
-        settings: Training,
-        seed: int,
-        returns: Returns,
-        values: tuple[MapStage, ...] = (),
+        self, label: str, settings: Training, seed: int, returns: Returns, values: tuple[MapStage, ...] = ()
     ) -> TrainStage:
         """`values` are those of train and dev."""
         splits = ("train", "dev")
@@ -84,8 +78,7 @@ class OutcomeStages:
         """By the value model that learnt from the whole training split, unless others are given."""
         models = models or [self.value]
         step = EstimateValues(tuple(model.store for model in models))
-        needs: list[Stage] = [*models]
-        return add_map(self._graph, title, step, [model.key for model in models], over, needs)
+        return add_map(self._graph, title, step, [model.key for model in models], over, models)
 
     def train_on_outcomes(self, source: CandidateSource, label: str, settings: Awr, seed: int) -> TrainStage:
         if settings.weights == "success":

@@ -1,10 +1,10 @@
 """Steps that order given replies, by a language model, a critic or a selector."""
 
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from offrl.core.config.labels import BASE, SELECTOR, TFIDF
+from offrl.core.config.labels import BASE, SELECTOR
 from offrl.core.config.selection import SelectorTraining
 from offrl.core.errors import UserError
 from offrl.core.storage.folder import Folder
@@ -17,13 +17,9 @@ from offrl.models.hardware import Hardware
 from offrl.models.metadata import SelectorMetadata
 from offrl.models.sources import model_identity
 from offrl.models.tokens.truncation import Strategy
-from offrl.pipeline.graph import Graph, Stage
-from offrl.pipeline.job import Job
+from offrl.pipeline.graph import Stage
 from offrl.pipeline.stages.candidates import CandidateSource
-from offrl.pipeline.stages.generate import generate
-from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
-from offrl.pipeline.stages.score import Scoring
 from offrl.pipeline.stages.step import Step, Transform, Worker, model_folder
 from offrl.pipeline.stages.train import TrainStage
 from offrl.pipeline.stages.train_models import train_selector
@@ -125,8 +121,9 @@ class JobSelector:
         return [self.stage] if self.stage else []
 
 
-def job_selector(graph: Graph, job: Job, data: Data, source: CandidateSource) -> JobSelector | None:
+def job_selector(source: CandidateSource) -> JobSelector | None:
     """It learns from the clicks on the base model's candidates, and from any logged ones."""
+    job = source.job
     settings = job.selector
     if settings is None:
         return None
@@ -134,55 +131,34 @@ def job_selector(graph: Graph, job: Job, data: Data, source: CandidateSource) ->
         SelectorMetadata.read(Folder.at(settings.trained))
         return JobSelector(LearnedReward(Folder.at(settings.trained)))
     wanted = job.candidates
-    if not wanted.count and not data.samples["train"].logged:
+    if not wanted.count and not source.data.samples["train"].logged:
         raise UserError("selector: candidates.count is 0, and the data holds no logged suggestions.")
     train, dev = (
-        source.written_with_bertscore(split, wanted) if wanted.count else data.sampled_shards(split)
+        source.written_with_bertscore(split, wanted) if wanted.count else source.data.sampled_shards(split)
         for split in ("train", "dev")
     )
     training = SelectorTraining(**settings.identity("model", "trained", "length", "strategy"))
     strategy = Strategy(settings.length, **settings.strategy.identity())
     stage = train_selector(
-        graph, SELECTOR, settings.model, training, strategy, job.seed, train, dev, job.reward.threshold
+        source.graph, SELECTOR, settings.model, training, strategy, job.seed, train, dev, job.reward.threshold
     )
     return JobSelector(LearnedReward(stage.store), stage)
 
 
-def rank(
-    graph: Graph,
-    job: Job,
-    base: TrainStage,
-    held_out: list[Shard],
-    scoring: Scoring,
-    rankers: dict[str, TrainStage],
-    selector: JobSelector | None,
-) -> dict[str, MapStage]:
+def rank(source: CandidateSource, rankers: dict[str, TrainStage], selector: JobSelector | None) -> dict[str, MapStage]:
     """The base model's candidates, as each ranker orders them."""
     if not rankers and not selector:
         return {}
     title = f"{BASE}'s candidates to rank"
-    listed = scoring.scored(
-        title, generate(graph, title, base, top_k(job.evaluate.ranked), held_out, job.compute.engine)
-    )
+    settings = source.job.evaluate
+    generated = source.generated(title, source.base, top_k(settings.ranked), source.data.shards(settings.split))
+    listed = source.scoring.scored(title, generated)
     ranked = {
-        label: add_map(graph, f"by {label}", Rank(model.store), [model.key], listed, [model])
+        label: add_map(source.graph, f"by {label}", Rank(model.store), [model.key], listed, [model])
         for label, model in rankers.items()
     }
     if selector:
         step = Select(selector.reward.model)
-        ranked[SELECTOR] = add_map(graph, f"by {SELECTOR}", step, [scoring.versions[LEARNED]], listed, selector.stages)
+        identity = [source.scoring.versions[LEARNED]]
+        ranked[SELECTOR] = add_map(source.graph, f"by {SELECTOR}", step, identity, listed, selector.stages)
     return ranked
-
-
-def sample_negatives(graph: Graph, data: Data, split: str, count: int, seed: int) -> MapStage:
-    shards = data.shards(split)
-    identity = [data.splits[split].key, count, seed]
-    return add_map(graph, f"{split} with {count}", SampleNegatives(tuple(shards), count, seed), identity, shards)
-
-
-def select(graph: Graph, label: str, model: TrainStage, strategy: Strategy, groups: MapStage) -> MapStage:
-    return add_map(graph, f"by {label}", Select(model.store, strategy), [model.key, asdict(strategy)], groups, [model])
-
-
-def match_words(graph: Graph, data: Data, groups: MapStage) -> MapStage:
-    return add_map(graph, f"by {TFIDF}", MatchWords(tuple(data.shards("train"))), [data.splits["train"].key], groups)

@@ -17,8 +17,9 @@ from offrl.pipeline.job import Job
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.step import Step, Transform, Worker
-from offrl.pipeline.stages.train import TrainSpec, TrainStage
+from offrl.pipeline.stages.train import TrainStage
 from offrl.pipeline.stages.train_models import add_training
+from offrl.pipeline.stages.train_spec import TrainSpec
 from offrl.training.encoder_task import EncoderObjective
 from offrl.training.tracker.asking import ASKING, Asking
 from offrl.training.tracker.slots import Slot, read_slots, states_of
@@ -54,7 +55,8 @@ class Track(Step):
         from offrl.training.tracker import tracker
 
         loaded = tracker.Tracker(worker.on_disk(self.model), self.asking, self.length)
-        return partial(loaded.ready(worker.hardware).track, keys=self.keys)
+        loaded.t5.to(worker.hardware.device, worker.hardware.dtype)
+        return partial(loaded.track, keys=self.keys)
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,9 @@ def track_states(graph: Graph, job: Job, settings: Tracker, data: Data, replies:
 
     first_few = islice(examples_of(data.splits[split].shards), settings.dialogues or 0)
     keys = tuple((example.dialogue.id, example.dialogue.key) for example in first_few)
-    track = partial(add_map, step=Track(model.store, asking, settings.length, keys), identity=[model.key, keys])
-    tracked = {REAL_DIALOGUES: track(graph, "the real dialogues", over=data.shards(split), needs=[model])}
+    step = Track(model.store, asking, settings.length, keys)
+    track = partial(add_map, graph, step=step, identity=[model.key, keys], needs=[model])
+    tracked = {REAL_DIALOGUES: track("the real dialogues", over=data.shards(split))}
     for label in replies if settings.models is None else settings.models:
-        tracked[label] = track(graph, f"with {label}'s replies", over=replies[label], needs=[model])
+        tracked[label] = track(f"with {label}'s replies", over=replies[label])
     return Tracking(slots, model, tracked)

@@ -3,84 +3,25 @@
 import logging
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from offrl.core.config.training import OnPolicy, Optimising
+from offrl.core.config.training import OnPolicy
 from offrl.core.errors import PackTooBig
 from offrl.core.storage.folder import Folder
-from offrl.core.storage.stage import StageFolder
-from offrl.data.shards import Shard
 from offrl.evaluation.metrics.health import CandidateHealth
-from offrl.models.decoding.interface import SamplingParams
-from offrl.models.tokens.prompt_format import PromptFormat
 from offrl.pipeline.graph import Stage
 from offrl.pipeline.resources import ResourcePlan
 from offrl.pipeline.runner import Runner
 from offrl.pipeline.stages.map import MapStage
 from offrl.pipeline.stages.step import model_folder
-from offrl.rewards.encoders import Encoder
-from offrl.rewards.reply_metric import ReplyMetric
-from offrl.rewards.rule import RewardRule
-from offrl.training.encoder_task import EncoderObjective
-from offrl.training.methods.dt import Binned
+from offrl.pipeline.stages.train_spec import LanguageTask, TrainSpec
 
 if TYPE_CHECKING:
     from offrl.training.rl.rollout_pool import RolloutPool
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class RolloutSpec:
-    """How the RL loop draws new replies and scores them."""
-
-    sampling: SamplingParams
-    encoder: Encoder
-    rewards: tuple[ReplyMetric, ...]
-
-
-@dataclass(frozen=True)
-class LanguageTask:
-    """What a language model's training needs beside its settings."""
-
-    prompt_format: PromptFormat
-    rule: RewardRule
-    rollouts: RolloutSpec | None = None
-    bank_train: Sequence[Shard] = ()
-    bank_dev: Sequence[Shard] = ()
-    """The bank's scores, for a method that predicts clicks."""
-
-
-class EncoderSpec(Protocol):
-    """The same for a selector or a state tracker."""
-
-    def open(self, source: str) -> EncoderObjective: ...
-
-
-@dataclass(frozen=True)
-class TrainSpec:
-    """All that a worker is told of one model to train."""
-
-    kind: str
-    settings: Optimising | None
-    """None keeps the pretrained model as it is."""
-    seed: int
-    start: StageFolder | str
-    """A stage's model, or a pretrained one."""
-    task: LanguageTask | EncoderSpec
-    train: list[Shard] = field(default_factory=list)
-    dev: list[Shard] = field(default_factory=list)
-
-    @property
-    def rollouts(self) -> RolloutSpec | None:
-        return self.task.rollouts if isinstance(self.task, LanguageTask) else None
-
-    @property
-    def reward_tokens(self) -> int:
-        """Those that it adds to the vocabulary of the RL loop's engine."""
-        return self.settings.bins if self.rollouts and isinstance(self.settings, Binned) else 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,8 +47,7 @@ class TrainStage(Stage):
     def role(self, resources: ResourcePlan) -> Hashable:
         if not self.spec.rollouts:
             return "offline"
-        engine = resources.engine_of(resources.generator, [self.spec.rollouts.sampling])
-        return engine.kind
+        return resources.engine_of(resources.generator, [self.spec.rollouts.sampling]).kind
 
     @classmethod
     def run(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:

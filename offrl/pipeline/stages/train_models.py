@@ -19,7 +19,8 @@ from offrl.pipeline.settings import prompt_format_of, rule_of
 from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage
-from offrl.pipeline.stages.train import LanguageTask, RolloutSpec, TrainSpec, TrainStage
+from offrl.pipeline.stages.train import TrainStage
+from offrl.pipeline.stages.train_spec import LanguageTask, RolloutSpec, TrainSpec
 from offrl.training.encoder_task import EncoderObjective
 from offrl.training.methods.registry import METHODS, spec_of
 from offrl.training.methods.spec import Stages

@@ -29,7 +29,7 @@ from offrl.models.stock_layers import recompute_layers
 from offrl.models.utilisation import peak_flops, training_flops
 from offrl.pipeline.resources import ResourcePlan
 from offrl.pipeline.stages.step import model_folder
-from offrl.pipeline.stages.train import LanguageTask, TrainSpec
+from offrl.pipeline.stages.train_spec import LanguageTask, TrainSpec
 from offrl.training.backend import Backend, Optimisation, TorchBackend
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.encoder_task import EncoderTask
@@ -39,7 +39,6 @@ from offrl.training.methods.task import MethodTask
 from offrl.training.objective import Objective
 from offrl.training.rl.loop import RlLoop
 from offrl.training.rl.rollout_pool import RolloutPool
-from offrl.training.rl.weight_sync import WeightTransport
 from offrl.training.trainer import Schedule, Trainer
 from offrl.training.worker_group import WorkerGroup
 
@@ -88,9 +87,8 @@ class TrainWorker:
         if settings is None:
             return self._workers.lead(partial(self._keep_pretrained, store, spec, source))
         torch.manual_seed(spec.seed)
-        task = (
-            self.method_task(spec, source) if isinstance(spec.task, LanguageTask) else self._encoder_task(spec, source)
-        )
+        build = self.method_task if isinstance(spec.task, LanguageTask) else self._encoder_task
+        task: MethodTask | EncoderTask = build(spec, source)
         schedule = Schedule(
             store.title,
             settings.epoch_count,
@@ -102,8 +100,7 @@ class TrainWorker:
         )
         trainer = Trainer(task.learner, schedule, Checkpoints(store, task.learner, self._checkpoint_setup()))
         if spec.rollouts and pool and isinstance(task, MethodTask):
-            transport = WeightTransport(task.model, task.metadata)
-            RlLoop(task, trainer, pool, transport, spec.rollouts.sampling, store.folder / "rounds").run()
+            RlLoop(task, trainer, pool, spec.rollouts.sampling, store.folder / "rounds").run()
         else:
             trainer.fit(task)
         is_fine_tuned = isinstance(spec.start, StageFolder) and settings.lr > 0
@@ -120,9 +117,8 @@ class TrainWorker:
         hardware = self._hardware if settings.lora else replace(self._hardware, dtype=torch.float32)
         prompt_format = spec.task.prompt_format
         if isinstance(spec.start, StageFolder):  # a method must prompt as its base model was trained to be
-            prompt_format = replace(
-                prompt_format, reply_header=ModelMetadata.read(Path(source)).prompt_format.reply_header
-            )
+            header = ModelMetadata.read(Path(source)).prompt_format.reply_header
+            prompt_format = replace(prompt_format, reply_header=header)
         own_format = record.method.prompt_format(settings, prompt_format)
         model = LanguageModel.load(source, own_format, None if self._splits_weights else hardware)
         if settings.top_layers:
@@ -132,7 +128,7 @@ class TrainWorker:
         model.check_export()
         with Streamed(model.lm, hardware) if self._splits_weights else nullcontext():
             method = record.method(settings, spec.task.rule, model)
-            method.begin(model, spec.task.bank_train or spec.train)
+            method.begin(spec.task.bank_train or spec.train)
         load_start = partial(
             LanguageModel.load, source, prompt_format, None if self._splits_weights else self._hardware
         )

@@ -84,7 +84,8 @@ class ClickTask(MethodTask):
         super().export(weights, path)
         labels = self.method.labels
         head = part(weights, "head.") | self._bank_head.state_dict(prefix="bank.")
-        ClickModel.write(path, head, labels.replies, labels.overlap, self._offsets, self.method.settings.aim)
+        aim = self.method.settings.aim
+        ClickModel.write(path, head, labels.overlap, replies=labels.replies, offsets=list(self._offsets), aim=aim)
 
 
 SPECS = [

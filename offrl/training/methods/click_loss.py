@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
@@ -23,10 +23,7 @@ from offrl.models.tokens.tree import Ids, Sample
 from offrl.rewards.click_labels import ClickLabels, Scores, scores_of, soft_click
 from offrl.training.methods.bank_fitting import bank_loss, new_bank_head
 from offrl.training.methods.method import Method
-from offrl.training.objective import Loss, LossInputs, Predictions, Totals
-
-if TYPE_CHECKING:
-    from offrl.models.language_model import LanguageModel
+from offrl.training.objective import Loss, LossInputs, Predictions
 
 _STANDARDISING_DIALOGUES = 32
 _TURNS_FOR_A_NEGATIVE = 4
@@ -69,19 +66,21 @@ class ClickForecast:
 class ClickMethod(Method[Click]):
     """Every turn labels every reply of the bank, so nothing is sampled. Imitation keeps the model able to write."""
 
-    def begin(self, model: "LanguageModel", shards: Sequence[Shard]) -> None:
+    averages_groups = True
+
+    def begin(self, shards: Sequence[Shard]) -> None:
         self.labels = ClickLabels.of(shards, self.rule.threshold)
-        before, after = self._states(model, shards).unbind(1)
-        head = ClickHead(model.hidden_size, len(self.labels.replies))
+        before, after = self._states(shards).unbind(1)
+        head = ClickHead(self.model.hidden_size, len(self.labels.replies))
         head.bank = new_bank_head(self.labels, before)
         head.reply.standardise_as(after)
         self.head = head
 
-    def _states(self, model: "LanguageModel", shards: Sequence[Shard]) -> Tensor:
+    def _states(self, shards: Sequence[Shard]) -> Tensor:
         """[turns, 2, D] before and after some gold replies."""
         turns = filter(None, map(self.bank_groups, examples_of(shards)))
         samples = [[group[0] for group in groups] for groups in islice(turns, _STANDARDISING_DIALOGUES)]
-        passes = Network(model.lm, model.flat, KeepStates()).over(samples, ForwardRequest(logprobs=False))
+        passes = Network(self.model.lm, self.model.flat, KeepStates()).over(samples, ForwardRequest(logprobs=False))
         places = ((out["hidden"], pack.state[pack.first], pack.state[pack.last]) for pack, out in passes)
         return torch.cat(
             [torch.stack([hidden[first], hidden[last]], 1).float().cpu() for hidden, first, last in places]
@@ -127,9 +126,6 @@ class ClickMethod(Method[Click]):
             samples = (self.builder.sample(contexts[turn], c, self._label(c, example.gold(c))) for c in distinct)
             groups.append(self.builder.group(samples))
         return list(filter(None, groups))
-
-    def totals(self, groups: Sequence[SampleGroup]) -> Totals:
-        return Totals(len(groups))
 
     def forecast(self, pack: Pack, predictions: Predictions) -> ClickForecast:
         device = pack.target.device

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from offrl.core.config.section import Count, NotNegative
 from offrl.core.config.training import OnPolicy
-from offrl.training.methods.on_policy import Advantages, OnPolicyMethod
+from offrl.training.methods.on_policy import Advantages, OnPolicyMethod, RolloutGroup
 from offrl.training.methods.spec import MethodSpec, Stages
 from offrl.training.objective import Loss, LossInputs
-from offrl.training.rollouts import RolloutGroup
 
 _NEARLY_ALL = 0.9
 

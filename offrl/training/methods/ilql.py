@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, pstdev
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from offrl.core.config.section import Fraction, NotNegative, Share
 from offrl.core.config.training import Beta, InEpochs, SamplingSettings, Supervised
@@ -28,9 +28,6 @@ from offrl.training.methods.spec import MethodSpec
 from offrl.training.methods.task import MethodTask
 from offrl.training.objective import Gathered, Loss, LossInputs, Predictions
 from offrl.training.trainer import Evaluation
-
-if TYPE_CHECKING:
-    from offrl.models.language_model import LanguageModel
 
 
 class Ilql(Supervised, InEpochs):
@@ -78,11 +75,12 @@ def regulariser(mode: str, q: Tensor, ref_logits: Tensor | None, eta: float, log
 class IlqlMethod(Method[Ilql]):
     """Twin Q heads and a V head on a copy of the base model, which then steer or rank the base model's replies."""
 
-    def build_head(self, model: "LanguageModel") -> nn.Module:
-        self.heads = CriticHeads(model.hidden_size, model.vocabulary)
+    head: CriticHeads
+
+    def begin(self, shards: Sequence[Shard]) -> None:
+        self.head = CriticHeads(self.model.hidden_size, self.model.vocabulary)
         # Outside the network, so ZeRO leaves them whole, and in fp32, where a small Polyak step still registers.
-        self.targets = copy.deepcopy(self.heads.q).requires_grad_(False).to(model.lm.device)
-        return self.heads
+        self.targets = copy.deepcopy(self.head.q).requires_grad_(False).to(self.model.lm.device)
 
     def prepare(self, shards: Sequence[Shard]) -> None:
         rewards = measure_all(shards, self.uses, self.rule.reward) if self.settings.standardise else [0.0]
@@ -118,7 +116,7 @@ class IlqlMethod(Method[Ilql]):
 
     @torch.no_grad()
     def after_step(self, gathered: Gathered) -> None:
-        for target, online in zip(self.targets.parameters(), self.heads.q.parameters(), strict=True):
+        for target, online in zip(self.targets.parameters(), self.head.q.parameters(), strict=True):
             with gathered([online]):
                 target.lerp_(online.float(), self.settings.polyak)
 

@@ -34,6 +34,7 @@ def sampling_of(wanted: Candidates, seed: int) -> SamplingParams:
 class Method(Objective, Generic[Settings]):
     """A way to fine-tune a language model: which replies become samples, and their loss."""
 
+    head: nn.Module | None = None
     collects = False
     """Whether each round after the first samples and stores new replies, for `pool`."""
 
@@ -41,7 +42,7 @@ class Method(Objective, Generic[Settings]):
         self.settings = settings
         self.rule = rule
         self.builder = SampleBuilder(model.renderer)
-        self.head = self.build_head(model)
+        self.model = model
 
     @classmethod
     def check(cls, settings: Any, candidates: Candidates, reward: Reward) -> None:
@@ -61,11 +62,8 @@ class Method(Objective, Generic[Settings]):
     def prompt_format(cls, settings: Any, base: PromptFormat) -> PromptFormat:
         return base
 
-    def build_head(self, model: "LanguageModel") -> nn.Module | None:
-        return None
-
-    def begin(self, model: "LanguageModel", shards: Sequence[Shard]) -> None:
-        """Before the learner takes the network, for a head whose shape or first weights come from the data."""
+    def begin(self, shards: Sequence[Shard]) -> None:
+        """Builds any `head`, which may depend on the data, before the learner takes the network."""
 
     def prepare(self, shards: Sequence[Shard]) -> None:
         """Derives cuts or bins from the training candidates."""
@@ -81,12 +79,9 @@ class Method(Objective, Generic[Settings]):
     def groups(self, example: Example) -> list[SampleGroup]:
         """One for each agent turn that has something to train on."""
         contexts = self.builder.renderer.contexts(example.dialogue.messages, example.dialogue.grounding)
-        groups = []
-        for turn, candidates in example.with_logged().by_turn().items():
-            group = self.samples(contexts[turn], list(filter(self.uses, candidates)))
-            if group:
-                groups.append(group)
-        return groups
+        turns = example.with_logged().by_turn().items()
+        groups = (self.samples(contexts[turn], list(filter(self.uses, candidates))) for turn, candidates in turns)
+        return list(filter(None, groups))
 
     def samples(self, context: Ids, candidates: list[Candidate]) -> SampleGroup:
         return self.builder.group(self.builder.sample(context, c, self.rule.reward(c)) for c in candidates)

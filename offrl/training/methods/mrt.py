@@ -15,7 +15,7 @@ from offrl.models.tokens.packing import Pack, SampleGroup
 from offrl.models.tokens.tree import Ids, Sample
 from offrl.training.methods.method import Method
 from offrl.training.methods.spec import MethodSpec
-from offrl.training.objective import Loss, LossInputs, Totals
+from offrl.training.objective import Loss, LossInputs
 
 
 def expected_reward(logprobs: Tensor, rewards: Tensor, sharpness: float) -> Tensor:
@@ -51,6 +51,8 @@ class Mrt(Supervised, Offline):
 class MrtMethod(Method[Mrt]):
     """Moves probability among a turn's candidates toward those with more reward."""
 
+    averages_groups = True
+
     def _blended(self, context: Ids, candidates: Sequence[Candidate]) -> SampleGroup:
         blend = self.settings.blend
         rewards = [(1 - blend) * self.rule.reward(c) + blend * max(0, self.rule.score(c)) for c in candidates]
@@ -64,9 +66,6 @@ class MrtMethod(Method[Mrt]):
         if not listed:
             return []
         return [*listed, *(_Anchor(sample.prompt, sample.reply, sample.reward) for sample in gold)]
-
-    def totals(self, groups: Sequence[SampleGroup]) -> Totals:
-        return Totals(len(groups))
 
     def loss(self, inputs: LossInputs) -> Loss:
         pack = inputs.pack

@@ -15,15 +15,31 @@ from offrl.models.decoding.interface import SamplingParams
 from offrl.models.network import ForwardRequest, Network
 from offrl.models.output_layer import VocabSample
 from offrl.models.tokens.packing import Pack, SampleGroup
-from offrl.models.tokens.tree import Ids
+from offrl.models.tokens.tree import Ids, Sample
 from offrl.training.methods.method import Method
 from offrl.training.objective import Loss, LossInputs
-from offrl.training.rollouts import RolloutGroup
 
 Settings = TypeVar("Settings", bound=OnPolicy)
 _RUNAWAY_KL = 20.0
 _MOSTLY = 0.5
 _MOST_WEIGHT = 2.0
+
+
+@dataclass(frozen=True)
+class Rollout(Sample):
+    """A prompt, the tokens sampled after it, and their reward. Each sequence below has a value for each such token."""
+
+    sampler_logprobs: Sequence[float] = ()
+    """The engine's own, if it may have been a version behind."""
+    old_logprobs: Sequence[float] = ()
+    """The learner's, before the round's updates."""
+    ref_logprobs: Sequence[float] = ()
+    old_values: Sequence[float] = ()
+    advantages: Sequence[float] = ()
+
+
+RolloutGroup = list[Rollout]
+"""The rollouts of one agent turn."""
 
 
 def truncated_weights(old_logprobs: Tensor, sampler_logprobs: Tensor) -> Tensor:

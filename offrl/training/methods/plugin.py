@@ -16,7 +16,7 @@ from offrl.models.tokens.packing import SampleGroup
 from offrl.models.tokens.tree import Ids
 from offrl.training.methods.method import Method
 from offrl.training.methods.spec import MethodSpec
-from offrl.training.objective import Loss, LossInputs, Totals
+from offrl.training.objective import Loss, LossInputs
 
 
 class Plugin(Offline):
@@ -35,6 +35,7 @@ class Plugin(Offline):
 class PluginMethod(Method[Plugin]):
     """Calls loss(logprobs, ref_logprobs, rewards, lengths, **options), with an entry for each distinct reply."""
 
+    averages_groups = True
     needs_ref_logprobs = True
 
     @classmethod
@@ -49,9 +50,6 @@ class PluginMethod(Method[Plugin]):
         for candidate in candidates:
             distinct.setdefault(candidate.text.strip(), candidate)
         return super().samples(context, list(distinct.values()))
-
-    def totals(self, groups: Sequence[SampleGroup]) -> Totals:
-        return Totals(len(groups))
 
     def loss(self, inputs: LossInputs) -> Loss:
         pack = inputs.pack

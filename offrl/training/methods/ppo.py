@@ -3,23 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from offrl.core.config.section import Count, Fraction, NotNegative, Positive
 from offrl.core.config.training import OnPolicy
+from offrl.data.shards import Shard
 from offrl.models.heads import ValueHead
-from offrl.rewards.rule import RewardRule
-from offrl.training.methods.on_policy import Advantages, OnPolicyMethod
+from offrl.training.methods.on_policy import Advantages, OnPolicyMethod, Rollout, RolloutGroup
 from offrl.training.methods.spec import MethodSpec, Stages
 from offrl.training.objective import Loss, LossInputs, Totals
-from offrl.training.rollouts import Rollout, RolloutGroup
-
-if TYPE_CHECKING:
-    from offrl.models.language_model import LanguageModel
 
 
 def token_rewards(reward: float, logprobs: Sequence[float], ref_logprobs: Sequence[float], beta: float) -> list[float]:
@@ -78,12 +74,9 @@ class Ppo(OnPolicy):
 class PpoMethod(OnPolicyMethod[Ppo]):
     """A clipped policy gradient with a value head, and a KL penalty in the reward."""
 
-    def __init__(self, settings: Ppo, rule: RewardRule, model: "LanguageModel") -> None:
-        super().__init__(settings, rule, model)
-        self._kl_weight = settings.kl
-
-    def build_head(self, model: "LanguageModel") -> nn.Module:
-        return ValueHead(model.hidden_size)
+    def begin(self, shards: Sequence[Shard]) -> None:
+        self.head = ValueHead(self.model.hidden_size)
+        self._kl_weight = self.settings.kl
 
     def _with_advantages(self, rollout: Rollout) -> Rollout:
         rewards = token_rewards(rollout.reward, rollout.old_logprobs, rollout.ref_logprobs, self._kl_weight)

@@ -65,10 +65,6 @@ class ControlMethod(Method[Control]):
         return self.builder.separately(dialogue, ((reply, 1.0) for reply in dialogue.answered(lambda _: []).candidates))
 
 
-class TfAllMethod(Method[TfAll]):
-    """Learns every reply, whatever its score."""
-
-
 class TfTopMethod(Method[TfTop]):
     """Learns gold replies, and candidates above a threshold or at least at a quantile."""
 
@@ -107,7 +103,7 @@ SPECS = [
     MethodSpec(
         "tf_all",
         TfAll,
-        TfAllMethod,
+        Method,
         "the base model, trained further on the agents' replies and on all of its own candidates.",
     ),
     MethodSpec("tf_top", TfTop, TfTopMethod, "the base model, trained further on the replies that scored well."),

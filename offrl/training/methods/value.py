@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from offrl.core.config.section import Fraction, Share
 from offrl.core.config.training import InEpochs
 from offrl.data.dialogue import GOLD, Candidate, Example
+from offrl.data.shards import Shard
 from offrl.models.metadata import VALUE
 from offrl.models.network import ForwardRequest, Network
 from offrl.models.output_layer import VocabSample
@@ -17,10 +18,7 @@ from offrl.models.tokens.packing import Pack, SampleGroup
 from offrl.models.value_model import OutcomeHead, save_value_head, values_around
 from offrl.training.methods.method import Method
 from offrl.training.methods.spec import MethodSpec, Stages
-from offrl.training.objective import Loss, LossInputs, Totals
-
-if TYPE_CHECKING:
-    from offrl.models.language_model import LanguageModel
+from offrl.training.objective import Loss, LossInputs
 
 
 class Value(InEpochs):
@@ -34,21 +32,17 @@ class Value(InEpochs):
 class ValueMethod(Method[Value]):
     """Monte Carlo returns (Abdulhai et al. 2023). A conversation with no outcome teaches it nothing."""
 
-    def build_head(self, model: "LanguageModel") -> nn.Module:
-        return OutcomeHead(model.hidden_size)
+    averages_groups = True
+
+    def begin(self, shards: Sequence[Shard]) -> None:
+        self.head = OutcomeHead(self.model.hidden_size)
 
     def groups(self, example: Example) -> list[SampleGroup]:
-        dialogue = example.dialogue
         assert self.rule.returns
-        contexts = self.builder.renderer.contexts(dialogue.messages, dialogue.grounding)
-        samples = (
-            self.builder.sample(contexts[turn], Candidate(turn, GOLD, dialogue.messages[turn].content), target)
-            for turn, target in self.rule.returns.of(dialogue).items()
-        )
-        return [[sample] for sample in self.builder.group(samples)]
-
-    def totals(self, groups: Sequence[SampleGroup]) -> Totals:
-        return Totals(len(groups))
+        dialogue = example.dialogue
+        returns = self.rule.returns.of(dialogue).items()
+        targets = ((Candidate(turn, GOLD, dialogue.messages[turn].content), target) for turn, target in returns)
+        return self.builder.separately(dialogue, targets)
 
     def request(self, pack: Pack, vocab_sample: VocabSample | None, ref_model: Network | None) -> ForwardRequest:
         return ForwardRequest(logprobs=False)

@@ -10,8 +10,7 @@ from offrl.data.dialogue import Example
 from offrl.models.tokens.tree import Sample
 from offrl.training.dataset import Dataset
 from offrl.training.learner import Learner
-from offrl.training.methods.on_policy import OnPolicyMethod
-from offrl.training.rollouts import Rollout, RolloutGroup
+from offrl.training.methods.on_policy import OnPolicyMethod, Rollout, RolloutGroup
 
 Experience = list[list[RolloutGroup]]
 """For each dialogue, a group of rollouts for each of its agent turns."""

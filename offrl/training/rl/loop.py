@@ -25,7 +25,7 @@ from offrl.training.methods.on_policy import OnPolicyMethod
 from offrl.training.methods.task import MethodTask
 from offrl.training.rl.clock import GENERATOR, SCORER, RoundClock
 from offrl.training.rl.experience import Experience, rollouts_of, with_advantages, with_old_logprobs
-from offrl.training.rl.prompts import PromptSource, sync_probe
+from offrl.training.rl.prompts import prompts_for_round, sync_probe
 from offrl.training.rl.rollout_pool import RolloutPool
 from offrl.training.rl.weight_sync import WeightTransport
 from offrl.training.rl.workers import RolloutBatch
@@ -38,23 +38,17 @@ class RlLoop:
     """Trains PPO, GRPO or Quark, or an offline method that is validated by the reward of its own replies."""
 
     def __init__(
-        self,
-        task: MethodTask,
-        trainer: Trainer,
-        pool: RolloutPool,
-        transport: WeightTransport,
-        sampling: SamplingParams,
-        stored_rounds: Folder,
+        self, task: MethodTask, trainer: Trainer, pool: RolloutPool, sampling: SamplingParams, stored_rounds: Folder
     ) -> None:
         self._task = task
         self._trainer = trainer
         self._pool = pool
-        self._transport = transport
+        self._transport = WeightTransport(task.model, task.metadata)
         self._sampling = sampling
         self._stored_rounds = stored_rounds
         self._learner = trainer.learner
         self._workers = trainer.learner.workers
-        self._prompts = PromptSource(task.train, trainer.schedule.seed)
+        self._dialogues = Dataset.of_shards(task.train, lambda example: example)
         self._probe = sync_probe(task.train, task.model.renderer)
         self._clock = self._new_clock()
         self._ahead: Iterator[RolloutBatch] | None = None
@@ -132,7 +126,7 @@ class RlLoop:
         return replace(self._sampling, seed=stable_seed(self._trainer.schedule.seed, index))
 
     def _ask(self, method: OnPolicyMethod[Any], index: int) -> Iterator[RolloutBatch]:
-        prompts = self._prompts.for_round(index, method.settings.dialogues)
+        prompts = prompts_for_round(self._dialogues, self._trainer.schedule.seed, index, method.settings.dialogues)
         ask = self._pool.start_rollout if method.settings.overlap else self._pool.rollout
         return ask(self._batches(prompts, len(prompts)), self._sampling_for(index))
 

@@ -12,19 +12,13 @@ from offrl.training.dataset import Dataset
 _PROBE_TURNS = 4
 
 
-class PromptSource:
-    """Goes round and round the training dialogues, in a new order each lap."""
-
-    def __init__(self, shards: Sequence[Shard], seed: int) -> None:
-        self._dataset = Dataset.of_shards(shards, lambda example: example)
-        self._seed = seed
-
-    def for_round(self, index: int, dialogues: int) -> list[Example]:
-        total = sum(self._dataset.sizes)
-        wanted = min(total, dialogues)
-        first_lap, start = divmod(index * wanted, total)
-        laps = (self._dataset.shuffled(self._seed, lap) for lap in count(first_lap))
-        return [self._dataset.get(*place) for place in islice(chain.from_iterable(laps), start, start + wanted)]
+def prompts_for_round(dialogues: Dataset, seed: int, index: int, size: int) -> list[Example]:
+    """Cycles through the training dialogues, `size` to a round, in a new order on each pass."""
+    total = sum(dialogues.sizes)
+    wanted = min(total, size)
+    first_pass, start = divmod(index * wanted, total)
+    passes = (dialogues.shuffled(seed, number) for number in count(first_pass))
+    return [dialogues.get(*place) for place in islice(chain.from_iterable(passes), start, start + wanted)]
 
 
 def sync_probe(shards: Sequence[Shard], renderer: Renderer) -> list[Sample]:

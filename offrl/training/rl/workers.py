@@ -84,14 +84,14 @@ class GeneratorWorker:
         self, updates: Sequence[WeightUpdate | BroadcastUpdate], policy_version: int, probe: Sequence[Sample]
     ) -> ProbeResult:
         hardware = self._hardware
-        sent = self._sent_checksums
+        sent = dict(self._sent_checksums)
         for update in updates:
             if isinstance(update, FolderUpdate):
                 sent = {}
-            loaded = self._load_folder(update) if isinstance(update, FolderUpdate) else self._load_tensors(update)
-            sent = sent | {
-                name: checksum([value.to(hardware.device, hardware.dtype)]) for name, value in loaded.items()
-            }
+                loaded = self._load_folder(update)
+            else:
+                loaded = self._load_tensors(update)
+            sent |= {name: checksum([value.to(hardware.device, hardware.dtype)]) for name, value in loaded.items()}
         assert self._engine
         # An engine lays weights out in its own way, so only a change in its checksum can be compared with ours.
         held = self._engine.checksum()

@@ -12,7 +12,6 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from offrl.core.errors import UserError
 from offrl.data.dialogue import ASSISTANT, USER, Candidate, Dialogue, Example, Message
-from offrl.models.hardware import Hardware
 from offrl.models.language_model import pretrained
 from offrl.models.memory import in_batches, pack_budget
 from offrl.models.tokens.packing import padded
@@ -51,10 +50,6 @@ class Tracker:
     def inputs(self, questions: Sequence[Ids]) -> dict[str, torch.Tensor]:
         ids = padded(questions, self.t5.device)
         return {"input_ids": ids.where(ids >= 0, self.tokenizer.pad_token_id), "attention_mask": (ids >= 0).long()}
-
-    def ready(self, hardware: Hardware) -> "Tracker":
-        self.t5.to(hardware.device, hardware.dtype)
-        return self
 
     @torch.inference_mode()
     def _answers(self, questions: Sequence[Ids]) -> list[str]:
