@@ -77,7 +77,7 @@ def _exit_as(job: "Submitted") -> None:
 
 
 def _show(line: str, aside: bool = False) -> bool:
-    """Errors go to standard error as they would in a local run, and so does everything when only the id is wanted."""
+    """Prints a log line. Errors go to standard error, and with `aside` so does everything."""
     print(redacted(line), file=sys.stderr if aside or line.startswith("offrl: ") else sys.stdout, flush=True)
     return True
 

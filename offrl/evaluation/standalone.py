@@ -68,7 +68,7 @@ def _verdicts(scorer: "Scorer", pairs: Sequence[tuple[str, str]], threshold: flo
 
 
 def score_pairs(place: str, reward: Reward, precision: str) -> Iterator[dict[str, Any]]:
-    """The whole file is checked before the encoder loads."""
+    """Scores each pair in a file, all of which is checked before the encoder loads."""
     if not sum(1 for _ in _pairs(place)):
         return
     scorer = _scorer(reward, precision)

@@ -46,14 +46,14 @@ class Bootstrap:
         return {name: each[~np.isnan(each)] for name, each in zip(columns, np.concatenate(means).T, strict=True)}
 
     def intervals(self, columns: MetricColumns) -> dict[str, Interval]:
-        """A column with no value has no entry."""
+        """Each column's mean and interval. A column with no value has no entry."""
         return {name: _interval(columns[name], means) for name, means in self._means(columns).items()}
 
     def among(self, chosen: NDArray[np.bool_], columns: MetricColumns) -> dict[str, Interval]:
         return self.intervals({name: np.where(chosen, values, np.nan) for name, values in columns.items()})
 
     def differences(self, columns: MetricColumns, others: MetricColumns) -> dict[str, Interval]:
-        """Paired, with two-sided p-values, and the smallest true difference that would be found four times in five."""
+        """Paired differences, with two-sided p-values and the smallest one detectable at 80% power."""
         gaps = {name: values - others[name] for name, values in columns.items() if name in others}
         return {
             name: _interval(gaps[name], means)
@@ -68,7 +68,7 @@ def _interval(values: Values, means: Values) -> Interval:
 
 
 def _detectable(gaps: Values, means: Values) -> float:
-    """Clicks that hardly ever differ have no spread, yet a gain of d on n turns has an error of at least √(d / n)."""
+    """The smallest detectable gap. For clicks it has a floor, as a gain d on n turns has an error of √(d / n)."""
     errors = float(stats.norm.ppf(1 - LEVEL / 2) + stats.norm.ppf(_POWER))
     known = gaps[~np.isnan(gaps)]
     least = min(1.0, errors**2 / len(known)) if np.isin(known, (-1, 0, 1)).all() else 0.0
@@ -88,7 +88,7 @@ def t_test(gaps: Values) -> float:
 
 
 def holm(p_values: dict[str, float]) -> dict[str, float]:
-    """Adjusted so that the chance of any false win among them stays at the stated level."""
+    """Adjusts p-values so that the chance of any false win among them stays at the stated level."""
     adjusted = {}
     floor = 0.0
     for place, name in enumerate(sorted(p_values, key=p_values.__getitem__)):

@@ -35,7 +35,7 @@ def number(value: float | None, form: str = ".3f") -> str:
 
 
 def _inert(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Quotes a cell that starts like a formula, which a spreadsheet would run."""
     return f"'{text}" if re.match(r"\s*[=+@-]", text) and not re.fullmatch(r"[+-]?[\d.]+%?", text) else text
 
 
@@ -54,7 +54,7 @@ class Table:
         return [list(map(str, row)) for row in self.rows]
 
     def _csv(self) -> str:
-        """An interval's ends get columns of their own."""
+        """The table as CSV, in which an interval's ends get columns of their own."""
         wide = [any(isinstance(row[index], Estimate) for row in self.rows) for index in range(len(self.header))]
         lines: list[list[object]] = [[] for _ in range(1 + len(self.rows))]
         for name, split, *cells in zip(self.header, wide, *self.rows, strict=True):

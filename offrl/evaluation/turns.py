@@ -30,12 +30,12 @@ class Turns:
 
     about: dict[str, list[Any]]
     columns: dict[str, MetricColumns]
-    """By label."""
+    """The metrics of each label."""
     replies: dict[str, list[str]]
 
     @staticmethod
     def describe(turns: Iterable[tuple[int, Dialogue, int]]) -> dict[str, list[Any]]:
-        """From each turn's dialogue, with its number, and its index there."""
+        """Builds the `about` columns from each turn's conversation number, dialogue and index."""
         about = defaultdict[str, list[Any]](list)
         for number, dialogue, turn in turns:
             context = spoken_before(dialogue.messages, turn)
@@ -54,7 +54,6 @@ class Turns:
         return fingerprint(self.about["example"])
 
     def context(self, index: int) -> list[list[str]]:
-        """The roles and texts of the last few messages."""
         return list(json.loads(self.about["context"][index]))
 
     def write(self, folder: Folder) -> None:

@@ -35,11 +35,11 @@ class AttentionRule:
         return self.cap * (scores / self.cap).tanh() if self.cap else scores
 
     def within_window(self, mask: Tensor, distances: Callable[[], Tensor]) -> Tensor:
-        """`distances` gives how far each key lies before its query, in a shape that fits the additive `mask`."""
+        """Applies the window to an additive `mask`. `distances` gives how far each key lies before its query."""
         return torch.where(distances() < self.window, mask, -torch.inf) if self.window else mask
 
     def softmax(self, scores: Tensor, heads: tuple[int, ...]) -> Tensor:
-        """Over the last axis. `heads` is the shape that lines the heads up with `scores`."""
+        """Softmax over the last axis, with any sinks. `heads` is the shape that lines them up with `scores`."""
         if self.sinks is None:
             return scores.softmax(-1)
         sinks = self.sinks.to(scores.dtype).view(heads).expand(*scores.shape[:-1], 1)
@@ -96,7 +96,7 @@ def run_trunk(trunk: nn.Module, tokens: Tensor, positions: Tensor, layout: Layou
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
-    """All of [batch, tokens, heads, head size], with an additive mask of [batch, 1, queries, keys]."""
+    """Attention over [batch, tokens, heads, head size], with an additive mask of [batch, 1, queries, keys]."""
     groups = query.shape[2] // key.shape[2]
     is_unfused = bool(rule.cap) or rule.sinks is not None  # no kernel of torch's has these
     if groups > 1 and (is_unfused or not query.is_cpu):  # its GPU kernel that takes a mask has no grouped heads

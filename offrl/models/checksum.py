@@ -15,12 +15,12 @@ _SAMPLED_ROWS = 16
 
 @cache
 def _odd_numbers(device: torch.device) -> Tensor:
-    """A product with one loses no bit, even as it overflows."""
+    """Odd multipliers, which lose no bit even when a product overflows."""
     return torch.arange(1, 2 * _CHUNK, 2, device=device)
 
 
 def checksum(tensors: Iterable[Tensor]) -> int:
-    """Of the exact bits, in order. It is computed on each tensor's own device."""
+    """Hashes the tensors' exact bits in order, on their own devices."""
     sums = []
     for tensor in tensors:
         raw = tensor.detach().contiguous().flatten().view(torch.uint8)
@@ -32,7 +32,7 @@ def checksum(tensors: Iterable[Tensor]) -> int:
 
 
 def _first_rows(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    """Of each matrix in a model folder."""
+    """Yields the first rows of each matrix in a model folder."""
     for path in sorted(folder.glob("model*.safetensors")):
         with safe_open(path, "pt") as file:
             for name in sorted(file.keys()):

@@ -52,7 +52,7 @@ class Probe(nn.Module):
 
 
 class BankHead(nn.Module):
-    """From the state before a reply to the log-odds of a click on each of the bank's, as [turns, replies]."""
+    """Maps the state before a reply to [turns, replies] log-odds of a click on each bank reply."""
 
     prior: Tensor
 
@@ -81,7 +81,7 @@ class ClickHead(nn.Module):
 
 
 def reply_logits(terms: Tensor, logprobs: Tensor) -> Tensor:
-    """A line in the reply's log-probability. The head's say is bounded, so it cannot be sure of an unlikely reply."""
+    """Log-odds linear in the reply's log-probability. Bounded terms keep the head unsure of unlikely replies."""
     level = _MOST_LEVEL * (terms[:, 0] / _MOST_LEVEL).tanh()
     slope = (terms[:, 1].tanh() / 2).exp()
     return level + slope * logprobs / _TYPICAL_LOGPROB - 1

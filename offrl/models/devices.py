@@ -33,7 +33,7 @@ class DeviceSpec:
         return "nccl" if self.uses_cuda else "gloo"
 
     def prepare_worker(self) -> None:
-        """For a process of our own, before it imports DeepSpeed or vLLM."""
+        """Sets a worker's environment, before it imports DeepSpeed or vLLM."""
         if not self.uses_cuda:
             os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
         if self.remote_code:

@@ -23,7 +23,7 @@ outcomes: dict[tuple[str, Hashable], str | None] = {}
 
 
 def has_kernels(device: torch.device) -> bool:
-    """Triton runs on a GPU. Under its interpreter, which is for tests, it also runs on a CPU."""
+    """Whether Triton can run: on a GPU, or in tests under its interpreter."""
     return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
 
 
@@ -39,7 +39,7 @@ def noise(like: Tensor, *shape: int) -> Tensor:
 
 
 def difference(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> str | None:
-    """None if they agree: floats within `tolerance` of the largest, and whole numbers exactly."""
+    """Describes a mismatch, if any. Floats must agree within `tolerance` of the largest, and integers exactly."""
     for fast, plain in zip(found, expected, strict=True):
         gap = (fast.detach().float() - plain.detach().float()).where(fast != plain, 0).abs().max()
         if plain.is_floating_point():

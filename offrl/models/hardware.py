@@ -24,7 +24,7 @@ class Hardware:
 
     @classmethod
     def detect(cls, precision: str = "auto", use_gpu: bool = True) -> "Hardware":
-        """`auto` is bf16 only where there are instructions for it; emulated, it is several times slower."""
+        """Picks the device and type. `auto` is bf16 only with native support, since emulation is much slower."""
         if use_gpu and torch.cuda.is_available():
             device = torch.device("cuda", torch.cuda.current_device())
             # cuDNN's attention plans each new shape for up to a second, and trees come in hundreds of shapes.
@@ -37,7 +37,7 @@ class Hardware:
 
     @classmethod
     def named(cls, device: str, precision: str) -> "Hardware":
-        """`device` is auto, cpu, cuda or cuda:N."""
+        """The hardware for `device`, which is auto, cpu, cuda or cuda:N."""
         if not device.startswith("cuda"):
             return cls.detect(precision, device == "auto")
         index = int(device.partition(":")[2] or 0)
@@ -59,7 +59,7 @@ CPU = Hardware(torch.device("cpu"), torch.float32)
 
 
 def tune_process(threads: int, kernels: int = 32) -> None:
-    """For processes that we own, before they load a model."""
+    """Tunes threads, caches and the allocator. Call it in our own processes, before they load a model."""
     # oneDNN would keep a kernel for each of 1,024 batch shapes, and grow by hundreds of MB as rare ones turn up.
     os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY=str(kernels), LRU_CACHE_CAPACITY=str(kernels))
     # Sharp attention leaves denormal numbers, which are very slow. Threads that start later inherit the setting.
@@ -74,6 +74,6 @@ def tune_process(threads: int, kernels: int = 32) -> None:
 
 
 def release_memory() -> None:
-    """To call now and then. A heap that keeps its freed blocks fragments, and would grow for as long as it is used."""
+    """Returns freed blocks to the system, since a heap that keeps them fragments and grows."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -23,7 +23,7 @@ class ValueHead(nn.Module):
 
 
 def _scaled(hidden: Tensor) -> Tensor:
-    """Unit length on average per entry: a few of GPT-2's features are in the hundreds."""
+    """Normalises to unit RMS, since a few of GPT-2's features are in the hundreds."""
     return nn.functional.rms_norm(hidden, hidden.shape[-1:])
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 _FASTEST_DECAY = -30.0
-"""In logs. Nothing that fp32 can see outlasts it, and a bound keeps the sums precise."""
+"""A bound on the log of the decay. Nothing that fp32 can see outlasts it, and a bound keeps the sums precise."""
 _adapted: set[str] = set()
 
 

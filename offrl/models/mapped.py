@@ -18,7 +18,7 @@ from offrl.models.hardware import Hardware
 
 
 def stored_weights(folder: Path) -> dict[str, Tensor]:
-    """They are mapped from their files, so they take no memory of their own, and outlive the folder."""
+    """Maps a folder's weights from its files, so they take no memory of their own, and outlive the folder."""
     return {
         name: value for path in sorted(folder.glob("model*.safetensors")) for name, value in load_file(path).items()
     }
@@ -34,7 +34,7 @@ def as_stored(config: Any, source: Path) -> dict[str, Any]:
 
 
 class Streamed(TorchFunctionMode):
-    """Within it, `lm` computes on `hardware`, to which each weight is copied only while an operation uses it."""
+    """A context in which `lm` computes on `hardware`, copying each weight there only while it is used."""
 
     def __init__(self, lm: nn.Module, hardware: Hardware) -> None:
         super().__init__()

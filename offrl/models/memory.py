@@ -18,7 +18,7 @@ _GPU_TOKENS = (512, 32768)
 OUTPUT_LAYER_BYTES = 4 << 30
 """Kept aside on a GPU for chunks of logits."""
 VLLM_WORKING_BYTES = 4 << 30
-"""For its activations, logits and CUDA graphs."""
+"""vLLM's room for activations, logits and CUDA graphs."""
 SMALLEST_CACHE_BYTES = 2 << 30
 _VLLM_ALONE = 0.85
 
@@ -37,7 +37,7 @@ def vllm_share(weight_bytes: int, gpu_bytes: int, shares_device: bool) -> float:
 
 
 def activation_bytes(config: Any, itemsize: int, training: bool, recompute: bool = False) -> int:
-    """For each node of a tree."""
+    """The bytes of activations for each node of a tree."""
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     # Norms stay in fp32, and tree attention keeps the keys and values that it gathers for each block.
     layer = itemsize * (26 * config.hidden_size + 4 * inner)
@@ -46,7 +46,7 @@ def activation_bytes(config: Any, itemsize: int, training: bool, recompute: bool
 
 
 def tokens_that_fit(config: Any, free: int, itemsize: int, training: bool, recompute: bool = False) -> int:
-    """A power of two, so that a small change in free memory leaves the packs as they were."""
+    """The pack size that fits: a power of two, so that a small change in free memory changes nothing."""
     fit = (free - OUTPUT_LAYER_BYTES) // activation_bytes(config, itemsize, training, recompute)
     return int(1 << (min(max(fit, _GPU_TOKENS[0]), _GPU_TOKENS[1]).bit_length() - 1))
 

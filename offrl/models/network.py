@@ -113,7 +113,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def logits_of(self, pack: Pack, vocab_sample: VocabSample | None = None) -> Callable[[slice | Tensor], Tensor]:
-        """For a frozen reference: its logits at any few of the pack's states, never all at once."""
+        """A function that gives a frozen reference's logits at a few of the pack's states at a time."""
         if self.flat:
             logits = flat_forward(self.lm, pack.tree, pack.nodes)[1]
             return lambda states: logits[states] if vocab_sample is None else logits[states][:, vocab_sample.ids]

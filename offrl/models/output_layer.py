@@ -67,7 +67,7 @@ def _plain_softmax(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _fused_softmax(logits: Tensor, vocabulary: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The same for padded logits, by one kernel that leaves the probabilities in their place."""
+    """`_plain_softmax` for padded logits, by one kernel that leaves the probabilities in their place."""
     from offrl.models.kernels.logits import softmax_in_place
 
     normaliser = softmax_in_place(logits, vocabulary)
@@ -151,7 +151,7 @@ def reduce_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, reduce: R
 
 
 class OutputLayer(nn.Module):
-    """Shares the language model's output weights. It is a module so that ZeRO-3 gathers them for it."""
+    """The language model's output weights as a module of their own, so that ZeRO-3 gathers them."""
 
     def __init__(self, layer: Any, rule: LogitRule) -> None:
         super().__init__()
@@ -208,7 +208,7 @@ class OutputLayer(nn.Module):
         vocab_sample: VocabSample | None,
         reduce: Reduce | None,
     ) -> tuple[Tensor, Tensor | None]:
-        """A cap is not linear, so the temperature and the sample's weights cannot be folded into the layer."""
+        """The forward pass under a soft cap, into which the temperature and the sample's weights cannot be folded."""
         log_weights = vocab_sample.log_weights if vocab_sample else hidden.new_zeros(len(weight), dtype=torch.float32)
         weight = weight.to(hidden.dtype)
         bias = None if bias is None else bias.to(hidden.dtype)

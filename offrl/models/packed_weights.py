@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 
 def fuse_activations(model: nn.Module) -> None:
-    """GPT-2 spells its GELU as eight tensor operations; torch has the same function as one."""
+    """Replaces GPT-2's GELU of eight tensor operations with torch's single one."""
     for name, module in list(model.named_modules()):
         if isinstance(module, NewGELUActivation):
             model.set_submodule(name, nn.GELU(approximate="tanh"))
@@ -25,7 +25,7 @@ class _PackedLinear(nn.Module):
         self.bias = None if layer.bias is None else layer.bias.detach()
 
     def pack(self, weight: Tensor) -> None:
-        """`weight` is laid out as the stock layer's is."""
+        """Packs a weight that is laid out as the stock layer's is."""
         weight = weight.T if self._is_transposed else weight
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 256)
 
@@ -48,7 +48,7 @@ def pack_weights(model: nn.Module) -> None:
 
 
 def set_weight(layer: nn.Module, name: str, value: Tensor) -> None:
-    """Whether or not the layer has been packed."""
+    """Sets a layer's weight, whether or not the layer has been packed."""
     if isinstance(layer, _PackedLinear) and name == "weight":
         layer.pack(value)
     else:
@@ -56,7 +56,7 @@ def set_weight(layer: nn.Module, name: str, value: Tensor) -> None:
 
 
 def held_weights(model: nn.Module) -> Iterator[Tensor]:
-    """Its parameters, and the weights that `pack_weights` took out of them."""
+    """Yields the model's parameters, and the weights that `pack_weights` took out of them."""
     yield from model.parameters()
     for module in model.modules():
         if isinstance(module, _PackedLinear):

@@ -101,5 +101,5 @@ class TextEncoder:
 
 
 def first_position(encoder: Any) -> int:
-    """RoBERTa counts positions from just past its padding id."""
+    """An encoder's first position id, which for RoBERTa is just past its padding id."""
     return int(getattr(getattr(encoder, "embeddings", None), "padding_idx", -1)) + 1

@@ -102,7 +102,7 @@ class TreeLayout:
         self.tokens = on_device(tree.tokens, device)
         self.positions = on_device(tree.depths, device)
         self.windows: set[int | None] = set()
-        """Those that its layers have asked for."""
+        """The attention windows that its layers have asked for."""
 
     @cached_property
     def _blocks(self) -> _Blocks:
@@ -113,7 +113,6 @@ class TreeLayout:
         return Spans.of(np.arange(len(self._tree)), self._tree.ends, self._tree.depths, self._device)
 
     def prepare(self) -> None:
-        """Does now what the first attention layer would."""
         _ = self._spans if has_kernels(self._device) else self._blocks
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
@@ -125,7 +124,7 @@ class TreeLayout:
 
     @cached_property
     def _parents(self) -> Tensor:
-        """A root's parent is a node past the end."""
+        """Each node's parent. A root's is a node past the end."""
         size = len(self._tree)
         depths = self._tree.depths
         parents = self._tree.ancestors(np.arange(size), depths - 1)

@@ -21,7 +21,7 @@ def memory_gb(device: torch.device) -> float:
 
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """Measured on one large product, so that no table of devices is needed."""
+    """Measures the device's FLOPS on one large product, so that no table of devices is needed."""
     side = _SIDE[device.type]
     matrix = torch.arange(side * side, device=device).view(side, side).sin().to(dtype)
     times = []
@@ -33,7 +33,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def training_flops(trunk: nn.Module) -> float:
-    """For each token, in the layers' products: forward, backward from the first trained weight on, and its gradient."""
+    """FLOPs for each token: forward, backward from the first trained weight on, and the weights' gradients."""
     flops = 0.0
     reached = False
     for module in trunk.modules():

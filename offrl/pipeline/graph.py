@@ -29,7 +29,7 @@ class Stage(ABC):
 
     @property
     def identity(self) -> Hashable:
-        """Equal for stages that do the same work."""
+        """A value that is equal for stages that do the same work."""
         return self.key
 
     def finished(self) -> bool:
@@ -40,11 +40,11 @@ class Stage(ABC):
         return float(self.store.manifest()["seconds"])
 
     def role(self, resources: ResourcePlan) -> Hashable:
-        """Equal for stages of one class that can share processes."""
+        """A value that is equal for stages of one class that can share processes."""
         return None
 
     def can_follow(self, earlier: Sequence["Stage"], resources: ResourcePlan) -> bool:
-        """Whether the processes that run `earlier` can go on to it."""
+        """Whether the processes that run `earlier` can run this stage next."""
         return False
 
     @classmethod
@@ -75,7 +75,7 @@ class Graph:
         return all(stage.finished() for stage in self.stages)
 
     def add(self, title: str, name: str, identity: Any, build: Callable[[StageFolder], S]) -> S:
-        """`name` starts its folder's name, and so must never change. `identity` is all that its result depends on.
+        """Adds a stage. `name` starts its folder's name, so must never change. Its result depends only on `identity`.
 
         A stage is taken from the first run folder that has it finished, and is otherwise made in ours.
         """

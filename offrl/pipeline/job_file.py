@@ -56,7 +56,6 @@ def as_given(job: AnyJob) -> dict[str, Any]:
 
 
 def varied(job: J, changes: Mapping[str, Any], origin: str) -> J:
-    """The job with a new value at each dotted key."""
     given = as_given(job)
     for path, value in changes.items():
         assign(given, path, value)
@@ -64,7 +63,7 @@ def varied(job: J, changes: Mapping[str, Any], origin: str) -> J:
 
 
 def sweep_changes(job: Job | Selection) -> list[dict[str, Any]]:
-    """For each point of the job's sweep, the values that it sets."""
+    """The values that each point of the job's sweep sets."""
     if not job.sweep:
         return []
     return [dict(zip(job.sweep, values, strict=True)) for values in product(*job.sweep.values())]

@@ -35,7 +35,7 @@ def _unused_part(name: str, own: Usage, stages: set[str], shards: set[str]) -> s
 
 
 def leftovers(run: Folder) -> list[Leftover]:
-    """The points of a sweep use the run's stages and each other's, so what any of them uses is kept in all."""
+    """Lists the unused files. A sweep's points share stages, so what any of them uses is kept in all."""
     own = usage_of(run)
     usages = {"": own} | {f"sweep/{point}/": usage_of(run / "sweep" / point) for point in own.points}
     stages = {key for usage in usages.values() for key in usage.stages}

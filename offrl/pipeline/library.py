@@ -12,7 +12,7 @@ from offrl.rewards.functions import naming
 
 
 def run_with(job: JobSource, overrides: Sequence[str], data: Any, reward: Callable[..., Any] | None) -> dict[str, Any]:
-    """Stages are named by their content, so the same chats resume a run wherever they were written."""
+    """Runs a job on the caller's objects. Stages are named by content, so the same chats resume a run."""
     changes = list(overrides)
     with ExitStack() as stack:
         if data is not None:

@@ -13,7 +13,7 @@ from offrl.models.decoding.interface import TREE, VLLM, EngineConfig, EngineKind
 from offrl.models.devices import DeviceSpec
 
 _CORES_FOR_EACH_GPU = 8
-"""On a cluster that is only supposed."""
+"""Assumed when planning for a cluster that is elsewhere."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Role:
     workers: int
     threads: int
     gpus: float = 0.0
-    """For each worker."""
+    """The GPUs of each worker."""
     takes_turns: bool = False
     """It idles while other roles work, so it reserves no cores."""
     reads: bool = False
@@ -67,7 +67,7 @@ class ResourcePlan:
 
     @property
     def readers(self) -> Role:
-        """Those of `offrl generate`. One reads as fast as twenty generators of a tiny model write."""
+        """The readers of `offrl generate`. One reads as fast as twenty generators of a tiny model write."""
         workers = self.compute.readers or -(-self.overlapped[0].workers // 8)
         return Role(workers if self.compute.runner == "ray" else 1, 1, takes_turns=True, reads=True)
 
@@ -77,7 +77,7 @@ class ResourcePlan:
         return 0 < self.generator.gpus < 1
 
     def engine_of(self, role: Role, samplings: Sequence[SamplingParams] = ()) -> EngineConfig:
-        """For a role that will be asked for these decodings."""
+        """The engine for a role that will be asked for `samplings`."""
         compute = self.compute
         beams = max((sampling.count for sampling in samplings if sampling.search == "beam"), default=0)
         may_switch = compute.engine == "auto" and compute.tensor_parallel == 1
@@ -94,7 +94,7 @@ class ClusterResources:
     """The cores and GPUs that there are."""
 
     cores: tuple[int, ...]
-    """Of each node."""
+    """The cores of each node."""
     gpus: int
     supposed: bool = False
     """It stands for a cluster that is elsewhere, and so may have what this machine lacks."""
@@ -104,13 +104,13 @@ class ClusterResources:
         return cls((_CORES_FOR_EACH_GPU,) * gpus, gpus, supposed=True)
 
     def threads(self, workers: int) -> int:
-        """The most for each worker such that all find a place."""
+        """The most threads for each worker that let all of them be placed."""
         return max(t for t in range(1, max(self.cores) + 1) if t == 1 or sum(c // t for c in self.cores) >= workers)
 
 
 @cache
 def vllm_runs_on_cpu() -> bool:
-    """The official build runs only on a GPU. Importing vLLM is slow and changes torch, so another process asks."""
+    """Whether vLLM has a CPU build. A subprocess asks, since importing it is slow and changes torch."""
     if find_spec("vllm") is None:
         return False
     code = "from vllm.platforms import current_platform; raise SystemExit(not current_platform.is_cpu())"
@@ -204,7 +204,7 @@ def plan_resources(compute: Compute, cluster: ClusterResources, regenerates: boo
 
 
 def _tensor_parallel(planned: ResourcePlan, regenerates: bool) -> ResourcePlan:
-    """Each generator takes several GPUs, so there are fewer generators."""
+    """Regroups the generators so that each takes `compute.tensor_parallel` GPUs."""
     size = planned.compute.tensor_parallel
 
     def widened(role: Role) -> Role:

@@ -33,7 +33,7 @@ class Lost(Exception):
 
 
 def with_retries(attempt: Callable[[], None], progress: Callable[[], Any]) -> None:
-    """A pre-emptible cluster loses any number of nodes, so only losses with no progress between them count."""
+    """Retries after a lost process. Only losses with no progress between them count, as nodes may be pre-empted."""
     failures = 0
     last_progress = progress()
     while True:
@@ -65,7 +65,7 @@ class Runner(Protocol):
         """
 
     def warm_up(self, role: Role) -> None:
-        """A hint that a pool of this role will be wanted later."""
+        """Hints that a pool of this role will be wanted later."""
 
     def train(self, role: Role, work: Callable[["WorkerGroup"], None]) -> None:
         """Run `work` on every worker of one process group. It must be safe to run again after a crash."""

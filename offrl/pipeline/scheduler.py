@@ -26,7 +26,7 @@ def schedule(stages: Sequence[Stage], resources: ResourcePlan) -> list[list[Stag
 
 
 def _progress(stages: Sequence[Stage]) -> Hashable:
-    """Changes with every finished shard and checkpoint, and with nothing that a failed attempt leaves."""
+    """A value that changes with every finished shard and checkpoint, but not with a failed attempt."""
     folders = [stage.store.folder for stage in stages]
     pointers = [folder.read(POINTER) for folder in folders if folder.has(POINTER)]
     files = [name for folder in folders for name in folder.sizes() if name.endswith((".parquet", MANIFEST))]

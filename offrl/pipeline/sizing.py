@@ -17,7 +17,7 @@ _GPU_SHARD = 256
 
 
 def learners_to_size_for(job: Job | Selection, resources: ResourcePlan) -> int:
-    """A run keeps the number that it began with. Its batches are part of its results, and it may resume on another."""
+    """The worker count that batches are sized for. A run keeps its first, as batches affect results."""
     for home in map(Folder.at, (job.out, *job.reuse)):
         if home.has(RUN):
             return RunFile.read(home).sized_for
@@ -35,7 +35,7 @@ def sized(job: Job | Selection, learners: int) -> Job | Selection:
 
 
 def with_shards_sized(job: Regeneration, resources: ResourcePlan) -> Regeneration:
-    """A GPU decodes a whole shard at once, and a dataset's rows do not depend on its shards."""
+    """Enlarges the default shard for a GPU, which decodes one at once. The dataset's rows do not change."""
     if not resources.device.holds_gpu or not any(job.sizes_left_out()):
         return job
     return varied(job, {"data.shard_size": _GPU_SHARD}, "")

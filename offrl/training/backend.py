@@ -30,7 +30,7 @@ class Optimisation:
     clip: float = 1.0
 
     def rate(self, before: float, after: float) -> float:
-        """For the step that takes training from the share `before` to the share `after`."""
+        """The learning rate of the step that takes training from the share `before` to the share `after`."""
         decay = {"cosine": (1 + math.cos(math.pi * before)) / 2, "linear": 1 - before, "constant": 1}[self.schedule]
         return self.lr * decay * (min(1, after / self.warmup) if self.warmup else 1)
 
@@ -45,7 +45,7 @@ class Backend(Protocol):
     def forward(self, pack: Pack, request: ForwardRequest) -> Outputs: ...
 
     def backward(self, loss: Tensor) -> None:
-        """Gradients add up over calls and over workers."""
+        """Adds to the gradients, which sum over calls and over workers."""
 
     def step(self, rate: float) -> Tensor | float:
         """Clip, update and clear. Returns the gradient's norm."""

@@ -24,7 +24,7 @@ class Position:
 
     epoch: int = 0
     step: int = 0
-    """Within the epoch."""
+    """The step within the epoch."""
     updates: int = 0
     seconds: float = 0.0
     model: str | None = None

@@ -49,7 +49,7 @@ class Update:
     """A step that a GPU may not have finished. Reading its numbers makes the host wait."""
 
     sums: dict[str, Tensor]
-    """Of what the loss logs, on this worker."""
+    """This worker's sums of what the loss logs."""
     units: float
     gradient_norm: Tensor | float
     rate: float
@@ -76,7 +76,6 @@ class Learner:
     """The mode that the network was last put in. Setting it walks every module."""
 
     def share(self, dataset: Dataset, indices: Sequence[DialogueIndex]) -> Dialogues:
-        """This worker's dialogues among `indices`."""
         return [dataset.get(*index) for index in indices[self.workers.rank :: self.workers.size]]
 
     def batch(self, dialogues: Dialogues) -> Batch:
@@ -99,7 +98,7 @@ class Learner:
                 yield pending.result()
 
     def update(self, batch: Batch, rate: float, seed: int) -> Update | None:
-        """One optimiser step. None if no worker had a sample."""
+        """Takes one optimiser step. Returns None if no worker had a sample."""
         sums, units = self._within_memory(partial(self.accumulate, batch, seed))
         if not units:
             return None
@@ -108,7 +107,7 @@ class Learner:
         return Update(sums, units, norm, rate, sum(pack.size for pack in batch.packs))
 
     def read(self, updates: Sequence[Update], began: float) -> list[dict[str, float]]:
-        """The metrics of each update, the first of which `began` at that `time.perf_counter()`."""
+        """Reads each update's metrics from the device. `began` is the first one's `time.perf_counter()`."""
         own = [{name: float(total) / update.units for name, total in update.sums.items()} for update in updates]
         rate = sum(update.tokens for update in updates) / (time.perf_counter() - began)
         usage = {"tokens_per_second": rate, "share_of_peak": rate / self.peak_tokens_per_second}
@@ -128,7 +127,7 @@ class Learner:
         return self.read([update], began)[0] if update else {}
 
     def accumulate(self, batch: Batch, seed: int) -> tuple[dict[str, Tensor], float]:
-        """Leaves the gradient of the whole step's mean loss. Returns the sums of what it logs, and the step's units."""
+        """Computes the gradient of the step's mean loss. Returns the logged sums, and the step's units."""
         totals = Totals(**self.workers.sum(asdict(self.objective.totals(list(chain.from_iterable(batch.dialogues))))))
         if not totals.units:
             return {}, 0
@@ -169,7 +168,7 @@ class Learner:
             yield self._running, index < len(packs)
 
     def _within_memory(self, attempt: Callable[[], T]) -> T:
-        """Tries again with packs of half the size, which changes no result."""
+        """Runs `attempt`, halving the packs whenever memory runs out, which changes no result."""
         while True:
             try:
                 return attempt()
@@ -205,7 +204,7 @@ class Learner:
 
     @torch.no_grad()
     def mean_loss(self, dataset: Dataset) -> float | None:
-        """None if the dataset has no sample."""
+        """The mean loss over a dataset, or None if it has no sample."""
         loss = 0.0
         units = 0.0
         for pack, predictions in self.infer(dataset, with_ref_logprobs=self.objective.needs_ref_logprobs):
@@ -216,7 +215,7 @@ class Learner:
         return sums["loss"] / sums["units"] if sums["units"] else None
 
     def weights(self, exact: bool = True, frozen: bool = True) -> dict[str, Tensor]:
-        """The first worker gets whole copies, and the others nothing. Tied weights stay tied.
+        """Copies the whole weights to the first worker; the others get nothing. Tied weights stay tied.
 
         Without `exact`, they are those that the forward pass uses, which may be rounded to bf16. Without `frozen`,
         only those that are trained.

@@ -84,11 +84,11 @@ class Objective(ABC):
         return partition(dialogues, budget)
 
     def pack(self, groups: Sequence[SampleGroup], device: torch.device) -> Any:
-        """What the network takes. It has the `groups`, and a `size` in tokens."""
+        """Builds the network's input, which has the `groups` and a `size` in tokens."""
         return pack(groups, device)
 
     def totals(self, groups: Sequence[SampleGroup]) -> Totals:
-        """This worker's share of them."""
+        """This worker's share of the step's totals."""
         if self.averages_groups:
             return Totals(len(groups))
         return Totals(sum(len(sample.reply) for group in groups for sample in group))

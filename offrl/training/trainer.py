@@ -26,7 +26,7 @@ from offrl.training.learner import DIVERGED, Learner, Update
 
 log = logging.getLogger(__name__)
 _STEPS_BETWEEN_READS = 8
-"""On a GPU, where the host can queue the next step only if it does not wait for this one's loss."""
+"""Applies on a GPU, where the host can queue the next step only if it does not wait for this one's loss."""
 _USAGE = re.compile("second|idle|memory|bytes|tokens")
 """Figures for the charts, which would crowd a line of the log."""
 Export = Callable[[dict[str, Tensor], Path], None]
@@ -55,7 +55,7 @@ class Task(Protocol):
     def dataset(self, epoch: int) -> Dataset: ...
 
     def evaluate(self, validate: bool) -> Evaluation:
-        """Without `validate`, only what training itself has counted."""
+        """Evaluates an epoch. Without `validate`, it returns only what training itself has counted."""
 
     def export(self, weights: dict[str, Tensor], path: Path) -> None: ...
 
@@ -90,7 +90,6 @@ class Trainer:
             log.info("%s: resuming at epoch %d, step %d", schedule.title, epoch, self._position.step)
 
     def fit(self, task: Task) -> None:
-        """Offline training, from start to finish."""
         for epoch in self.epochs_left():
             self.begin_epoch()
             trained = self.train(task.dataset(epoch), resumable=True)
@@ -108,7 +107,7 @@ class Trainer:
         self._epoch_began = time.monotonic()
 
     def train(self, dataset: Dataset, resumable: bool) -> dict[str, float]:
-        """One epoch's steps, and the means of their metrics. A `resumable` dataset can be built again after a crash."""
+        """Runs one epoch, and returns its mean metrics. A `resumable` dataset can be built again after a crash."""
         position = self._position
         schedule = self.schedule
         length = dataset.length(schedule.batch)
@@ -169,7 +168,7 @@ class Trainer:
         self.learner.workers.lead(partial(self._checkpoints.publish, self._position))
 
     def _keep_if_best(self, score: float | None, export: Export) -> None:
-        """With nothing to validate on, the latest model stands."""
+        """Exports the model if its score is the best so far, or if there is nothing to validate on."""
         position = self._position
         if score is None or position.validation_score is None or score > position.validation_score:
             write = partial(export, self.learner.weights())

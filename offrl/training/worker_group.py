@@ -46,6 +46,6 @@ class WorkerGroup:
         return added(self.gather(numbers))
 
     def lead(self, act: Callable[[], T]) -> T:
-        """Only the first worker acts; all wait for it, and get its result."""
+        """Runs `act` on the first worker, and gives its result to all."""
         result: Any = self.gather(act() if self.is_first else None)[0]
         return result

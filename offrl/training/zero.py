@@ -32,7 +32,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def _split_one_by_one(network: nn.Module, hardware: Hardware, config: dict[str, Any]) -> None:
-    """Left to itself, DeepSpeed would put the whole network on the device before it split any of it."""
+    """Shards one weight at a time, since DeepSpeed would first put the whole network on the device."""
     deepspeed.init_distributed(dist_backend=torch.distributed.get_backend())
     for parameter in network.parameters():
         # A copy, since DeepSpeed broadcasts into it, and a write to a mapped file's page would make that page private.
@@ -102,7 +102,7 @@ class DeepSpeedBackend:
         self._norm = nn.utils.clip_grad_norm_(self._trained.values(), most)
 
     def _unpartitioned_masters(self) -> dict[nn.Parameter, Tensor]:
-        """At stage 0, DeepSpeed 0.20 keeps them where its accessors do not look."""
+        """Finds stage 0's fp32 weights, which DeepSpeed 0.20 keeps where its accessors do not look."""
         optimizer = self._engine.optimizer
         return dict(zip(chain(*optimizer.fp16_groups), chain(*optimizer.fp32_groups), strict=True))
 
@@ -113,7 +113,7 @@ class DeepSpeedBackend:
         return [tensor for group in self._optimiser.param_groups for tensor in group["params"]]
 
     def _allocate_moments(self) -> None:
-        """As Adam would at its first step."""
+        """Allocates Adam's moments, as its first step would."""
         for tensor in self._updated():
             if not self._optimiser.state[tensor]:
                 moments = {name: torch.zeros_like(tensor) for name in _MOMENTS}
@@ -126,7 +126,7 @@ class DeepSpeedBackend:
         return master.data if kind == _WEIGHT else self._optimiser.state[master][kind]
 
     def _state(self, parameter: nn.Parameter, kind: str) -> Tensor:
-        """Whole, in fp32. Every worker must ask."""
+        """Gathers a whole weight or moment in fp32. Every worker must ask."""
         if self._stage == 0:
             return self._unpartitioned(parameter, kind)
         whole: Tensor = (
@@ -147,7 +147,7 @@ class DeepSpeedBackend:
             safe_set_local_optimizer_state(parameter, self._own_slice(whole), kind)
 
     def _own_slice(self, whole: Tensor) -> Tensor:
-        """ZeRO-3's slices are equal, with padding after the last."""
+        """This worker's ZeRO-3 slice. All are equal, with padding after the last."""
         size = -(-whole.numel() // self._workers)
         own = whole.flatten()[self._group.rank * size :][:size]
         return nn.functional.pad(own, (0, size - len(own)))
@@ -177,7 +177,7 @@ class DeepSpeedBackend:
         return whole
 
     def save(self, path: Path) -> None:
-        """Whole tensors by name, dealt out among the workers' files, so that any number of workers can load them."""
+        """Saves whole tensors by name, spread over the workers' files, so that any number of workers can load them."""
         self._allocate_moments()
         own = {}
         for index, (name, parameter) in enumerate(self._trained.items()):

@@ -36,7 +36,7 @@ def _line(finding: Finding) -> str:
 
 
 def doctor(store: str | None, compute: Compute, show: Callable[[str], None]) -> bool:
-    """Whether every check passed. `store` is where run folders will go, which on a cluster all nodes must see."""
+    """Runs every check, and returns whether all passed. On a cluster, every node must see `store`."""
     require_training_extra(["ray"])
     from offrl.pipeline.ray.cluster import joined, on_each_node
 

@@ -27,7 +27,7 @@ def _setup_lines(data: Data, session: Session) -> list[str]:
 
 
 def _stage_lines(plan: Plan, session: Session, redone: Collection[str], known: Collection[Hashable]) -> list[str]:
-    """`known` holds the identities of stages that will be done by then."""
+    """A line for each stage, less the `known` identities of those that will be done by then."""
     renewed: set[Stage] = set()
     for stage in plan.graph.stages:
         if stage.key in redone or not renewed.isdisjoint(stage.needs):
@@ -45,7 +45,7 @@ def _without_unmade_folders(job: Job | Selection) -> Job | Selection:
 
 
 def describe_job(source: JobSource, overrides: Sequence[str] = (), redo: Sequence[str] = ()) -> str:
-    """A job that asks for more than this machine has is taken to be meant for a cluster."""
+    """Lists what a run would do. A job that asks for more than this machine has is planned for a cluster."""
     job = load_job(source, overrides)
     if isinstance(job, Regeneration):
         return describe_regeneration(job, Session.supposed(job))

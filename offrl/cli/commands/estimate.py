@@ -56,7 +56,7 @@ class Estimate:
     devices: int
 
     def describe(self, price: float | None) -> str:
-        """`price` is for one device and one hour."""
+        """Formats the estimate. `price` is for one device and one hour."""
         hours = sum(self.seconds.values()) / 3600
         lines = [f"{seconds / 3600:10.3f}  {title}" for title, seconds in self.seconds.items() if seconds >= 1.8]
         total = f"About {hours / self.devices:.3g} hours on {self.devices} such device(s), if they scale evenly"

@@ -13,7 +13,7 @@ _RESULTS = ("job.yaml", "results.json", "report.html", "turns.parquet")
 
 
 def fetch(run: Folder, target: Folder, labels: Sequence[str] | None) -> list[str]:
-    """With every model unless `labels` names some. Returns the labels that were copied."""
+    """Copies the report and the models in `labels`, or all of them. Returns the labels that were copied."""
     if not run.has(RUN):
         raise UserError(f"{run} is not a run folder.")
     if not run.has("results.json"):

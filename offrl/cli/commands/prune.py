@@ -11,7 +11,7 @@ from offrl.pipeline.leftovers import Leftover, leftovers, usage_of
 
 
 def remove_from_run(run: Folder, paths: list[str]) -> None:
-    """A stage that loses some of its shards drops them from its manifest, and so stays whole."""
+    """Removes paths. A stage that loses some shards drops them from its manifest, and so stays whole."""
     shards = defaultdict(list)
     for path in paths:
         folder, _, name = path.rpartition("/")

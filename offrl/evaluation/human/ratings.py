@@ -46,7 +46,7 @@ def _rows(place: str, reader: Reader) -> Iterator[Record]:
 
 
 def _rating(cell: Any, where: str) -> int | None:
-    """3, 3.0, 3/3 and "3 - the same" are one rating. A doubt, such as "2 or 3", is none."""
+    """Parses a rating such as 3, 3.0, 3/3 or "3 - the same". A doubt, such as "2 or 3", is refused."""
     text = identifier(cell)
     if plain(text) in _SKIPPED:
         return None
@@ -83,13 +83,13 @@ def _agreement(replies: Sequence[list[int]]) -> dict[str, Any]:
 
 
 def _best_cut(scores: Values, same: Any, near: float) -> float:
-    """Of equally good cuts, the nearest to `near`."""
+    """The threshold that matches most ratings. Ties go to the nearest to `near`."""
     cuts = np.arange(0, 1, 0.01).round(2)
     return float(cuts[np.lexsort((abs(cuts - near), ((scores > cuts[:, None]) != same).sum(1)))[0]])
 
 
 def _threshold(scores: Values, same: Any, owners: list[int], current: float) -> dict[str, Any]:
-    """A better threshold is named only if, chosen on other dialogues, it matches more ratings."""
+    """Compares clicks with ratings, and names a better threshold only if it wins under cross-validation."""
     folds = np.unique(owners, return_inverse=True)[1] % _FOLDS
     held_out = np.zeros(len(scores))
     for inside in (folds == fold for fold in range(_FOLDS)):

@@ -80,7 +80,7 @@ def _chat(turns: Turns, index: int) -> str:
 def write_sheets(
     run: Folder, out: Folder, labels: Sequence[str] | None, examples: int, raters: int, each: int, seed: int
 ) -> list[str]:
-    """Every example goes to `each` raters. Methods that wrote the same reply share a row. Returns the names."""
+    """Writes the sheets and returns their names. Each example goes to `each` raters; equal replies share a row."""
     results, turns = read_run(run)
     draw = random.Random(seed)
     if results["verdict"]["reference"] != BASE:

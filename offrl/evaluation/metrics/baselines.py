@@ -18,7 +18,7 @@ from offrl.models.tokens.pairs import spoken_before
 
 _MAX_TURNS = 200_000
 _WEIGHTS = (1.0, 1.0, 0.5, 0.25)
-"""Of the last messages, newest first."""
+"""The weights of the last messages, newest first."""
 _QUERIES_AT_ONCE = 64
 
 
@@ -57,7 +57,7 @@ def _recent(dialogue: Dialogue, turn: int, back: int) -> str:
 
 
 class Tfidf:
-    """Each of the last few messages is compared with the message in the same place."""
+    """Retrieves the replies to the most similar contexts, comparing the last few messages place by place."""
 
     def __init__(self, train: Sequence[Shard], count: int) -> None:
         turns = list(_turns(train))

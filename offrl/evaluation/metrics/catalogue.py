@@ -61,7 +61,7 @@ class Overlap(ReplyMetric):
 
 @dataclass(frozen=True)
 class Perplexity(ReplyMetric):
-    """Of a reply alone, after the model's start token and with no end token. An empty reply has none."""
+    """The perplexity of a reply alone, after the start token and with no end token. An empty reply has none."""
 
     source: str
     name: str = "perplexity"
@@ -99,7 +99,7 @@ class Perplexity(ReplyMetric):
 
 
 def optional_metrics(perplexity: str | None, bleurt: str | None) -> dict[str, Perplexity | Bleurt | None]:
-    """None for one whose model is not named."""
+    """The metrics that need a model, with None for one whose model is not named."""
     return {
         "perplexity": Perplexity(anchored(perplexity)) if perplexity else None,
         "bleurt": Bleurt(anchored(bleurt)) if bleurt else None,

@@ -1,4 +1,4 @@
-"""Signs that a job's settings leave its methods nothing to learn from, or its report nothing to measure."""
+"""Warnings that a job's settings leave its methods nothing to learn from, or its report nothing to measure."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class CandidateHealth:
 
     @property
     def clicks(self) -> int | None:
-        """None if the reward needs no BERTScore."""
+        """How many candidates are clicks, or None if the reward needs no BERTScore."""
         scores = [candidate.bertscore for candidate, _ in self.candidates if candidate.bertscore is not None]
         return sum(score > self.threshold for score in scores) if scores else None
 

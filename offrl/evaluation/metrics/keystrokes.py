@@ -18,7 +18,7 @@ from offrl.suggest.pipeline import SuggestionPipeline
 from offrl.suggest.request import MAX_TYPED, SURE, Chat
 
 _PIECE = regex.compile(rf"\s*(?:[{UNSPACED}]|\w+(?:['’]\w*)?|\S)|\s+")
-"""A word or a sign, with the space before it."""
+"""A word or a punctuation mark, with the space before it."""
 _ORDER = 5
 _SPARE_TOKENS = 8
 """A half-typed word may take more tokens than the whole."""
@@ -59,7 +59,7 @@ class Typist:
 
 
 def replay_typing(pipeline: SuggestionPipeline, examples: list[Example]) -> list[Example]:
-    """With the offers that `/complete` would make."""
+    """Types each gold reply key by key, with the offers that `/complete` would make."""
 
     def replay(index: int, example: Example) -> DecodeTask[Example]:
         dialogue = example.dialogue
@@ -80,7 +80,7 @@ def replay_typing(pipeline: SuggestionPipeline, examples: list[Example]) -> list
 
 
 class NgramCompleter:
-    """Words of the agents' replies, interpolated as Witten and Bell (1991) do. It offers by the same rule."""
+    """Completes from the agents' word n-grams (Witten and Bell 1991), with the same rule for offers."""
 
     def __init__(self, train: Iterable[Example]) -> None:
         replies = (each.dialogue.messages[turn].content for each in train for turn in each.dialogue.agent_turns)
@@ -95,7 +95,7 @@ class NgramCompleter:
         self._sorted = lru_cache(1 << 14)(lambda context: sorted(self._counts[context]))
 
     def _matches(self, context: tuple[str, ...], begun: str) -> tuple[list[str], int, int]:
-        """Of the words after `context` that start with `begun`: the commonest few and their count; and all words'."""
+        """The commonest words after `context` that start with `begun`, the count of all such, and the total count."""
         counts = self._counts[context]
         ordered = self._sorted(context)
         found = ordered[bisect_left(ordered, begun) : bisect_left(ordered, begun + chr(0x10FFFF))]

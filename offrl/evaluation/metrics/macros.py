@@ -40,7 +40,7 @@ def _hits(picks: Sequence[Pick], scores: Sequence[Sequence[float]]) -> MetricCol
 
 
 def _filling(picks: Sequence[Pick], ranker: MacroRanker) -> dict[str, int]:
-    """Of the picks that have placeholders: those that come out as they were sent, with a blank, or otherwise."""
+    """Counts the picks with placeholders that come out as they were sent, with a blank, or otherwise."""
     counts = dict.fromkeys(("as_sent", "with_blanks", "otherwise"), 0)
     for pick in picks:
         if pick.macro and placeholders(pick.macro):
@@ -58,7 +58,7 @@ def macro_results(
     held_out: Iterable[Example],
     resampling: tuple[int, int],
 ) -> dict[str, Any]:
-    """On the turns where the agent picked one."""
+    """Compares the ranker with the baseline, on the turns where the agent picked a macro."""
     following: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
     overall: Counter[str] = Counter()
     for _, pick, previous in _with_previous(train, macros):

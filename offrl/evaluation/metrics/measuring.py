@@ -14,7 +14,7 @@ from offrl.rewards.rule import LEARNED, RewardRule
 
 
 def main_metric(rule: RewardRule) -> str:
-    """The one that decides the verdict: the job's reward, unless any of that is learned, and so can be gamed."""
+    """The metric that decides the verdict: the job's reward, unless any of it is learned and so can be gamed."""
     if LEARNED in rule.terms:
         return "bertclick"
     return next((name for name in NAMES if rule.terms == {name: 1}), "reward")
@@ -58,7 +58,7 @@ class Measured:
         return scores | {name: self.measure(name) for name in NAMES if name in self.candidates[0][0].measures}
 
     def columns(self) -> MetricColumns:
-        """Of the first candidate; `metric@k` is the best among the first k."""
+        """The first candidate's metrics, and as `metric@k` the best among the first k."""
         columns = {name: grid[:, 0] for name, grid in self.scores.items()}
         for name, grid in self.scores.items():
             best = (np.fmin if name == "perplexity" else np.fmax).accumulate(grid, 1)
@@ -70,7 +70,7 @@ class Measured:
         return np.asarray(self.scores["bertclick"][:, :count].max(1))
 
     def picked(self) -> MetricColumns:
-        """Of the candidate that a ranker put first; ties go to the earlier one."""
+        """The metrics of the candidate that a ranker put first. Ties go to the earlier one."""
         picks = self.measure(RANK_SCORE).argmax(1)
         return {name: grid[np.arange(len(grid)), picks] for name, grid in self.scores.items()}
 

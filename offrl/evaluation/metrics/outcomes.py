@@ -75,7 +75,7 @@ def _aucs(value: Values, tfidf: Values, good: Any, resampling: tuple[int, int]) 
 
 
 def _rated(examples: Iterable[Example], scale: OutcomeScale) -> tuple[list[Conversation], list[float]]:
-    """Those that have an outcome, and their outcomes. A feedback log makes several dialogues of one conversation."""
+    """The conversations that have an outcome, and their outcomes. Each may span several dialogues of a log."""
     turns: dict[int, Conversation] = defaultdict(list)
     outcomes = {}
     for number, example in by_conversation(islice(examples, _BASELINE_DIALOGUES)):
@@ -109,7 +109,7 @@ def outcome_results(
     replies: dict[str, Measured],
     resampling: tuple[int, int],
 ) -> dict[str, Any]:
-    """`held_out` has the values of its gold replies, and `replies` those of each model's, the reference first."""
+    """Evaluates the value model. `held_out` has the gold replies' values, and `replies` starts with the reference."""
     learnt, known = _rated(train, scale)
     rated, outcomes = _rated(held_out, scale)
     cut = fmean(known or [0.5])

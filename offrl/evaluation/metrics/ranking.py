@@ -17,12 +17,12 @@ _BANDS = (0.1, 0.2, 0.4, 0.6)
 
 
 def order(scores: Sequence[float], right: Sequence[bool]) -> list[int]:
-    """On a tie a wrong one goes first, or a constant model would be perfect where the right one is listed first."""
+    """Indices by falling score. Wrong responses win ties, or a constant model could look perfect."""
     return np.lexsort((np.array(right), -np.nan_to_num(scores, nan=-np.inf))).tolist()
 
 
 def ranking_metrics(scores: Sequence[float], right: Sequence[bool]) -> dict[str, float]:
-    """A depth that takes in the whole group has no value, since any model would score 1."""
+    """One group's metrics. A depth that covers the whole group is NaN, since any model would score 1."""
     depths = {depth: 1.0 if depth < len(right) else np.nan for depth in _DEPTHS}
     ranks = 1 + np.flatnonzero(np.array(right)[order(scores, right)])
     return {
@@ -79,7 +79,7 @@ class Groups:
         return [group[order(*scored)[0]].text for group, scored in zip(self.candidates, self._scored(), strict=True)]
 
     def of_positives(self, measure: str) -> Values:
-        """Of each group's first right response."""
+        """A measure of each group's first right response."""
         return np.array([group[_right(group).index(True)].measures[measure] for group in self.candidates])
 
     def of_all(self, measure: str) -> Values:

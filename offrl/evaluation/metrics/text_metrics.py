@@ -25,7 +25,7 @@ def bleu(candidate: str, gold: str) -> float:
 
 @lru_cache(1 << 16)
 def _words(text: str) -> list[str]:
-    """As `word_tokenize`, which splits sentences first so that every full stop is a word of its own."""
+    """Splits text as `word_tokenize` does: sentences first, so that every full stop is a word of its own."""
     sentences = _SENTENCES.tokenize(spaced(text))
     return [word for sentence in sentences for word in word_tokenize(sentence, preserve_line=True)]
 

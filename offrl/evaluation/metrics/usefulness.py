@@ -21,7 +21,7 @@ _COVERAGES = (1.0, 0.75, 0.5, 0.25, 0.1)
 
 
 def _typed_words(text: str) -> list[str]:
-    """Each with the space that follows it, in a script that has them."""
+    """Splits text into words, each with its trailing space in a script that has spaces."""
     return [piece + " " * (spaced(piece) == piece) for piece in spaced(text).split()]
 
 
@@ -41,7 +41,7 @@ def _among(owners: Sequence[int], values: Values, chosen: Any, resampling: tuple
 
 
 def usefulness(methods: dict[str, Measured], stock: Collection[str], resampling: tuple[int, int]) -> dict[str, Any]:
-    """For each method's first reply. A gold reply is boilerplate if it is among `stock`."""
+    """Keystrokes saved and clicks for each method's first reply. A gold reply is boilerplate if it is among `stock`."""
     first = next(iter(methods.values()))
     plain = set(map(wording_key, stock))
     owners = first.dialogue_of_turn
@@ -113,7 +113,7 @@ class Pooled:
     def summary(
         self, calibration: Calibration, beam_clicks: Values | None, resampling: tuple[int, int]
     ) -> dict[str, Any]:
-        """`beam_clicks` says for each turn whether the greedy reply or one of two beams was clicked."""
+        """Measures the lists as served. `beam_clicks` marks turns where the greedy reply or two beams got a click."""
         chances, clicks, blanks = np.array([self._shown(pool, calibration) for pool in self.pools]).transpose(2, 0, 1)
         bootstrap = Bootstrap(self.owners, *resampling)
         surest = np.argsort(-chances[:, 0], kind="stable")

@@ -43,7 +43,7 @@ class Draw:
         return {wording_key(text): place for place, text in backwards} | {text: place for place, text in backwards}
 
     def places_of(self, texts: Sequence[str]) -> list[int | None]:
-        """In the pool. Letter case and punctuation make no other reply."""
+        """Each text's index in the pool, ignoring letter case and punctuation."""
         places: list[int | None] = []
         for text in texts:
             place = self._places.get(text, self._places.get(wording_key(text)))
@@ -59,7 +59,7 @@ class Draw:
         return prefix_probabilities(self.weights, known) + [0.0] * (len(texts) - len(known))
 
     def features(self, texts: Sequence[str]) -> list[list[float]]:
-        """A reply from outside the pool is taken for one that the live model ranked last."""
+        """The click model's inputs. A reply from outside the pool counts as ranked last."""
         known = [each or 0.0 for each in self.confidences]
         rows = []
         for index, (text, place) in enumerate(zip(texts, self.places_of(texts), strict=True)):
@@ -82,7 +82,7 @@ def effective_sample_size(weights: Values) -> float:
 
 @dataclass(frozen=True)
 class Counterfactual:
-    """Each is [turns, places], with zeros past a list's end."""
+    """A model's estimated clicks and their weights, as [turns, places] with zeros past a list's end."""
 
     clicks: Values
     weights: Values
@@ -96,16 +96,16 @@ class Counterfactual:
 
     @property
     def least_click_rates(self) -> Values:
-        """If no suggestion that the log cannot speak for were ever clicked."""
+        """The lower bound, in which no suggestion outside the log's support is clicked."""
         return np.asarray((self.clicks * self.supported).sum(1))
 
     @property
     def most_click_rates(self) -> Values:
-        """If every list that holds such a suggestion were clicked."""
+        """The upper bound, in which every list with a suggestion outside the log's support is clicked."""
         return np.asarray(np.where((self.listed & ~self.supported).any(1), 1.0, self.click_rates))
 
     def diagnostics(self) -> dict[str, float]:
-        """The effective sample is that of the place where it is least, among those that most lists reach."""
+        """Support and weight statistics. The effective sample is the least over the places that most lists reach."""
         reached = self.listed.sum(0)
         places = self.weights.T[reached >= reached.max() / 2]
         return {
@@ -139,14 +139,14 @@ class ClickEstimator:
         return np.array([own + [[0.0] * 5] * (self._width - len(own)) for own in rows])
 
     def _predicted(self, lists: Sequence[Sequence[str]], listed: Values) -> Values:
-        """The chance of a click at each place: that it suits, and that none above it did."""
+        """The chance of a click at each place: that it is accepted, and that none above it was."""
         weights, bias = (np.array(part)[self._folds] for part in zip(*self._models, strict=True))
         accepted = listed / (1 + np.exp(-np.einsum("tpf,tf->tp", self._features(lists), weights) - bias[:, None]))
         passed = np.cumprod(1 - accepted, 1)
         return np.asarray(accepted * np.hstack([np.ones((len(accepted), 1)), passed[:, :-1]]))
 
     def of(self, lists: Sequence[Sequence[str]]) -> Counterfactual:
-        """`lists` has what a model would have shown at each draw."""
+        """Estimates the clicks on `lists`, which a model would have shown at each draw."""
         lists = [texts[: draw.length] for draw, texts in zip(self._draws, lists, strict=True)]
         listed = self._padded([[1.0] * len(texts) for texts in lists])
         pairs = list(zip(self._draws, lists, strict=True))

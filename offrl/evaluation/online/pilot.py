@@ -42,7 +42,7 @@ def _conversations(place: str) -> dict[str, list[dict[str, float]]]:
 
 
 def compare_groups(place: str) -> dict[str, Any]:
-    """Conversations were what was randomised, so each counts once, in Welch's interval for one group less the other."""
+    """Compares the two groups by Welch's interval. Each conversation counts once, as those were randomised."""
     groups = _conversations(place)
     if len(groups) < 2:
         raise UserError(

@@ -64,7 +64,7 @@ def _draw_of(turn: ServedTurn) -> tuple[Draw, dict[str, Any]] | None:
 
 
 def _live_fingerprint(turns: Sequence[ServedTurn]) -> str | None:
-    """Of the latest turn. In a split or beside a second model, that is whichever answered last, so it must be named."""
+    """The fingerprint of the model that served the latest turn. If two served at once, it raises."""
     served = [turn.row for turn in turns if turn.row.get("lists")]
     latest = max(served, key=lambda row: str(row["time"]), default=None)
     if latest is None:
@@ -81,7 +81,7 @@ def _live_fingerprint(turns: Sequence[ServedTurn]) -> str | None:
 def read_draws(
     place: str, since: date | None = None, learnt: Collection[str] = (), live: str | None = None
 ) -> LoggedDraws:
-    """`learnt` names the conversations that a model was trained or tuned on, whose clicks it already knows."""
+    """Reads the turns that can be replayed, less the `learnt` conversations, whose clicks the model knows."""
     turns = list(served_turns(place))
     where = place
     try:
@@ -136,7 +136,7 @@ def _doubts(draws: Sequence[Draw], diagnostics: dict[str, float]) -> list[str]:
 
 
 def _verdict(draws: Sequence[Draw], gaps: dict[str, Interval], diagnostics: dict[str, float]) -> tuple[str | None, str]:
-    """A model is better or worse only if that holds however its new replies would have fared."""
+    """Calls a model better or worse only if that holds however its new replies would have fared."""
     gap = gaps["estimate"]
     doubts = _doubts(draws, diagnostics)
     span = in_words(gap)
@@ -154,7 +154,7 @@ def _verdict(draws: Sequence[Draw], gaps: dict[str, Interval], diagnostics: dict
 
 
 def compare_lists(draws: Sequence[Draw], lists: Sequence[Sequence[str]], resamples: int = _RESAMPLES) -> dict[str, Any]:
-    """`lists` against those that the live model would have shown without exploring."""
+    """Compares `lists` with those that the live model would have shown without exploring."""
     estimator = ClickEstimator(draws)
     model = estimator.of(lists)
     live = estimator.of([draw.pool for draw in draws]).click_rates

@@ -26,7 +26,7 @@ class ServedTurn:
 
 
 def served_turns(place: str) -> Iterator[ServedTurn]:
-    """Each once, even if two files hold it."""
+    """Reads each turn once, even if two files hold it."""
     turns: dict[str, ServedTurn] = {}
     for file in (file for source in sources(place) for file in source.files):
         for where, _, row, *_ in json_lines(file, Reader(Reading())):

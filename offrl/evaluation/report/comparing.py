@@ -61,7 +61,7 @@ def _contenders(turns: Turns, reference: str) -> dict[str, list[str]]:
 
 
 def compare(runs: Sequence[Folder], out: Folder) -> Results:
-    """Every method is compared with the first run's base model. A metric counts only if all runs measured it alike."""
+    """Compares every method with the first run's base model, on the metrics that all runs measured alike."""
     found = dict(zip(_names(runs), map(read_run, runs), strict=True))
     each_run = {name: results for name, (results, _) in found.items()}
     setups = {name: results["setup"] for name, results in each_run.items()}

@@ -91,7 +91,7 @@ def learning(results: Results) -> list[Chart]:
 
 
 def sweep(results: Results) -> list[Chart]:
-    """Along the last key, with a line for each label and each value of the other keys."""
+    """Plots the sweep along its last key, with a line for each label and each value of the other keys."""
     found = results.get("sweep")
     if not found:
         return []

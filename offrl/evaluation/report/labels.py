@@ -15,7 +15,7 @@ _MEANINGS = {kind: spec.about for kind, spec in METHODS.items()} | {
 
 
 def meanings(results: Results) -> dict[str, str]:
-    """In a comparison of runs, a label starts with its run's name."""
+    """The legend's line for each label, less the run's name that starts it in a comparison."""
     kinds = results["setup"].get("kinds", {})
     found = {}
     for label in [*results["methods"], *results.get("rankers", {}), *results.get("typing", {}).get("saved", {})]:

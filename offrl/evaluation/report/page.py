@@ -80,7 +80,7 @@ def _encoded(content: bytes) -> str:
 
 
 def write_report(out: Folder, results: Results, turns: Turns) -> None:
-    """results.json goes last, so a folder that has it has the rest."""
+    """Writes the report. results.json goes last, so a folder that has it has the rest."""
     sections = [section for build in _SECTIONS for section in build(results)]
     for folder in ("figures", "tables"):
         out.remove(folder)

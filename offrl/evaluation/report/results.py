@@ -36,7 +36,7 @@ class Comparison:
 def _verdict(
     values: MetricColumns, gains: dict[str, Interval], comparison: Comparison, bootstrap: Bootstrap
 ) -> Verdict:
-    """`values` holds the main metric for each label, averaged over seeds."""
+    """Decides which method won. `values` holds each label's main metric, averaged over seeds."""
     name = NAMES[comparison.metric]
     reference = comparison.reference
     verdict = partial(Verdict, metric=comparison.metric, reference=reference, winner=None, beat_tf=[])
@@ -75,7 +75,7 @@ def _warnings(differences: dict[str, Any]) -> list[str]:
 
 
 def _losses(differences: dict[str, Any], comparison: Comparison) -> list[str]:
-    """The verdict speaks of one metric, and a method may have paid for it on another."""
+    """Warns of methods that are clearly worse on a metric other than the verdict's."""
     warnings = []
     for label in comparison.tried:
         gaps = differences.get(label, {})

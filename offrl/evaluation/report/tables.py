@@ -169,6 +169,5 @@ def cost(results: Results) -> list[Table]:
 
 
 def headline(results: Results) -> list[Table]:
-    """What the terminal shows."""
     builds = methods, rankers, seeds, lengths, tracking, macros, typing, outcomes, replays, sweep
     return [table for build in builds for table in build(results)]

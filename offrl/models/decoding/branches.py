@@ -85,7 +85,7 @@ DecodeTask = Generator[PathQuery, Tensor, T]
 
 
 def together(searches: Sequence[DecodeTask[Any]]) -> DecodeTask[list[Any]]:
-    """Searches on one prompt, sharing their passes."""
+    """Runs several searches on one prompt, sharing their passes."""
     results: list[Any] = [None] * len(searches)
     replies: dict[int, Any] = dict.fromkeys(range(len(searches)))
     while True:
@@ -192,7 +192,7 @@ class Stepper:
         return self._decoder.logits(rounded_rows(torch.stack(asked)))[: len(asked)]
 
     def _flat(self, queries: list[PathQuery]) -> Tensor:
-        """Each request reads its prompt once, and runs its paths on copies of that cache."""
+        """Logits without trees: each request reads its prompt once, and runs its paths on copies of that cache."""
         parts = []
         for query in queries:
             branches = query.branches

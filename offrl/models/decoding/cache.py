@@ -32,7 +32,7 @@ class NodeCache:
         return sum(store.nbytes for store in self.stores.values())
 
     def write(self, place: Place, slots: Tensor | slice, entries: Tensor) -> Tensor:
-        """Returns the whole store of that place."""
+        """Stores entries at `slots`, and returns the whole store of that place."""
         store = self.stores.get(place, entries[:0])
         if len(store) < self.capacity:
             self.stores[place] = entries.new_empty(self.capacity, *entries.shape[1:])

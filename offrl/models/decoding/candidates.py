@@ -7,7 +7,7 @@ from offrl.models.decoding.interface import InferenceEngine, Prompt, SamplingPar
 
 
 def propose(engine: InferenceEngine, examples: Sequence[Example], samplings: Sequence[SamplingParams]) -> list[Example]:
-    """Each turn gets its gold reply, then the policy's."""
+    """Gives each agent turn its gold reply, and then the policy's."""
     renderer = engine.renderer
     prompts = []
     for dialogue in (example.dialogue for example in examples):

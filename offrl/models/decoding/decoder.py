@@ -28,7 +28,7 @@ def _centred(weight: Tensor) -> Tensor:
 
 
 def rounded_rows(rows: Tensor) -> Tensor:
-    """Zeros round the rows up to one of a few counts, by at most a quarter when there are many.
+    """Pads the rows with zeros to one of a few counts, by at most a quarter when there are many.
 
     oneDNN compiles and keeps a kernel for each count. With every count, a server would compile for ever, and grow.
     """
@@ -120,7 +120,7 @@ class Decoder:
         return torch.stack(states, 1)[: len(tokens)]
 
     def logits(self, states: Tensor) -> Tensor:
-        """From [rows, trunks, D]. They may be in the model's own type, with padding past the vocabulary."""
+        """Logits from [rows, trunks, D]. They may be in the model's own type, with padding past the vocabulary."""
         logits: Tensor = self.policy.lm.get_output_embeddings()(states[:, 0])
         rule = self.network.output.rule
         if rule.scale == 1 and not rule.cap and not self.critic:
@@ -150,7 +150,7 @@ class Decoder:
         return self._fixed_steps[count]
 
     def best_among(self, tokens: Tensor) -> Callable[[list[Tensor]], list[int]] | None:
-        """From hidden states [trunks, D] to the likeliest of `tokens`. None unless those rows of the layer suffice."""
+        """A function from states to the likeliest of `tokens`, or None if that needs the whole output layer."""
         if self.policy.flat or self.critic:
             return None
         tokens = tokens.to(self.vocabulary.banned.device)

@@ -22,7 +22,7 @@ _running: list[VllmEngine] = []
 
 
 def open_engine(path: Path, config: EngineConfig, hardware: Hardware) -> InferenceEngine:
-    """Any engine that this process opened before must no longer be used."""
+    """Opens a model, reusing this process's vLLM if it can. Engines opened earlier must no longer be used."""
     if config.kind == TREE:
         return TreeDecoder(path, hardware)
     if ModelMetadata.read(path).is_guided and not config.kind.runs_critics:
@@ -39,7 +39,7 @@ def open_engine(path: Path, config: EngineConfig, hardware: Hardware) -> Inferen
 
 
 def _goes_on_to(engine: VllmEngine, path: Path, hardware: Hardware) -> bool:
-    """vLLM reloads some architectures wrongly and says nothing, so the result is compared with transformers'."""
+    """Loads new weights and checks them against transformers, as vLLM silently misloads some architectures."""
     before = engine.checksum() if engine.source != path else None
     engine.load_weights(path)
     has_changed = engine.checksum() != before  # the models of one job may be closer than the tolerance

@@ -15,7 +15,7 @@ from offrl.models.tokens.packing import padded
 from offrl.models.tokens.tree import Ids, grow
 
 _ROWS_AT_ONCE = 8
-"""Without a cache, where each has logits for all of its tokens."""
+"""Applies without a cache, where each row has logits for all of its tokens."""
 
 
 def _pass(lm: Any, tokens: Tensor, mask: Tensor, cache: dict[str, Any], kept: int) -> tuple[Tensor, Tensor, Any]:
@@ -61,7 +61,7 @@ class FlatRows:
         return replace(self, cache=copy.deepcopy(self.cache))
 
     def extended(self, parents: Sequence[int], endings: Sequence[Ids]) -> "FlatRows":
-        """Each parent followed by its ending. It uses this one's cache up. Only equal endings can be extended again."""
+        """Extends each parent by its ending, using up this cache. Only equal endings can be extended again."""
         rows = [self.rows[parent] + ending for parent, ending in zip(parents, endings, strict=True)]
         if self.cache is None or self.mask is None:
             return self._whole(self.lm, rows)

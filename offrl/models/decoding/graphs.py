@@ -34,7 +34,7 @@ def _capture(step: Callable[[], None], device: torch.device) -> Callable[[], Non
 
 
 def graph_of(step: Callable[[], None], state: Sequence[Tensor], case: Hashable) -> Callable[[], None] | None:
-    """What replays `step`, if that changes `state` as the step itself does. `state` is left as it was found."""
+    """Captures `step` as a graph, or returns None if its replay differs. `state` is left as it was found."""
     device = state[0].device
     if device.type != "cuda" or outcomes.get((_NAME, case)):
         return None

@@ -91,16 +91,16 @@ class InferenceEngine(Protocol):
         """For each prompt, the replies of each decoding in turn. A reply has its end marker unless it was cut off."""
 
     def logprobs(self, rows: Sequence[Sample]) -> list[list[float]]:
-        """Of each reply token, at temperature 1."""
+        """The log-probability of each reply token, at temperature 1."""
 
     def load_weights(self, path: Path) -> None:
-        """From a model folder of the same shape, without a restart."""
+        """Loads a model folder of the same shape, without a restart."""
 
     def load_tensors(self, changed: Mapping[str, "Tensor"], start: Mapping[str, "Tensor"]) -> None:
-        """`start` holds the weights of the folder that it last loaded, and `changed` those that now differ."""
+        """Loads the `changed` weights. `start` holds those of the last folder that it loaded."""
 
     def sleep(self) -> None:
         """Frees what it can of its device, until it next loads weights."""
 
     def checksum(self) -> int:
-        """Of the weights that it holds now. It changes whenever any of them does."""
+        """A checksum of the weights that it holds now."""

@@ -120,7 +120,7 @@ class IndependentSearch(Search):
 
 
 def take_rows(rows: Tensor, index: Tensor) -> Tensor:
-    """From [seats, n, width], the rows that `index` [seats, m] names in each seat."""
+    """Gathers from [seats, n, width] the rows that `index` [seats, m] names in each seat."""
     return rows.gather(1, index[:, :, None].expand(-1, -1, rows.shape[2]))
 
 

@@ -1,4 +1,4 @@
-"""Continuous batching: a finished prompt gives its seat to a waiting one."""
+"""Continuous batching: a finished prompt gives its seat, or place in the batch, to a waiting one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from offrl.models.tokens.packing import on_device
 from offrl.models.tokens.tree import Ids
 
 _STEPS_BETWEEN_READS = 4
-"""With fixed shapes. To learn which seats are done, the host must wait for the device."""
+"""Applies with fixed shapes, since to learn which seats are done the host must wait for the device."""
 _EMPTY = -1
 
 
@@ -33,7 +33,7 @@ class Prefill:
     """[prompts, longest] the slot of each token."""
     lengths: Tensor
     groups: Sequence[int]
-    """For each prompt. Those of one group share many slots, and attend together on the plain path."""
+    """Each prompt's group. Those of one group share many slots, and attend together on the plain path."""
 
 
 class Seats:
@@ -60,7 +60,7 @@ class Seats:
         self._replay: Callable[[], None] | None = None
         self._has_begun = False
         self.replies: dict[int, list[Ids]] = {}
-        """By the prompt's number."""
+        """The finished replies, by the prompt's number."""
 
     def seat(self, prefill: Prefill) -> None:
         """Takes steps until each of the prompts has had a seat."""

@@ -65,7 +65,7 @@ class _Size:
 
 
 def _rounded_up(count: int) -> int:
-    """To one of a few values, so that like calls have the same size and share a graph."""
+    """Rounds up to one of a few values, so that similar calls have the same size and share a graph."""
     step = 1 << max(0, count.bit_length() - 2)
     return -(-count // step) * step
 
@@ -181,7 +181,7 @@ class TreeDecoder:
         return hidden, on_device(paths.astype(np.int32), device), on_device(lengths, device)
 
     def _groups(self, prompts: Sequence[Ids], shared: Sequence[int], count: int) -> list[int]:
-        """For each prompt, a group of neighbours. It ends with a dialogue, once it holds enough work for one call."""
+        """Numbers groups of neighbouring prompts. A group ends with a dialogue, once it has enough work for a call."""
         width = self.decoder.policy.hidden_size + 200  # the mask and the softmax cost about as much as that
         groups = []
         group = rows = keys = 0

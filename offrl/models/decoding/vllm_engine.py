@@ -203,7 +203,7 @@ class VllmEngine:
         return replies
 
     def logprobs(self, rows: Sequence[Sample]) -> list[list[float]]:
-        """vLLM must have room to write a token, so each reply's last is asked for as that one."""
+        """Each reply token's log-probability. vLLM must write a token, so the last is asked for as that one."""
         missing = [row for row in rows if Sample(row.prompt, row.reply) not in self._sampled]
         options = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0, "detokenize": False}
         settings = [self._sampling(logprob_token_ids=[row.reply[-1]], **options) for row in missing]
@@ -219,7 +219,7 @@ class VllmEngine:
         self._reload(str(path))
 
     def load_tensors(self, changed: Mapping[str, Tensor], start: Mapping[str, Tensor]) -> None:
-        """vLLM fuses some layers as it loads, so it is given them all."""
+        """Reloads every weight, since vLLM fuses some layers as it loads."""
         weights = {**start, **changed}
         if self._setup[1].devices == 1:
             self._reload(weights)
@@ -241,7 +241,7 @@ class VllmEngine:
         self._asleep = set()
 
     def _reload(self, weights: str | dict[str, Tensor]) -> None:
-        """The cache wakes last, since loading needs room."""
+        """Loads weights, and wakes the cache last, since loading needs room."""
         self._wake_weights()
         self._llm.collective_rpc("offrl_load_weights", args=(weights, self.vocabulary, self._rows))
         self._wake()
@@ -249,7 +249,7 @@ class VllmEngine:
         self._llm.reset_prefix_cache()  # it holds keys and values from the old weights
 
     def sleep(self) -> None:
-        """At level 1 the weights wait in host memory, so a sync that loads nothing still shows in the checksum."""
+        """Moves the weights to host memory, where they are kept so that a sync that loads nothing still shows."""
         if not self._asleep:
             self._llm.sleep(level=1)
             self._asleep = {"weights", "kv_cache"}
@@ -259,6 +259,6 @@ class VllmEngine:
         return hash(tuple(self._llm.collective_rpc("offrl_checksum")))
 
     def close(self) -> None:
-        """vLLM hides its objects from the garbage collector until this, and so would keep its memory."""
+        """Shuts vLLM down. Until then it hides its objects from the garbage collector, and so keeps its memory."""
         self._wake()  # its allocator cannot free memory that it has unmapped
         self._llm.llm_engine.engine_core.shutdown()

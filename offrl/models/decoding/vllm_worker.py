@@ -15,7 +15,7 @@ class WorkerExtension:
     """Mixed into vLLM's worker class."""
 
     def offrl_load_weights(self: Any, weights: str | Mapping[str, Tensor], vocabulary: int, rows: int) -> None:
-        """From a folder or from tensors. A `vocabulary` smaller than the engine's is padded to its `rows`."""
+        """Loads a folder or tensors. A `vocabulary` smaller than the engine's is padded to its `rows`."""
         tensors = stored_weights(Path(weights)) if isinstance(weights, str) else weights
         self.reload_weights(weights_iterator=_padded(tensors, vocabulary, rows))
         # A reload leaves the prepared copy of a tied output layer stale.

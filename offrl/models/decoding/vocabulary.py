@@ -17,19 +17,19 @@ class Vocabulary:
         return logits[:, : self.size].float().index_fill_(1, self.banned, -torch.inf)
 
     def logprobs(self, logits: Tensor) -> Tensor:
-        """Over the whole vocabulary, as transformers' search takes them, and then without the banned tokens."""
+        """Normalises over the whole vocabulary, as transformers' search does, and then masks the banned tokens."""
         return self._allowed(logits[:, : self.size].log_softmax(1, dtype=torch.float32))
 
     def likeliest(self, logits: Tensor) -> Tensor:
         return self._allowed(logits).argmax(1, keepdim=True)
 
     def best(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Log-probabilities and ids, as [rows, count]."""
+        """The likeliest tokens' log-probabilities and ids, as [rows, count]."""
         logprobs, tokens = self.logprobs(logits).topk(min(count, self.size))
         return logprobs, tokens
 
     def draw(self, logits: Tensor, uniforms: Tensor, temperature: float) -> Tensor:
-        """A token for each of `uniforms` [rows, 1], which lie in (0, 1]. A row owes nothing to its neighbours."""
+        """Samples a token for each of `uniforms` [rows, 1], which lie in (0, 1]. Rows are independent."""
         allowed = self._allowed(logits)
         return _inverse(allowed if temperature == 1 else allowed.div_(temperature), uniforms)
 
@@ -40,7 +40,7 @@ def _inverse(logits: Tensor, uniforms: Tensor) -> Tensor:
 
 
 class FusedVocabulary(Vocabulary):
-    """The same choices from one pass over the logits, which sums up each block. Only a few blocks are read again."""
+    """Makes the same choices from one pass that summarises each block of logits, and rereads only a few."""
 
     def __init__(self, size: int, banned: Tensor) -> None:
         super().__init__(size, banned)
@@ -62,7 +62,7 @@ class FusedVocabulary(Vocabulary):
         return self.best(logits, 1)[1]
 
     def best(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Exact, since the best tokens lie in as many blocks with the highest peaks."""
+        """Searches the `count` blocks with the highest peaks, which must hold the best tokens."""
         logits, peaks, masses = self._summary(logits, 1.0, counts_banned=True)
         blocks = peaks.topk(min(count, peaks.shape[1])).indices
         values, places = self._within(logits, blocks).topk(min(count, self.size))
@@ -70,7 +70,7 @@ class FusedVocabulary(Vocabulary):
         return values - masses.logsumexp(1, keepdim=True), tokens.clamp(max=self.size - 1)
 
     def draw(self, logits: Tensor, uniforms: Tensor, temperature: float) -> Tensor:
-        """A block first, and then a token by what is left of the same number."""
+        """Samples a block, and then a token in it by what is left of the same random number."""
         logits, _, masses = self._summary(logits, 1 / temperature, counts_banned=False)
         shares = masses.softmax(1)
         edges = shares.cumsum(1)
@@ -81,7 +81,7 @@ class FusedVocabulary(Vocabulary):
 
 
 def vocabulary_for(size: int, banned: Tensor, like: Tensor) -> Vocabulary:
-    """The fused one where it works. `like` has the device and the type of the logits."""
+    """The fused vocabulary where it works, or else the plain one. `like` has the device and the type of the logits."""
     plain = Vocabulary(size, banned)
     if not has_kernels(like.device):
         return plain

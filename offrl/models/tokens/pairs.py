@@ -49,7 +49,7 @@ class PairRenderer:
         return tuple(token for m in messages for token in (self._separator, *self._encode(m.content)))[1:]
 
     def pairs(self, strategy: Strategy, messages: Sequence[Message], turn: int, texts: Sequence[str]) -> list[Pair]:
-        """Each of `texts` in the place of message `turn`, which may be the next one."""
+        """Renders each of `texts` in the place of message `turn`, which may be the next one."""
         earlier = spoken_before(messages, turn)
         special = self._middle + 2
         found = []

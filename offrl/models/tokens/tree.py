@@ -63,7 +63,7 @@ def tree_size(sequences: Sequence[Ids]) -> int:
 
 
 def grow(sequences: Sequence[Ids], tails: Sequence[int] | None = None) -> Tree:
-    """`tails` says how many last nodes to record for each sequence; one by default."""
+    """Builds the tree of `sequences`. `tails` says how many last nodes to record for each; one by default."""
     tokens: list[int] = []
     depths: list[int] = []
     ends: list[int] = []

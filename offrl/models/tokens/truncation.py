@@ -48,7 +48,7 @@ class Strategy:
 
 
 def concerning(messages: Sequence[Message], speaker: object) -> Sequence[Message]:
-    """Those by or to `speaker`; or all, if none is or if the chat names no addressees (Gu et al. 2020)."""
+    """The messages by or to `speaker`; or all, if none is or the chat names no addressees (Gu et al. 2020)."""
     if speaker is None or not any("addressee" in message.extra for message in messages):
         return messages
     return [m for m in messages if speaker in (m.extra.get("author"), m.extra.get("addressee"))] or messages

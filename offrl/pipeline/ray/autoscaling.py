@@ -18,7 +18,7 @@ _POLL_SECONDS = 1.0
 
 
 def worker_nodes() -> list[dict[str, Any]]:
-    """A head with no CPUs runs only the driver."""
+    """The live nodes that have CPUs. A head with none runs only the driver."""
     return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
 
 
@@ -27,7 +27,7 @@ def _total(resource: str) -> int:
 
 
 def _grow_to(resource: str, count: int, minutes: float) -> bool:
-    """False if the cluster says that it will not."""
+    """Asks the autoscaler for `count` of a resource, and waits. Returns False if it refuses."""
     if _total(resource) >= count:
         return True
     bundle = {resource: 1.0}
@@ -50,7 +50,7 @@ def _grow_to(resource: str, count: int, minutes: float) -> bool:
 
 
 def await_nodes(compute: Compute) -> None:
-    """From here on, a stage's pending workers make the autoscaler replace any node that goes."""
+    """Waits for the job's nodes. Later, a stage's pending workers make the autoscaler replace lost ones."""
     processes = max(compute.workers or 1, (compute.actors or 1) + (compute.scorers or 0))
     if compute.gpus:
         if not _grow_to("GPU", compute.gpus, compute.wait_minutes):

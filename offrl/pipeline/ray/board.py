@@ -12,7 +12,7 @@ DONE = "done"
 
 
 def beside_driver() -> dict[str, str]:
-    """A label selector."""
+    """A label selector for the driver's node."""
     return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
 
 
@@ -44,7 +44,7 @@ class Board:
         return self.handle.get.remote(key)
 
     def get(self, key: Hashable) -> Any:
-        """Waits for it. Raises RayActorError once the board is closed."""
+        """Waits for the value. Raises RayActorError once the board is closed."""
         return ray.get(self.promise(key))
 
     def close(self) -> None:

@@ -50,7 +50,7 @@ def joined(verbose: bool) -> Iterator[None]:
 
 
 def check_client() -> None:
-    """That the driver has the offrl, and if need be the disk, of the machine that submitted the job."""
+    """Checks that the driver has the submitter's version of offrl, and its disk if the job needs that."""
     client = json.loads(os.environ.get(SUBMISSION, "{}"))
     if client.get("version", version("offrl")) != version("offrl"):
         raise UserError(f"The cluster has offrl {version('offrl')}, and you have {client['version']}. Match them.")
@@ -102,7 +102,7 @@ def _check_readable(key: str, folder: Folder, name: str, address: str) -> None:
 def on_each_node(
     check: Callable[[DeviceSpec], T], device: DeviceSpec, gpus: float, minutes: float
 ) -> list[tuple[str, T]]:
-    """Each worker node's address, and what `check` returns there. It holds `gpus`, on a node that has any."""
+    """Runs `check` on each worker node, holding `gpus` where there are any. Returns addresses and results."""
     nodes = worker_nodes()
     asked = []
     for node in nodes:
@@ -122,7 +122,7 @@ def on_each_node(
 
 
 def check_nodes(out: Folder, models: Files, device: DeviceSpec, compute: Compute) -> None:
-    """Every node must have the driver's versions, see `out` and the files in `models`, and open its GPU."""
+    """Checks that every node has the driver's versions, sees `out` and `models`, and can open its GPU."""
     packages = _PINNED if compute.engine == "tree" or not device.holds_gpu else (*_PINNED, "vllm")
     with out.probe() as probe:
         inspect = partial(_inspect_node, {"out": (out, probe), **models}, packages)

@@ -77,7 +77,6 @@ class _PoolWatch(logging.Handler):
 
 
 def _through(dataset: Any, host: type, role: Role, size: int, *arguments: Any) -> Any:
-    """The dataset after a pool of `size` actors, each of which is `host(*arguments)`."""
     retries = 0 if role.reads else _RETRIES
     # The retry limits are deprecated, but without them a shard that kills its actor is tried for ever.
     with warnings.catch_warnings(action="ignore"):
@@ -110,7 +109,7 @@ def _watched(stop: Callable[[], None], roles: Sequence[Role], minutes: float) ->
 
 
 def pipe_once(pools: Sequence[Pool], items: Sequence[Any], setup: WorkerSetup, minutes: float) -> Iterator[Any]:
-    """Through actors that end with the last item."""
+    """Passes the items through a chain of pools, whose actors end with the last item."""
     # One block for each item, or a small job would reach only one actor.
     dataset = ray.data.from_items([pickle.dumps(item) for item in items], override_num_blocks=len(items))
     multiplies = any(role.reads for role, _ in pools)
@@ -150,7 +149,7 @@ class WarmPool:
         self._warming.start()
 
     def map(self, build: Callable[[], Any], items: Sequence[Any], minutes: float) -> Iterator[Any]:
-        """Each item's one result. After a failure, the pool must be closed."""
+        """Yields each item's result. After a failure, the pool must be closed."""
         if self._warming:
             self._warming.join()
         return self._map(build, items, minutes)

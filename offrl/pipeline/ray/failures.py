@@ -33,7 +33,7 @@ _LONGEST_CAUSE = 400
 
 
 def reported(error: Exception, who: str) -> Exception:
-    """In a worker: what its driver should raise. `who` names the worker's role."""
+    """Turns a worker's error into the one that its driver should raise. `who` names the worker's role."""
     if isinstance(error, _FOR_THE_DRIVER | Lost):
         return error
     where = f"{who} on node {ray.util.get_node_ip_address()}"
@@ -47,7 +47,7 @@ def reported(error: Exception, who: str) -> Exception:
 
 
 def raised(result: Any) -> Any:
-    """In the driver: a worker's result, unless that is an error."""
+    """Returns a worker's result, or raises it if it is an error."""
     if isinstance(result, Exception):
         raise result
     return result
@@ -58,7 +58,7 @@ def _cause(fault: BaseException) -> str:
 
 
 def lost(who: str, memory_settings: str, fault: BaseException) -> Lost:
-    """Memory is blamed only for a process that was killed while its node lived."""
+    """Describes a death. Memory is blamed only for a process that was killed while its node lived."""
     node = _NODE.search(str(fault))
     subject = f"{who} on node {node[1]}" if node else who
     was_killed = _KILLED.search(f"{type(fault).__name__} {fault}") and "node has died" not in str(fault)
@@ -66,7 +66,7 @@ def lost(who: str, memory_settings: str, fault: BaseException) -> Lost:
 
 
 def first_cause(faults: Sequence[BaseException]) -> BaseException:
-    """Among the faults of a process group. One worker's fault makes the others lose it, so it comes first."""
+    """Picks the root cause among a process group's faults, since one worker's fault makes the others fail."""
     for fault in faults:
         if isinstance(fault, _FOR_THE_DRIVER):
             return fault

@@ -53,7 +53,7 @@ class Submitted:
 
 
 def _token() -> str:
-    """From where Ray's own tools look. A cluster without tokens refuses requests that carry one."""
+    """Reads the token from where Ray's own tools look. A cluster without tokens refuses requests that carry one."""
     if os.environ.get("RAY_AUTH_MODE") == "disabled":
         return ""
     path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()

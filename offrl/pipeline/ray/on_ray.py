@@ -36,8 +36,6 @@ _SHORTEST_COLLECTIVE_SECONDS = 300
 
 @dataclass(frozen=True)
 class _Actor:
-    """A handle on a `Host`."""
-
     handle: Any
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -77,7 +75,6 @@ class OnRay:
             logging.getLogger(name).setLevel(logging.INFO if compute.verbose else logging.CRITICAL)
 
     def close(self) -> None:
-        """Ends the processes that were kept warm."""
         self._close_pool()
         self._close_group()
 
@@ -92,7 +89,6 @@ class OnRay:
         self._group = None
 
     def _make_room(self) -> None:
-        """For a role that is about to start."""
         if not self._has_room_to_idle:
             self.close()
         # Ray Data ends an actor by dropping its handle, which the traceback of a failed pool keeps in a cycle.
@@ -147,13 +143,13 @@ class OnRay:
         return [{"ray.io/node-id": node} for node in self._shared_nodes[:count]]
 
     def _check_shared_nodes(self) -> None:
-        """Whatever is pinned to a lost node would never be placed."""
+        """Raises `Lost` if a shared node died, since whatever is pinned to it would never be placed."""
         for node in ray.nodes():
             if node["NodeID"] in self._shared_nodes and not node["Alive"]:
                 raise Lost(f"Node {node['NodeManagerAddress']}", "it held a generator")
 
     def _placed(self, role: Role, handles: list[Any]) -> list[str]:
-        """The node of each actor, once all have one."""
+        """Waits until every actor is placed, and returns their nodes."""
         wait = Wait(f"room for the actor loop's {role}", self._wait_minutes)
         nodes = [handle.node_id.remote() for handle in handles]
         try:
@@ -166,7 +162,7 @@ class OnRay:
 
     @contextmanager
     def actors(self, role: Role, build: Callable[[], Any]) -> Iterator[list["Remote"]]:
-        """None is restarted, since it would have lost its weights: its death restarts the stage."""
+        """Starts a role's actors. A death restarts the stage, since a restarted actor would have no weights."""
         self._make_room()
         host = ray.remote(num_cpus=role.cpus, num_gpus=role.gpus)(Host)
         # Left to Ray, the later roles would crowd onto an idle GPU, and NCCL refuses two workers on one.

@@ -32,7 +32,7 @@ class _Replica:
 
 
 def application(opener: Opener, replicas: int, cpus: float, gpus: float, capacity: int) -> Any:
-    """A new version replaces a few replicas at a time, each once it has answered the requests that it holds."""
+    """Builds the deployment. An update replaces a few replicas at a time, after their open requests."""
     deployment = serve.deployment(
         serve.ingress()(_Replica),
         name="suggest",
@@ -60,7 +60,7 @@ def listening(host: str, port: int) -> Iterator[None]:
 
 
 def deploy(built: Any) -> None:
-    """Returns once every replica runs it."""
+    """Deploys the application, and waits until every replica runs it."""
     try:
         serve.run(built, name=_APPLICATION)
     except RuntimeError as error:

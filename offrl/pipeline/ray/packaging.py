@@ -57,7 +57,7 @@ class Package:
 
 
 def _own_modules(job: AnyJob, roots: list[Path]) -> dict[str, Path]:
-    """Those of the reward functions and the retriever, and whatever they import, where those are the user's own."""
+    """Finds the user's own modules that the reward functions and the retriever need."""
     if not isinstance(job, Job):
         return {}
     jobs = [job, *(varied(job, changes, "sweep") for changes in sweep_changes(job))]
@@ -93,7 +93,7 @@ def _extra_files(paths: Sequence[Path]) -> dict[str, Path]:
 
 
 def _data_files(place: str | None) -> dict[str, Path]:
-    """Nothing if the chats are not on this machine, or are too large to ship."""
+    """The chat files to ship: none if they are not on this machine, or are too large."""
     if not place or "://" in place or StoredCandidates.at(place):
         return {}
     try:
@@ -109,7 +109,7 @@ def _data_files(place: str | None) -> dict[str, Path]:
 
 
 def _side_files(job: dict[str, Any]) -> dict[str, Path]:
-    """Macros, articles and outcomes that are small files on this machine. The job is pointed at their copies."""
+    """Finds small local files of macros, articles and outcomes, and points the job at their shipped copies."""
     files = {}
     for key in _SIDE_FILES:
         *parents, name = key.split(".")
@@ -122,7 +122,7 @@ def _side_files(job: dict[str, Any]) -> dict[str, Path]:
 
 
 def _places(job: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    """Each path's key in the job, and where to change it."""
+    """Yields each path's key in the job, with the section and name that hold it."""
     yield "out", job, "out"
     if job["data"].get("path") and job["data"]["path"].split("/")[0] != _DATA:
         yield f"data.path (too large to ship, at over {_MOST_BYTES >> 20} MB, or a dataset)", job["data"], "path"
@@ -163,7 +163,7 @@ def passed_on(names: Sequence[str]) -> dict[str, str]:
 
 @contextmanager
 def package(job: AnyJob, source: str, extras: Sequence[Path], passed: Sequence[str]) -> Iterator[Package]:
-    """`passed` names environment variables for the job. Keep it open until the cluster has checked its paths."""
+    """Zips the job with its files. `passed` names variables. Keep it open until the cluster checks its paths."""
     variables = passed_on(passed)
     if not isinstance(job, Regeneration):
         _check_swept_paths(job)

@@ -24,7 +24,7 @@ def autoscaler_refuses(bundle: dict[str, float], count: int) -> bool:
 
 
 def _was_started_by_hand() -> bool:
-    """The older autoscaler then only watches, and makes up a node type from each node's id."""
+    """Detects a cluster started by hand, where the older autoscaler names node types after node ids."""
     status = json.loads(_internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
     node_types = (status.get("autoscaler_report") or {}).get("active_nodes", {})
     return bool(node_types) and all(name.startswith("node_") for name in node_types)
@@ -49,7 +49,7 @@ def stopper_of(dataset: Any) -> Callable[[], None]:
 
 @contextmanager
 def on_loopback() -> Iterator[None]:
-    """Ray reads this switch when it is first imported, which a caller may already have done."""
+    """Binds Ray to loopback. It reads the variable for this only at import, which may already have happened."""
     before = ray_constants.ENABLE_RAY_CLUSTER
     ray_constants.ENABLE_RAY_CLUSTER = False
     try:

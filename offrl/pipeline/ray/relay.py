@@ -41,7 +41,6 @@ def forward_logs(mailbox: Any) -> None:
 
 
 def deliver(mailbox: Any) -> None:
-    """Logs here what the workers have sent so far."""
     with suppress(ray.exceptions.RayError):  # a lost message must not end the job
         for record in ray.get(mailbox.take.remote(), timeout=10):
             logging.getLogger(record.name).handle(record)

@@ -43,7 +43,7 @@ def _interface_of(address: str) -> str | None:
 
 
 def _own_gpu() -> int | None:
-    """Its index among those that this worker sees. Train shows it all of the group's on its node, sorted as text."""
+    """This worker's GPU's index among the visible ones, which are all of the group's on its node, sorted as text."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     held = [str(gpu) for gpu in ray.get_gpu_ids()]
     return visible.index(held[0]) if held else None

@@ -44,7 +44,6 @@ def job_settings(verbose: bool) -> dict[str, str]:
 
 
 def logging_options(verbose: bool) -> dict[str, Any]:
-    """For `ray.init`."""
     return {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.ERROR}
 
 
@@ -63,14 +62,14 @@ def is_submitted() -> bool:
 
 
 def announce_accepted() -> None:
-    """A detaching client waits for this line."""
+    """Logs the line that a detaching client waits for."""
     if SUBMISSION in os.environ:
         log.info(ACCEPTED)
 
 
 @contextmanager
 def keeping_handler(number: signal.Signals) -> Iterator[None]:
-    """Ray installs signal handlers that exit at once, and leaves them in place."""
+    """Restores a signal's handler afterwards, since Ray installs one that exits at once."""
     handler = signal.getsignal(number)
     try:
         yield

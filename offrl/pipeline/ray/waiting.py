@@ -29,7 +29,7 @@ class Wait:
         self._next_notice = _FIRST_NOTICE_SECONDS
 
     def check(self) -> None:
-        """To call again and again while waiting."""
+        """Logs a notice if one is due, and raises past the deadline."""
         waited = time.monotonic() - self._began
         if waited > 60 * self._minutes:
             raise UserError(

@@ -25,7 +25,7 @@ from offrl.pipeline.runner import items_of
 ITEMS = "items"
 BUILD = "build"
 WORK = "work"
-"""With a call's number, the keys of a board."""
+"""Each of these, with a call's number, is a key of a board."""
 HEARTBEATS = logging.getLogger("offrl.heartbeat")
 HEARTBEAT_SECONDS = 5.0
 _VERBOSE = {"VLLM_LOGGING_LEVEL": "INFO", "NCCL_DEBUG": "INFO"}
@@ -64,7 +64,7 @@ class Host:
 
     @cached_property
     def _target(self) -> Any:
-        """Built at the first call, since Ray reports a failed constructor as a death."""
+        """The worker's object, built at the first call since Ray reports a failed constructor as a death."""
         self._setup.enter(self._role)
         return self._build()
 
@@ -82,7 +82,7 @@ class Host:
 
 
 def _beat(setup: WorkerSetup, pool: int) -> None:
-    """A heartbeat tells the driver that a pool is working, not pending."""
+    """Starts a heartbeat, which tells the driver that a pool is working, not pending."""
 
     def beat() -> None:
         while True:
@@ -165,7 +165,7 @@ class WarmHost:
 
 
 def _end_with(board: Board) -> None:
-    """The driver closes the board to stop workers that are in the middle of their work."""
+    """Exits when the driver closes the board, which is how it stops workers in the middle of their work."""
     with suppress(ray.exceptions.RayError):
         board.get("never")
     os._exit(1)

@@ -30,7 +30,7 @@ from offrl.training.methods.method import sampling_of
 
 
 def generate_recipe(job: Regeneration) -> DatasetStage:
-    """Finds every fault that it can without reading the chats, and writes nothing."""
+    """Builds the dataset's stage, with every check that needs no chats. It writes nothing."""
     out = Folder.at(job.out)
     model = Folder.at(job.model)
     reward = job.reward.over(ModelMetadata.of_writer(model).reward)
@@ -58,7 +58,7 @@ def generate_recipe(job: Regeneration) -> DatasetStage:
 
 
 def run_regeneration(job: Regeneration, runner: Runner | None = None) -> dict[str, Any]:
-    """Returns the dataset's manifest."""
+    """Fills the dataset, and returns its manifest."""
     require_training_extra()
     stage = generate_recipe(job)
     manifest = stage.manifest

@@ -28,7 +28,7 @@ def _spelt(value: Any) -> str:
 
 
 def points_of(job: Job | Selection) -> list[Point]:
-    """Each is checked as a job, so that a wrong key or value fails before any work."""
+    """The sweep's points, each checked as a job so that a wrong key or value fails before any work."""
     if not job.sweep:
         return []
     points: dict[str, Point] = {}
@@ -63,7 +63,7 @@ def _rows(results: Results, metric: str) -> dict[str, dict[str, Any]]:
 
 
 def summarise_sweep(job: Job | Selection, metric: str, found: Sequence[tuple[Point, Results]]) -> dict[str, Any]:
-    """Holm's correction covers the whole sweep. A label whose result never changes is left out."""
+    """Tabulates the points, with Holm's correction over all. Labels whose results never change are left out."""
     from offrl.evaluation.statistics import holm
 
     entries = [_rows(results, metric) for _, results in found]

@@ -89,7 +89,7 @@ class TrainPlan:
 
     @property
     def pretrained(self) -> dict[str, str]:
-        """The models that it cannot do without, by the key that names each."""
+        """The pretrained models that the job needs, by the key that names each."""
         job = self.job
         names = {"model": job.model, **self.scoring.reward_models()}
         if job.selector and not job.selector.trained:

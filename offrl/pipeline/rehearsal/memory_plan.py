@@ -100,7 +100,7 @@ class MemoryPlan:
         return 4 if self.job.compute.precision == "fp32" else 2
 
     def learner_state(self, settings: config.Training, workers: int) -> int:
-        """Weights, gradients and optimiser state."""
+        """Bytes of weights, gradients and optimiser state on one worker."""
         zero = self.resources.zero
         itemsize = self._itemsize
         model = self.model
@@ -219,6 +219,6 @@ def trained_models(job: Job) -> dict[str, config.Training]:
 
 
 def encoder_weights(encoder_config: Any, layer: int) -> int:
-    """BERTScore loads no layer above its own."""
+    """Counts the encoder's weights up to `layer`, since BERTScore loads none above it."""
     encoder_config.num_hidden_layers = min(layer, encoder_config.num_hidden_layers)
     return parameter_count(encoder_config, AutoModel)

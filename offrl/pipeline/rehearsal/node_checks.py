@@ -62,7 +62,7 @@ def tried(name: str, check: Callable[[], str]) -> Finding:
 
 
 def _seconds(work: Callable[[], Any]) -> float:
-    """Of a second call, since the first compiles kernels and runs their comparisons."""
+    """Times a second call, since the first compiles and checks kernels."""
     work()
     began = time.perf_counter()
     work()
@@ -146,7 +146,6 @@ def _store(folder: Folder) -> str:
 
 
 def check_node(device: DeviceSpec, store: Folder) -> list[Finding]:
-    """Every check that needs no other node."""
     findings = [tried("driver", partial(_driver, device))]
     if findings[0].failed:
         return findings

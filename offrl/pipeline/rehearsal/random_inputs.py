@@ -47,7 +47,7 @@ def random_policy(config: Any, folder: Path, prompt_format: PromptFormat = PROMP
 
 
 def random_dialogues(count: int, vocabulary: int, turns: int = 9) -> list[list[SampleGroup]]:
-    """Shaped like ABCD: messages of about twelve tokens, and a gold reply with five beams that share their opening."""
+    """Dialogues shaped like ABCD: twelve-token messages, and a gold reply with five beams that open alike."""
     draw = random.Random(0)
 
     def text(least: int, most: int) -> Ids:

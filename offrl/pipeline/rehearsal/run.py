@@ -89,7 +89,7 @@ def _run_quietly(job: AnyJob, folders: tuple[str, ...]) -> None:
 def rehearse(
     source: JobSource, overrides: Sequence[str], gpu_memory: float, gpus_per_node: int, show: Callable[[str], None]
 ) -> None:
-    """`gpu_memory` is in GB. `show` gets each part of the report as soon as it is known."""
+    """Plans the memory and runs the job small. `gpu_memory` is in GB; `show` gets the report part by part."""
     job = _with_gpu_count(load_job(source, overrides))
     require_training_extra()
     resources = supposed_resources(job)

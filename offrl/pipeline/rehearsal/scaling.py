@@ -38,7 +38,7 @@ Settings = dict[str, Any]
 
 
 class ScaledJob:
-    """A job's settings on their way to being small, and what the user is to be told."""
+    """A scaled-down copy of a job, with notes on what was changed and what it cannot try."""
 
     def __init__(self, job: AnyJob, reward: Reward | None, resources: ResourcePlan, scratch: Path) -> None:
         self._real = job
@@ -115,7 +115,7 @@ class ScaledJob:
             replace(metadata, prompt_format=prompt_format, guide=None).write(Path(settings["model"]))
 
     def _shrink_encoder(self, reward: Reward, dialogues: list[Dialogue]) -> None:
-        """A random encoder's scores have their own range, so the threshold moves to the middle of it."""
+        """Swaps in a tiny encoder, and moves the threshold to the median of its scores."""
         layer = min(LAYERS, Encoder.named(reward.encoder, reward.layer, reward.baseline).layer)
         encoder = Encoder(self._tiny(reward.encoder, "reward.encoder", transformers.AutoModel), layer, 0.0)
         texts = [message.content for dialogue in dialogues for message in dialogue.messages]
@@ -175,7 +175,6 @@ class ScaledJob:
 
 
 def _cap(section: Any, **most: int) -> None:
-    """Lowers the numbers that the section sets."""
     if not isinstance(section, dict):  # such as `base: none`
         return
     for key, limit in most.items():

@@ -24,7 +24,7 @@ from offrl.training.methods.method import sampling_of
 
 @dataclass(frozen=True)
 class CandidateSource:
-    """The base model, a dataset that the job reads, or the logs' stock replies."""
+    """Adds the stages that give candidates: from the base model, a dataset, or the logs' stock replies."""
 
     graph: Graph
     job: Job
@@ -52,13 +52,13 @@ class CandidateSource:
         return self.scoring.with_rewards(title, stage)
 
     def written_with_bertscore(self, split: str, wanted: Candidates) -> MapStage:
-        """For a model that learns to judge replies. Mined ones are chosen by the gold reply, so beams stand in."""
+        """Candidates for a model that judges replies. Beams replace mined ones, which the gold reply chose."""
         if wanted.search == "logs":
             wanted = wanted.model_copy(update={"search": "beam"})
         return self._candidates(split, wanted, needs_bertscore=True)[1]
 
     def bank_scores(self, split: str, size: int) -> MapStage:
-        """For every dialogue of the split, whatever `candidates.share` is."""
+        """Scores the bank's replies on every dialogue of the split, whatever `candidates.share` is."""
         threshold = self.job.reward.threshold
         step = ScoreBank(self.scoring.encoder, tuple(self.data.shards("train")), threshold, size)
         identity = [self.scoring.versions["encoder"], self.data.splits["train"].key, threshold, size]

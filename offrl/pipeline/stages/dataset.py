@@ -84,7 +84,7 @@ class DatasetStage(Stage):
         return set(self.manifest.about.get("forgotten", ()))
 
     def read_everything(self) -> None:
-        """In this process, before any work."""
+        """Reads and shards all the chats in this process, before any generation."""
         manifest = self.manifest
         manifest.survey()
         try:

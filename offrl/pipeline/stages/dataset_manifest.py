@@ -20,7 +20,7 @@ UNSCORED = "unscored"
 
 @dataclass
 class DatasetManifest:
-    """Which of a dataset's shards are done, as its manifest will say."""
+    """A dataset's finished and unfinished shards."""
 
     out: Folder
     about: dict[str, Any]

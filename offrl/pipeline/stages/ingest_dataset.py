@@ -27,7 +27,7 @@ IDENTITY = "identity"
 
 @dataclass(frozen=True)
 class AllRead:
-    """It follows the name of the last new shard."""
+    """Marks the end of the input, after the last new shard's name."""
 
     quarantined: int
 
@@ -55,7 +55,7 @@ class Sharder:
                     self._is_new(identity)
 
     def __call__(self, message: Chunk | BadRows | PartRead) -> Iterator[str | AllRead]:
-        """The name of each shard that it writes. Messages may come in any order."""
+        """Takes a reader's message, in any order, and yields the name of each shard that it writes."""
         if isinstance(message, PartRead):
             self._reader.add(message.reader)
             self._parts_left -= 1
@@ -75,7 +75,7 @@ class Sharder:
         return self._seen.execute("insert or ignore into seen values (?)", (identity,)).rowcount == 1
 
     def _identity(self, dialogue_id: str, key: str, agent_turns: Any) -> str:
-        """An id that is only a place in a file changes when rows are inserted, so a count of equal chats stands in."""
+        """Fingerprints a dialogue. An id that is only a row number can shift, so a count of equal chats replaces it."""
         name: str | int = dialogue_id
         if is_positional(dialogue_id):
             count = "insert into equal values (?, 1) on conflict do update set n = n + 1 returning n"

@@ -26,7 +26,7 @@ def _learn(data: Sequence[list[Shard]], macros: Sequence[Macro], seed: int, stor
 
 
 def learn_picks(graph: Graph, data: Data, seed: int) -> CallStage:
-    """Adds the stage. It needs no language model, so all of a job's models share it."""
+    """Adds the stage that trains the macro ranker, which all of a job's models share."""
     work = partial(_learn, list(map(data.shards_with_fields, ("train", "dev"))), data.macros, seed)
     macros = [macro.model_dump(mode="json") for macro in data.macros]
     identity = versioned("macros", [macros, data.with_fields["train"].key, data.with_fields["dev"].key, seed])

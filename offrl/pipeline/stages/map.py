@@ -60,7 +60,7 @@ class MapStage(Stage):
         return MapManifest(saved["files"], saved["seconds"], saved["timed_dialogues"], saved["approximate"])
 
     def missing(self) -> list[Shard]:
-        """A shard is written whole or not at all, so one that no manifest lists yet still counts."""
+        """The input shards with no output yet. Files are written atomically, so an unlisted one counts as done."""
         present = self.store.folder.sizes().keys() - set(self.store.damaged())
         return list({shard.name: shard for shard in self.inputs if shard.name not in present}.values())
 
@@ -68,7 +68,7 @@ class MapStage(Stage):
         return {shard.name for shard in self.inputs} <= self.manifest().files.keys() and not self.missing()
 
     def seconds(self) -> float:
-        """The folder may hold more shards than this job uses."""
+        """This job's share of the stage's time, since the folder may hold more shards."""
         manifest = self.manifest()
         return manifest.seconds * sum(shard.size for shard in self.inputs) / max(1, manifest.timed_dialogues)
 
@@ -78,7 +78,7 @@ class MapStage(Stage):
         return bool(samplings) and resources.engine_of(resources.generating, samplings).kind.reserves_memory
 
     def can_follow(self, earlier: Sequence[Stage], resources: ResourcePlan) -> bool:
-        """In one pool, if all that it needs of them is each shard as it is written."""
+        """Whether it can join the pool of `earlier`, needing only each shard of its source as it is written."""
         maps = all(isinstance(stage, MapStage) and not stage.role(resources) for stage in [*earlier, self])
         return maps and all(need is self.source or need not in earlier for need in self.needs)
 
@@ -142,7 +142,7 @@ class _Wave:
 
 
 def _bundled(items: list[list[ShardTask]], role: Role) -> list[list[ShardTask]]:
-    """Several shards for a GPU at once, so that its seats stay full, but enough bundles for every worker."""
+    """Bundles shards so that a GPU's batch stays full, while leaving a bundle for every worker."""
     if not role.gpus or not items:
         return items
     most = max(1, _GPU_DIALOGUES // items[0][0].shard.size)
@@ -152,7 +152,7 @@ def _bundled(items: list[list[ShardTask]], role: Role) -> list[list[ShardTask]]:
 
 
 def _wave_of(own: list[MapStage], stages: Sequence[MapStage], taken: set[tuple[Folder, str]], role: Role) -> _Wave:
-    """`stages` are all of the pool's. `taken` gathers the shards that have a task, since stages may share a folder."""
+    """Plans the tasks of `own`, among the pool's `stages`. `taken` collects shards, as stages may share a folder."""
     tasks: dict[Any, dict[Hashable, dict[Folder, ShardTask]]] = defaultdict(lambda: defaultdict(dict))
     for stage in own:
         step = stage.step
@@ -185,7 +185,7 @@ def _waves(stages: Sequence[MapStage], role: Role) -> list[_Wave]:
 
 
 def _run_in_one_pool(stages: Sequence[MapStage], resources: ResourcePlan, runner: Runner) -> None:
-    """Workers take the waves in order, and each wave is published as it ends."""
+    """Runs the waves in order on one pool, and publishes each as it ends."""
     waves = _waves(stages, resources.pool)
     results = _results(stages, [item for wave in waves for item in wave.items], resources, runner)
     wave_of = {(task.folder, task.shard.name): wave for wave in waves for item in wave.items for task in item}
@@ -203,7 +203,7 @@ def _run_in_one_pool(stages: Sequence[MapStage], resources: ResourcePlan, runner
 def _results(
     stages: Sequence[MapStage], items: list[list[ShardTask]], resources: ResourcePlan, runner: Runner
 ) -> Iterator[ShardResult]:
-    """One for each task. Those that workers left out, for want of their input, go to another pool."""
+    """Yields each task's result. Tasks that were skipped for want of their input go to another pool."""
     steps = [stage.step for stage in stages]
     samplings = [sampling for step in steps for sampling in step.engine_samplings()]
     role = resources.generating if samplings else resources.pool

@@ -46,7 +46,7 @@ class EstimateValues(Step):
 
 
 class OutcomeStages:
-    """Adds them to a job's graph as they are asked for."""
+    """Adds value models, and the stages that use them, to a job's graph."""
 
     def __init__(self, source: CandidateSource) -> None:
         self._graph = source.graph
@@ -62,7 +62,7 @@ class OutcomeStages:
     def _train(
         self, label: str, settings: Training, seed: int, returns: Returns, values: tuple[MapStage, ...] = ()
     ) -> TrainStage:
-        """`values` are those of train and dev."""
+        """Adds a training stage. `values` are the value estimates of train and dev."""
         splits = ("train", "dev")
         train, dev = [each.outputs for each in values] or map(self._data.shards_with_fields, splits)
         task = LanguageTask(prompt_format_of(self._job), replace(rule_of(self._job), returns=returns))
@@ -75,7 +75,7 @@ class OutcomeStages:
         return self._train(label, self._job.value, self._job.seed, replace(self._returns, without_fold=without_fold))
 
     def values(self, title: str, over: list[Shard] | MapStage, models: list[TrainStage] | None = None) -> MapStage:
-        """By the value model that learnt from the whole training split, unless others are given."""
+        """Adds a stage that estimates values, by default with the model that learnt from all of train."""
         models = models or [self.value]
         step = EstimateValues(tuple(model.store for model in models))
         return add_map(self._graph, title, step, [model.key for model in models], over, models)

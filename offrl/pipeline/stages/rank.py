@@ -122,7 +122,7 @@ class JobSelector:
 
 
 def job_selector(source: CandidateSource) -> JobSelector | None:
-    """It learns from the clicks on the base model's candidates, and from any logged ones."""
+    """Loads the job's selector, or trains one on the base model's candidates and on logged clicks."""
     job = source.job
     settings = job.selector
     if settings is None:
@@ -146,7 +146,7 @@ def job_selector(source: CandidateSource) -> JobSelector | None:
 
 
 def rank(source: CandidateSource, rankers: dict[str, TrainStage], selector: JobSelector | None) -> dict[str, MapStage]:
-    """The base model's candidates, as each ranker orders them."""
+    """Adds stages in which each ranker orders the base model's candidates."""
     if not rankers and not selector:
         return {}
     title = f"{BASE}'s candidates to rank"

@@ -53,15 +53,15 @@ class Step(ABC):
 
     @property
     def tool(self) -> Any:
-        """Equal for steps that can share what `open` returns."""
+        """A value that is equal for steps that can share what `open` returns."""
         return self
 
     def engine_samplings(self) -> Sequence[SamplingParams]:
-        """What it asks of an inference engine."""
+        """The decodings that it asks of an inference engine."""
         return ()
 
     def changes_nothing(self, any_approximate: bool) -> bool:
-        """Given whether any of its input's scores came from bf16."""
+        """Whether its output would equal its input, given whether any score there came from bf16."""
         return False
 
     @abstractmethod
@@ -103,7 +103,7 @@ class ShardWorker:
         self._given_up: set[str] = set()
 
     def __call__(self, tasks: list[ShardTask]) -> list[ShardResult]:
-        """Leaves out a task whose input another worker has still not written."""
+        """Runs the tasks, skipping any whose input another worker has still not written."""
         results = []
         for (step, folder), own in groupby(tasks, lambda task: (task.step, task.folder)):
             deadline = time.monotonic() + _INPUT_SECONDS
@@ -112,7 +112,7 @@ class ShardWorker:
         return results
 
     def _has_input(self, shard: Shard, deadline: float) -> bool:
-        """The wait is short, or workers could hold the room that a lost one needs to start again."""
+        """Waits briefly for a shard's input. A long wait could hold the room that a lost worker needs to restart."""
         while not all(folder.has(shard.name) for folder in shard.candidates):
             if shard.name in self._given_up or time.monotonic() >= deadline:
                 self._given_up.add(shard.name)
@@ -121,7 +121,7 @@ class ShardWorker:
         return True
 
     def process(self, step: Step, shards: Sequence[Shard], folder: Folder) -> list[ShardResult]:
-        """The step takes all the shards' dialogues at once."""
+        """Applies the step to all the shards' dialogues at once, and writes each shard."""
         if not shards:
             return []
         tool = step.name, step.tool

@@ -36,7 +36,7 @@ class TrainStage(Stage):
         return model_folder(self.store)
 
     def candidate_stages(self) -> list[MapStage]:
-        """All that went into making those."""
+        """The chain of stages that made its candidates."""
         stages = []
         stage = self.candidates
         while stage:
@@ -73,14 +73,14 @@ class TrainStage(Stage):
 
 
 def _train_all(*arguments: Any) -> None:
-    """Only the workers need transformers, which would hold the driver up for seconds."""
+    """Imports transformers only in the workers, since it would hold the driver up for seconds."""
     from offrl.pipeline.stages.train_worker import train_all
 
     train_all(*arguments)
 
 
 def _review(candidates: MapStage, threshold: float) -> None:
-    """Before hours are spent training on them."""
+    """Logs the candidates' health, before hours are spent training on them."""
     health = CandidateHealth.of(candidates.outputs, threshold)
     log.info("%s", health.summary())
     for warning in health.warnings():

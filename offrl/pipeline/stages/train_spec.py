@@ -63,5 +63,5 @@ class TrainSpec:
 
     @property
     def reward_tokens(self) -> int:
-        """Those that it adds to the vocabulary of the RL loop's engine."""
+        """How many tokens it adds to the vocabulary of the RL loop's engine."""
         return self.settings.bins if self.rollouts and isinstance(self.settings, Binned) else 0

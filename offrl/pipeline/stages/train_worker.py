@@ -54,7 +54,7 @@ def train_all(
     pack_tokens: int | None,
     workers: WorkerGroup,
 ) -> None:
-    """One process group trains them all in turn, since starting a group is slow."""
+    """Trains the models in turn on one process group, since starting a group is slow."""
     worker = TrainWorker(resources, workers, pack_tokens)
     for store, spec in models:
         if workers.lead(store.finished):
@@ -82,7 +82,7 @@ class TrainWorker:
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
     def train(self, store: StageFolder, spec: TrainSpec, source: str, pool: RolloutPool | None) -> None:
-        """`source` is the starting model, on this node."""
+        """Trains one model, starting from `source` on this node."""
         settings = spec.settings
         if settings is None:
             return self._workers.lead(partial(self._keep_pretrained, store, spec, source))
@@ -161,7 +161,7 @@ class TrainWorker:
         body: Any,
         ref_model: Network | None,
     ) -> Learner:
-        """`body` is the pretrained model within `network`."""
+        """Builds the learner. `body` is the pretrained model within `network`."""
         compute = self._compute
         device = self._hardware.device
         if not self._splits_weights:
@@ -192,7 +192,7 @@ class TrainWorker:
         return setup
 
     def _keep_pretrained(self, store: StageFolder, spec: TrainSpec, source: str) -> None:
-        """For `base: none`: the model as it is, in the layout that later stages read."""
+        """Stores the pretrained model unchanged, for `base: none`."""
         assert isinstance(spec.task, LanguageTask)
         hardware = None if self._splits_weights else replace(self._hardware, device=CPU.device)
         model = LanguageModel.load(source, spec.task.prompt_format, hardware)

@@ -29,7 +29,7 @@ def advantage_weight(advantage: float, beta: float, cap: float) -> float:
 
 
 class AwrMethod(Method[Awr]):
-    """Its candidates are the gold replies, with values from a model that did not train on their conversation."""
+    """Learns gold replies, weighted by a value model that did not train on their conversation."""
 
     @classmethod
     def check(cls, settings: Awr, candidates: Candidates, reward: Reward) -> None:
@@ -37,7 +37,7 @@ class AwrMethod(Method[Awr]):
             raise ValueError("awr learns from outcomes. Name their field with reward.outcome.")
 
     def _weight(self, reply: Candidate, returns: dict[int, float], outcome: float | None) -> float:
-        """Zero leaves the reply out."""
+        """A reply's weight in the loss. Zero leaves it out."""
         settings = self.settings
         if settings.weights == "success":
             return outcome or 0.0

@@ -19,7 +19,7 @@ _WARMUP = 0.05
 
 
 def new_bank_head(labels: ClickLabels, states: Tensor) -> BankHead:
-    """It predicts each reply's base rate, and replies that win the same turns start out moving together."""
+    """A head that starts at each reply's base rate, with similar codes for replies that win the same turns."""
     head = BankHead(states.shape[1], len(labels.replies))
     head.prior = labels.prior
     head.codes.weight.data = labels.codes(CODE_WIDTH)
@@ -28,7 +28,7 @@ def new_bank_head(labels: ClickLabels, states: Tensor) -> BankHead:
 
 
 def bank_loss(logits: Tensor, targets: Tensor, labels: ClickLabels) -> Tensor:
-    """[turns], on a scale that does not grow with the bank."""
+    """[turns] cross-entropy over the bank, on a scale that does not grow with its size."""
     return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1) / labels.clicks_a_turn
 
 

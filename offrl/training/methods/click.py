@@ -76,7 +76,7 @@ class ClickTask(MethodTask):
         return Evaluation.of_loss(float(bank_loss(logits, targets, labels).mean())).plus(metrics)
 
     def validate(self) -> Evaluation:
-        """By the bank's loss. The first worker, which alone exports, keeps the fitted head."""
+        """Fits the bank's head and measures its loss. Only the first worker, which exports, keeps the head."""
         fit = partial(self._fit, self._turns(self.bank_train), self._turns(self.bank_dev), self._replies())
         return self.learner.workers.lead(fit)
 

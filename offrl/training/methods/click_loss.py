@@ -64,7 +64,7 @@ class ClickForecast:
 
 
 class ClickMethod(Method[Click]):
-    """Every turn labels every reply of the bank, so nothing is sampled. Imitation keeps the model able to write."""
+    """Learns every bank reply's click at every turn, with an imitation loss that keeps the model able to write."""
 
     averages_groups = True
 
@@ -87,7 +87,7 @@ class ClickMethod(Method[Click]):
         )
 
     def bank_groups(self, example: Example) -> list[SampleGroup]:
-        """For an example whose candidates are the bank's scores."""
+        """Samples from an example whose candidates are the bank's scores."""
         dialogue = example.dialogue
         contexts = self.builder.renderer.contexts(dialogue.messages, dialogue.grounding)
         groups: list[SampleGroup] = []
@@ -99,7 +99,7 @@ class ClickMethod(Method[Click]):
         return groups
 
     def _random_negatives(self, seed: int, context: Ids, scores: Scores) -> SampleGroup:
-        """Now and then, any of the bank's replies. Generated ones never show the head an unlikely reply."""
+        """Draws a random bank reply for some turns, since generated ones never show the head an unlikely reply."""
         place, turn = divmod(seed, _TURNS_FOR_A_NEGATIVE)
         if turn:
             return []
@@ -108,7 +108,7 @@ class ClickMethod(Method[Click]):
         return self.builder.group([self.builder.sample(context, Candidate(0, 0, text), label)])
 
     def bank_prompts(self, example: Example) -> list[SampleGroup]:
-        """For a pass that only wants the state before each reply."""
+        """The same turns cut to one reply token, for a pass that wants only the state before each reply."""
         return [[replace(turn, reply=turn.reply[:1])] for turn, *_ in self.bank_groups(example)]
 
     def _label(self, candidate: Candidate, gold: str) -> float:
@@ -117,7 +117,7 @@ class ClickMethod(Method[Click]):
         return 0.0 if contradiction(candidate.text, gold) else soft_click(candidate.bertscore or 0, self.rule.threshold)
 
     def groups(self, example: Example) -> list[SampleGroup]:
-        """For generated replies, and those that an agent was really shown."""
+        """Samples from generated replies, and from those that an agent was really shown."""
         dialogue = example.dialogue
         contexts = self.builder.renderer.contexts(dialogue.messages, dialogue.grounding)
         groups = []

@@ -18,7 +18,7 @@ from offrl.training.objective import Loss, LossInputs, Totals
 
 
 def dpo_loss(log_ratios: Tensor, beta: float) -> Tensor:
-    """From [pairs, 2] summed log-ratios to the reference model, the chosen reply's first."""
+    """[pairs] losses from [pairs, 2] summed log-ratios to the reference model, the chosen reply's first."""
     return -F.logsigmoid(beta * (log_ratios[:, 0] - log_ratios[:, 1]))
 
 
@@ -42,13 +42,13 @@ class DpoMethod(Method[Dpo]):
     needs_ref_logprobs = True
 
     def groups(self, example: Example) -> list[SampleGroup]:
-        """A pair that came with the data is trained on as it is, without any generated reply."""
+        """Leaves out generated replies at turns whose pair came with the data."""
         messages = example.dialogue.messages
         kept = (candidate for candidate in example.candidates if not messages[candidate.turn].extra.get(PAIR))
         return super().groups(Example(example.dialogue, tuple(kept)))
 
     def _pairs(self, candidates: list[Candidate]) -> list[tuple[Candidate, Candidate]]:
-        """Those with the widest gaps in score."""
+        """The chosen and rejected pairs with the widest gaps in score."""
         score = self.rule.score
         distinct = {c.text.strip(): c for c in reversed(candidates)}.values()
         chosen = [c for c in distinct if c.rank == GOLD or score(c) > self.rule.threshold]
@@ -58,7 +58,7 @@ class DpoMethod(Method[Dpo]):
         return pairs[: self.settings.pairs]
 
     def samples(self, context: Ids, candidates: list[Candidate]) -> SampleGroup:
-        """Chosen and rejected alternate. A reply that is in several pairs still has one branch of the tree."""
+        """Alternates chosen and rejected replies. One that is in several pairs is still computed once."""
         group: SampleGroup = []
         for pair in self._pairs(candidates):
             rendered = super().samples(context, list(pair))

@@ -42,7 +42,7 @@ Settings = TypeVar("Settings", bound=Binned)
 
 
 def quantile_edges(scores: Sequence[float], bins: int) -> tuple[float, ...]:
-    """An edge at the maximum would leave the top bin empty, so it moves down to the next score."""
+    """Bin edges at quantiles. One at the maximum moves down a score, or the top bin would be empty."""
     distinct = np.unique(scores)
     if len(distinct) < 2:
         raise UserError("Every reply has the same score, so there is nothing to tell reward bins apart by.")
@@ -78,7 +78,7 @@ class DtMethod(Method[Settings]):
             )
 
     def _bin_from_top(self, candidate: Candidate) -> int:
-        """As a negative index, so that the best bin has the top token even when equal edges have merged."""
+        """The bin as a negative index, so that the best has the top token even when equal edges have merged."""
         return bin_of(self.rule.score(candidate), self.edges) - len(self.edges) - 1
 
     def samples(self, context: Ids, candidates: list[Candidate]) -> SampleGroup:

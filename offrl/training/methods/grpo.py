@@ -24,7 +24,7 @@ def group_advantages(rewards: Sequence[float]) -> list[float]:
 
 
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
-    """Of KL(policy ‖ reference) at each sampled token. It is unbiased and never negative (Schulman 2020)."""
+    """Estimates KL(policy ‖ reference) at each token, without bias and never below zero (Schulman 2020)."""
     log_ratio = ref_logprobs - logprobs
     return log_ratio.exp() - log_ratio - 1
 

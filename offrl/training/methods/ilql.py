@@ -52,7 +52,7 @@ class Ilql(Supervised, InEpochs):
 
 
 def q_loss(q: Tensor, values: Tensor, rewards: Tensor, last: Tensor, gamma: float) -> Tensor:
-    """[T], summed over the heads of `q` [2, T]. A sample's reward lands on its last token."""
+    """[T] squared TD errors, summed over the heads of `q` [2, T]. A sample's reward lands on its last token."""
     return ((q - torch.where(last, rewards, gamma * values.detach().roll(-1))) ** 2).sum(0)
 
 
@@ -62,7 +62,7 @@ def expectile_loss(target_q: Tensor, values: Tensor, tau: float) -> Tensor:
 
 
 def regulariser(mode: str, q: Tensor, ref_logits: Tensor | None, eta: float, log_weights: Tensor | float = 0) -> Tensor:
-    """[U] from Q and the reference model's logits [U, V]. `cql` lacks its last term, minus Q at the action taken."""
+    """[U] penalties from Q and the reference logits [U, V]. For `cql`, the caller subtracts the action's Q."""
     if ref_logits is None:
         return (q + log_weights).logsumexp(1)
     ref_logprobs = (ref_logits + log_weights).log_softmax(1)
@@ -121,7 +121,6 @@ class IlqlMethod(Method[Ilql]):
                 target.lerp_(online.float(), self.settings.polyak)
 
     def ranking_scores(self, pack: Pack, predictions: Predictions) -> Tensor:
-        """One for each sample."""
         per_token = predictions.values if self.settings.rank_by == "v" else self._target_q(pack, predictions)
         return per_token[pack.last]
 

@@ -73,11 +73,11 @@ class Method(Objective, Generic[Settings]):
         return shards
 
     def uses(self, candidate: Candidate) -> bool:
-        """A method that has the setting `gold` can leave out the agents' own replies."""
+        """Whether to train on a candidate. `gold: false` leaves out the agents' own replies."""
         return candidate.rank != GOLD or getattr(self.settings, "gold", None) is not False
 
     def groups(self, example: Example) -> list[SampleGroup]:
-        """One for each agent turn that has something to train on."""
+        """A group of samples for each agent turn that has something to train on."""
         contexts = self.builder.renderer.contexts(example.dialogue.messages, example.dialogue.grounding)
         turns = example.with_logged().by_turn().items()
         groups = (self.samples(contexts[turn], list(filter(self.uses, candidates))) for turn, candidates in turns)
@@ -93,5 +93,5 @@ class Method(Objective, Generic[Settings]):
         """Adds the head to a model folder, if inference needs it."""
 
     def metadata(self, base: ModelMetadata) -> ModelMetadata:
-        """With whatever inference needs to know of this method."""
+        """Adds what inference needs to know of this method."""
         return base

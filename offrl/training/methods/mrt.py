@@ -19,7 +19,7 @@ from offrl.training.objective import Loss, LossInputs
 
 
 def expected_reward(logprobs: Tensor, rewards: Tensor, sharpness: float) -> Tensor:
-    """[turns] from [turns, replies], where padding has a log-probability of minus infinity."""
+    """[turns] expected rewards from [turns, replies], where padding has a log-probability of minus infinity."""
     return ((sharpness * logprobs).softmax(1) * rewards).sum(1)
 
 
@@ -59,7 +59,7 @@ class MrtMethod(Method[Mrt]):
         return self.builder.group(self.builder.sample(context, *pair) for pair in zip(candidates, rewards, strict=True))
 
     def samples(self, context: Ids, candidates: list[Candidate]) -> SampleGroup:
-        """The gold reply is in the list only if the model wrote it too. Otherwise it is only the anchor."""
+        """The turn's distinct generated replies, and then its gold reply as the anchor."""
         distinct = {c.text.strip(): c for c in reversed(candidates) if c.rank != GOLD}
         listed = self._blended(context, list(distinct.values()))
         gold = self._blended(context, [c for c in candidates if c.rank == GOLD])

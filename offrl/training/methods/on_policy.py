@@ -72,7 +72,7 @@ class OnPolicyMethod(Method[Settings]):
         return candidate.tokens is not None
 
     def samples(self, context: Ids, candidates: list[Candidate]) -> SampleGroup:
-        """Exactly what was sampled: a reply that was cut off gets no end marker."""
+        """The tokens exactly as sampled, so a reply that was cut off gets no end marker."""
         renderer = self.builder.renderer
         reward = self.rule.score if self.settings.continuous else self.rule.reward
         prompt = renderer.prompt(context)
@@ -91,7 +91,7 @@ class OnPolicyMethod(Method[Settings]):
 
     @abstractmethod
     def compute_advantages(self, groups: Sequence[RolloutGroup], kl: float) -> Advantages:
-        """`kl` is the round's mean, for a whole reply, from the policy to the reference model."""
+        """Gives each rollout its advantages. `kl` is the round's mean KL to the reference, for a whole reply."""
 
     def health_warnings(self, metrics: dict[str, float]) -> list[str]:
         warnings = []

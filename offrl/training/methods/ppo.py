@@ -37,7 +37,7 @@ def gae(rewards: Sequence[float], values: Sequence[float], gamma: float, lam: fl
 
 
 def whitened(advantages: Tensor, totals: Totals) -> Tensor:
-    """By the mean and variance of the whole step, over all workers."""
+    """Normalises advantages by the mean and variance of the whole step, over all workers."""
     if totals.units < 2:
         return advantages
     mean = totals.advantages / totals.units

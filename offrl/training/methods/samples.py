@@ -17,7 +17,7 @@ class SampleBuilder:
         self.dropped = 0
 
     def sample(self, context: Ids, candidate: Candidate, reward: float, reward_bin: int = -1) -> Sample | None:
-        """None if the reply alone fills the model."""
+        """Renders a reply after its context, or returns None if the reply alone fills the model."""
         reply = self.renderer.reply(candidate.text, candidate.tokens)
         return self.renderer.sample(self.renderer.prompt(context, reward_bin), reply, reward)
 

@@ -49,7 +49,7 @@ class TfTop(Supervised, Offline):
 
 
 class TfMethod(Method[Base]):
-    """The base model learns every token of the dialogues."""
+    """Learns every token of the dialogues, for the base model."""
 
     def groups(self, example: Example) -> list[SampleGroup]:
         dialogue = example.dialogue

@@ -48,7 +48,7 @@ class ValueMethod(Method[Value]):
         return ForwardRequest(logprobs=False)
 
     def loss(self, inputs: LossInputs) -> Loss:
-        """Cross-entropy is least at the mean of a target between 0 and 1, as squared error is, and stays in range."""
+        """Cross-entropy on returns in [0, 1]. Like squared error it is least at their mean, but it stays in range."""
         pack = inputs.pack
         before, after = (
             F.binary_cross_entropy_with_logits(logits, pack.rewards, reduction="none")

@@ -42,7 +42,7 @@ class Meeting(Protocol):
     """Where a channel's members find each other."""
 
     def join(self, rank: int, device: torch.device) -> Channel:
-        """Returns once all have joined."""
+        """Joins the channel, and waits for all other members."""
 
 
 @dataclass(frozen=True)

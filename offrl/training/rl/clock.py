@@ -41,7 +41,6 @@ class RoundClock:
     """Times each part of a round."""
 
     def __init__(self, actors: dict[str, int]) -> None:
-        """`actors` has the number in each role."""
         self._actors = actors
         self._began = time.time()
         self._work: list[Work] = []
@@ -56,7 +55,7 @@ class RoundClock:
 
     @contextmanager
     def collecting(self, name: str) -> Iterator[list[Work]]:
-        """Time in which no actor was busy, by the work added to the list, is waiting."""
+        """Times a collection. Any time that the yielded list of work does not cover counts as waiting."""
         began = time.time()
         work = list[Work]()
         with self.timing(name):
@@ -66,7 +65,7 @@ class RoundClock:
         self._work += work
 
     def _of_roles(self, whole: float) -> dict[str, float]:
-        """Overlapped work counts toward the round that trains on it."""
+        """Each role's idle share, memory and speed. Overlapped work counts toward the round that trains on it."""
         metrics = {"learner_idle": (self.seconds["collection"] + self.seconds["validation"]) / whole}
         for role, actors in self._actors.items():
             work = [each for each in self._work if each.role == role]

@@ -19,7 +19,7 @@ Experience = list[list[RolloutGroup]]
 def rollouts_of(
     method: OnPolicyMethod[Any], example: Example, sampled: Mapping[Sample, Sequence[float]]
 ) -> list[RolloutGroup]:
-    """`sampled` has the sampler's log-probabilities, if the round needs them."""
+    """A dialogue's rollouts. `sampled` has the sampler's log-probabilities, if the round needs them."""
 
     def rollout(sample: Sample) -> Rollout:
         logprobs = sampled[Sample(sample.prompt, sample.reply)] if sampled else ()
@@ -51,7 +51,7 @@ def with_old_logprobs(learner: Learner, experience: Experience) -> Experience:
 
 
 def with_advantages(method: OnPolicyMethod[Any], experience: Experience) -> tuple[Experience, dict[str, float]]:
-    """Also returns the round's metrics. There are none if its dialogues had no gold reply to score against."""
+    """Adds advantages, and returns the round's metrics: none if no dialogue had a gold reply to score."""
     groups = list(chain.from_iterable(experience))
     rollouts = list(chain.from_iterable(groups))
     if not rollouts:

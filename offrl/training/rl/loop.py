@@ -62,7 +62,7 @@ class RlLoop:
         self._trainer.finish()
 
     def start(self) -> None:
-        """Engines start after any checkpoint is loaded, and before the first round's clock does."""
+        """Starts the engines, after any checkpoint is loaded and before the first round is timed."""
         self._workers.lead(partial(self._pool.warm_up, self._learner.device))
         self._sync_weights(policy_version=self._trainer.epochs_left().start)
 
@@ -102,7 +102,7 @@ class RlLoop:
         return RoundClock({GENERATOR: len(self._pool.generators), SCORER: len(self._pool.scorers)})
 
     def _batches(self, examples: Iterable[Example], total: int) -> Iterator[list[Example]]:
-        """Of `total` prompts, and small enough that every actor has work."""
+        """Splits `total` prompts into batches small enough that every actor has work."""
         size = min(self._task.train[0].size, -(-total // (2 * len(self._pool.generators))))
         needs_gold = self._task.method.rule.needs_gold
         return batches((Example(e.dialogue if needs_gold else e.dialogue.awaiting_reply()) for e in examples), size)
@@ -131,7 +131,7 @@ class RlLoop:
         return ask(self._batches(prompts, len(prompts)), self._sampling_for(index))
 
     def _collect_experience(self, method: OnPolicyMethod[Any], index: int) -> Experience:
-        """With `overlap`, the next round's rollouts start now, with the weights that this round is about to change."""
+        """Collects this round's rollouts. With `overlap` it also starts the next's, on the present weights."""
         overlap = bool(method.settings.overlap)
         answers = self._ahead or self._ask(method, index)
         self._ahead = self._ask(method, index + 1) if overlap and index + 1 < self._trainer.schedule.epochs else None
@@ -162,7 +162,7 @@ class RlLoop:
         next(replies, None)  # lets the clock stop
 
     def _sync_weights(self, policy_version: int) -> float:
-        """Returns the gap that is left between the engines' log-probabilities and the learner's."""
+        """Sends the weights to the engines, and returns the gap between their log-probabilities and the learner's."""
         with self._clock.timing("sync"):
             probed = self._learner.infer(Dataset.in_memory([[self._probe]]), ForwardRequest())
             expected = [own for pack, predictions in probed for own in pack.by_sample(predictions.logprobs)]

@@ -46,7 +46,7 @@ class RolloutPool:
     _channel: Channel | None = None
 
     def warm_up(self, device: torch.device) -> None:
-        """`device` is the first learner's."""
+        """Loads the scorers, and opens any broadcast channel from the first learner's `device`."""
         self._each(self.scorers, "warm_up")
         if self.call_meeting and not self._channel:
             self._each(self.generators, "ready")  # a failure to start must show here, and not as a wait for a member
@@ -62,7 +62,7 @@ class RolloutPool:
             actor.wait(promise)
 
     def sleep(self) -> None:
-        """Until the next sync. vLLM checks that the GPU has more free afterwards, so the learners wait for it."""
+        """Frees the generators' memory until the next sync. The learners wait, as vLLM checks that more is free."""
         if self.sleeps:
             self._each(self.generators, "sleep")
 
@@ -73,7 +73,7 @@ class RolloutPool:
         probe: Sequence[Sample],
         expected: Sequence[Sequence[float]],
     ) -> float:
-        """Returns the largest gap between a generator's log-probabilities of `probe` and the learner's."""
+        """Sends weights, and returns the generators' largest gap from the learner's log-probabilities of `probe`."""
         update = updates[0]
         if self._channel and isinstance(update, TensorUpdate):
             self._each(self.generators, "ready")  # a collective would only time out on one that had died
@@ -111,6 +111,6 @@ class RolloutPool:
         yield from map(self.scorers[0].wait, in_flight)
 
     def start_rollout(self, batches: Iterable[list[Example]], sampling: SamplingParams) -> Iterator[RolloutBatch]:
-        """The same, with the sampler's log-probabilities. All of it starts now, and any later sync waits behind it."""
+        """Starts a whole rollout now, with the sampler's log-probabilities. Any later sync waits behind it."""
         promises = [self._submit(index, examples, sampling, True) for index, examples in enumerate(batches)]
         return map(self.scorers[0].wait, promises)

@@ -84,14 +84,14 @@ class WeightTransport:
         self.needs_every_weight = True
 
     def _folder(self, weights: dict[str, Tensor]) -> tuple[FolderUpdate, set[str]]:
-        """With the names that its weights are stored under."""
+        """Saves the weights as a model folder. Also returns the names that they are stored under."""
         with tempfile.TemporaryDirectory(prefix="offrl-") as scratch:
             self._model.save(Path(scratch), weights)
             self._metadata.write(Path(scratch))
             return FolderUpdate.of(Path(scratch)), set(stored_weights(Path(scratch)))
 
     def prepare(self, network_weights: dict[str, Tensor]) -> list[WeightUpdate]:
-        """To apply in order. A model that transformers renames as it saves, such as a mixture, always goes whole."""
+        """The updates to apply, in order. A model whose weights are renamed on saving always goes whole."""
         weights = part(network_weights, "lm.")
         tensors = TensorUpdate.of({name: weights[name] for name in self._sent}, self._merges)
         if not self.needs_every_weight:

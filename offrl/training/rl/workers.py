@@ -37,7 +37,7 @@ class RolloutBatch:
     work: tuple[Work, ...]
     """What each actor did on it."""
     sampler_logprobs: Mapping[Sample, Sequence[float]] = field(default_factory=dict)
-    """If they were asked for: the engine's own, for each token of each reply."""
+    """The engine's log-probability of each reply token, if they were asked for."""
 
 
 @dataclass(frozen=True)

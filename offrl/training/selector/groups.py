@@ -15,7 +15,7 @@ CUT = "response_cut"
 """What a selector notes of each candidate, beside its score."""
 _POOL = 200_000
 _TRIES = 50
-"""For each negative, before the whole pool is searched."""
+"""Draws for each negative, before the whole pool is searched."""
 
 
 def label_of(candidate: Candidate, threshold: float) -> float:

@@ -47,7 +47,7 @@ class Selector:
         return logits - self.metadata.offset
 
     def chances(self, asks: Sequence[tuple[Sequence[Message], int, str]]) -> list[float]:
-        """For each chat, turn and reply: the chance of a click, which is also the learned reward."""
+        """The chance of a click for each chat, turn and reply. This is also the learned reward."""
         strategy = self.metadata.strategy
         render = self._model.renderer.pairs
         pairs = [pair for messages, turn, text in asks for pair in render(strategy, messages, turn, [text.strip()])]

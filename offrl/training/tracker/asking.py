@@ -31,7 +31,7 @@ class BySlot:
         return {slot.name: value for slot, value in zip(self.slots, answers, strict=True) if value not in (_NONE, "")}
 
     def weights(self, states: Sequence[State], empty: float) -> np.ndarray:
-        """For drawing among every state's answers, so that about the share `empty` have no value."""
+        """Sampling weights for the states' answers, such that about the share `empty` have no value."""
         unset = np.array([slot.name not in state for state in states for slot in self.slots])
         domains = {slot.domain for state in states for slot in self.slots if slot.name in state}
         weights = np.array([_NEAR_MISS if slot.domain in domains else 1 for slot in self.slots] * len(states))
@@ -42,7 +42,7 @@ class BySlot:
 
 @dataclass(frozen=True)
 class WholeState:
-    """One answer lists the slots that have a value, so the dialogue is read once and not once for each slot."""
+    """Asks for all slots in one answer, so that the dialogue is read only once."""
 
     slots: tuple[Slot, ...]
     answer_tokens = 256
@@ -58,7 +58,7 @@ class WholeState:
         ]
 
     def state(self, answers: Sequence[str]) -> dict[str, str]:
-        """A slot that the schema lacks is ignored."""
+        """Parses the answer, ignoring slots that the schema lacks."""
         pairs = (part.partition(" = ") for part in re.split(r"; (?=[^;=]+ = )", answers[0]))
         names = self._names
         return {names[label]: value for label, _, value in pairs if label in names and value not in (_NONE, "")}

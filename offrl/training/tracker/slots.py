@@ -24,7 +24,7 @@ class Slot:
 
 
 def read_slots(place: str) -> tuple[Slot, ...]:
-    """From a schema.json of MultiWOZ 2.2 or Schema-Guided Dialogue. Slots that no intent uses hold no state."""
+    """Reads a schema.json of MultiWOZ 2.2 or Schema-Guided Dialogue, less the slots that no intent uses."""
     slots = []
     try:
         with Source(place, place).text() as text:

@@ -43,7 +43,7 @@ class Tracker:
         return (*self._encode(text), self.tokenizer.eos_token_id)
 
     def question(self, messages: Sequence[Message], prompt: str) -> Ids:
-        """The oldest history gives way to the prompt."""
+        """Encodes the chat and the prompt, dropping the oldest history to fit."""
         spoken = (f"{_SPEAKERS[m.role]} {m.content}" for m in messages if m.role in _SPEAKERS)
         return (*(token for text in spoken for token in self._encode(text)), *self.ended(prompt))[-self._length :]
 
