@@ -54,7 +54,7 @@ def test_a_runs_report_has_every_part_in_order(toy_run):
         "<h1>",
         "Methods",
         "Tests of",
-        "SuggestOptions more",
+        "Showing more",
         "How scores",
         "Learning curves",
         "by words of",

@@ -157,7 +157,7 @@ def test_a_job_trains_from_a_dataset_without_generating(job, toy_job, tmp_path, 
     training["reward"]["kind"] = {"tests.support.toy:helpful": 1, "bertscore": 0.01}
     results = offrl.run(training, [f"data.path={job['out']}", f"reward.baseline={baseline}"])
     steps = {title.split()[0] for title in results["seconds"] if title.endswith("for train")}
-    assert steps == {"recall", "call", "score" if scores_again else "settle"}
+    assert steps == {"load", "reward", "score" if scores_again else "rescore"}
     assert results["setup"]["data"]["train"]["dialogues"] == 66
     assert results["methods"]["tf_top"]["reward"]["mean"] > 0.99
     with pytest.raises(UserError, match="holds 3 candidates"):
@@ -179,7 +179,7 @@ def test_an_estimate_covers_every_stage_left_and_writes_nothing(job, toy_job, to
 def test_an_estimate_needs_no_stock_reply_in_its_sample(toy_job, tmp_path):
     job = toy_job(tmp_path / "run", methods={"tf_top": {"candidates": {"search": "logs"}}})
     found = estimate(job, ["reward.threshold=1"], 2)
-    assert any(title.startswith("gather") for title in found.seconds)
+    assert any(title.startswith("mine") for title in found.seconds)
 
 
 def test_secrets_are_hidden_from_text(monkeypatch):
