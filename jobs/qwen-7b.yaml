@@ -1,4 +1,4 @@
-# A 7B instruction-tuned model on eight 80 GB GPUs. It has never run; docs/models.md works out its memory.
+# A 7B instruction-tuned model on eight 80 GB GPUs. It has never run; `offrl rehearse` works out its memory.
 out: runs/qwen-7b
 data: {name: abcd, shard_size: 256}
 model: Qwen/Qwen2.5-7B-Instruct

@@ -1,8 +1,11 @@
-"""The commands and job files that the docs show."""
+"""The manual: its commands, job files, links and generated pages."""
 
 import csv
+import json
 import re
+import runpy
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -14,39 +17,109 @@ from typer.testing import CliRunner
 import offrl
 from offrl.cli.app import app
 from offrl.pipeline.job_file import load_job
+from offrl.training.methods.registry import METHODS
 from tests.support import toy
-from tests.support.commands import said
+from tests.support.commands import lines, said
 from tests.support.server import served
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
+TUTORIAL = DOCS / "getting-started.md"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def shell_commands(page):
+    """Each command's text. It goes on after a backslash, and on an indented line."""
+    text = re.sub(r"\\?\n +", " ", "".join(blocks(page, "sh")))
+    return text.splitlines()
+
+
 def commands(page):
-    text = "".join(blocks(page, "sh")).replace("\\\n", " ")
-    found = (shlex.split(line.split(" > ")[0], comments=True) for line in text.splitlines() if "offrl" in line)
-    return [words[words.index("offrl") + 1 :] for words in found if "offrl" in words[:2]]
+    """The words after `offrl` in each command that has them."""
+    found = (shlex.split(line.split(" > ")[0], comments=True) for line in shell_commands(page))
+    return [words[1:] for words in found if words[:1] == ["offrl"]]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def links(page):
+    return re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_commands_parse_jobs_load_and_links_lead_somewhere(page):
     known = typer.main.get_command(app).commands
     for name, *words in commands(page):
         given = known[name].make_context(name, words).params
-        if given.get("job", "").startswith("jobs/"):
-            load_job(ROOT / given["job"], given["overrides"] or ())
+        if job := given.get("job"):
+            source = ROOT / job if job.startswith("jobs/") else {"out": "run", "data": {"path": "chats"}}
+            load_job(source, given["overrides"] or ())
     for block in map(yaml.safe_load, blocks(page, "yaml")):
         load_job({"out": "run", "data": {"path": "chats"}} | block)
-    for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+    for target, anchor in links(page):
         linked = page.parent / target if target else page
         assert linked.exists()
         titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
-    assert all((ROOT / name).exists() for name in re.findall(r"jobs/[\w-]+\.yaml", page.read_text()))
+    assert all((ROOT / name).exists() for name in re.findall(r"jobs/[a-z0-9/-]+\.yaml", page.read_text()))
+
+
+def test_every_page_is_linked_and_every_method_has_one():
+    linked = {(page.parent / target).resolve() for page in PAGES for target, _ in links(page) if target}
+    assert linked >= {page.resolve() for page in PAGES[1:]}
+    assert {page.stem for page in DOCS.glob("methods/*.md")} == {"README", *METHODS}
+
+
+def test_the_generated_pages_are_current_and_give_every_key_a_meaning():
+    for path, text in runpy.run_path(str(DOCS / "reference/generate.py"))["pages"]().items():
+        assert path.read_text() == text, "run `python docs/reference/generate.py`"
+
+
+def test_a_reader_follows_each_path_through_at_most_six_files():
+    sections = re.findall(r"^## Follow .*?(?=^## )", (DOCS / "internals.md").read_text(), re.MULTILINE | re.DOTALL)
+    assert len(sections) == 3
+    for section in sections:
+        files = re.findall(r"`([\w/]+\.py)`", section)
+        assert 0 < len(files) <= 6
+        assert all((ROOT / "offrl" / name).exists() for name in files)
+
+
+@pytest.fixture
+def tiny_models(toy_job, tmp_path, monkeypatch):
+    """Overrides that swap a job's models for tiny ones, in an empty current folder."""
+    monkeypatch.chdir(tmp_path)
+    job = toy_job("")
+    changes = {"model": job["model"], "context": job["context"], "compute": job["compute"]}
+    changes |= {f"reward.{key}": job["reward"][key] for key in ("encoder", "layer", "baseline")}
+    changes |= {"evaluate.perplexity": None, "evaluate.resamples": 1000, "base.lr": 5e-3}
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items()]
+
+
+def test_the_tutorial_leads_from_the_demo_to_a_served_suggestion(tiny_models):
+    shown = [json.loads(block)["suggestions"][0] for block in blocks(TUTORIAL, "json")]
+    echo, curl = (line for line in shell_commands(TUTORIAL) if line.startswith(("echo", "curl")))
+    demo, suggest, serve = commands(TUTORIAL)[:3]
+    assert "Brackets hold 95% intervals." in said(*demo, *tiny_models, "data.limit={train: 40, dev: 4, test: 4}")
+    subprocess.run(["bash", "-c", echo], check=True)
+    (suggested,) = lines(*suggest)
+    _, url, *options = shlex.split(curl)
+    with served(*serve[1:]) as client:
+        answer = client.post(url.removeprefix("localhost:8000"), json=json.loads(options[-1])).json()
+    for found, expected in zip((suggested, answer), shown, strict=True):
+        assert found["suggestions"][0].keys() == expected.keys()
+
+
+def test_the_job_on_each_methods_page_runs(tiny_models, tmp_path, monkeypatch):
+    """As one job, on a few chats. Those that need outcomes are only loaded, above."""
+    Path("my_losses.py").write_text(blocks(DOCS / "methods/plugin.md", "python")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    jobs = [yaml.safe_load(block) for page in DOCS.glob("methods/*.md") for block in blocks(page, "yaml")]
+    methods = {label: keys for job in jobs if "name" in job["data"] for label, keys in job["methods"].items()}
+    job = {"out": "run", "data": {"name": "synthetic", "limit": {"train": 12, "dev": 2, "test": 2}}, "methods": methods}
+    results = offrl.run(job, [*tiny_models, "suggest.models=[]", "evaluate.top_k=1", "reward.threshold=0.3"])
+    assert results["methods"].keys() >= methods.keys()
 
 
 def _work(client):
@@ -69,10 +142,10 @@ def test_the_manual_leads_from_a_csv_to_a_served_model_a_second_one_and_their_co
         csv.writer(stream).writerows([("Ticket ID", "Speaker", "Message"), *turns])
     small = {key: toy_job("")[key] for key in ("model", "context", "reward", "evaluate", "compute")}
     small |= {"base": {"epochs": 3, "lr": 5e-3, "batch": 8}, "suggest": {"models": ["click"]}}
-    shown = commands(PAGES[0]) + commands(ROOT / "docs/evaluation.md")
-    ran = [words for words in shown if words[0] not in ("demo", "submit", "rehearse", "ratings", "compare")]
-    assert {"init", "run", "serve", "replay", "sheets"} <= {words[0] for words in ran}
-    for name, *words in (words for words in ran if not words[1].startswith("jobs/")):
+    ran = commands(TUTORIAL)[3:] + commands(DOCS / "guides/retrain.md")[:3]
+    ran += [words for words in commands(DOCS / "guides/compare.md") if words[0] == "sheets"]
+    assert [words[0] for words in ran] == ["inspect", "init", "run", "serve", "run", "replay", "sheets"]
+    for name, *words in ran:
         if name == "serve":
             with served(*words) as client:
                 _work(client)
