@@ -1,4 +1,4 @@
-# A standing cluster for `offrl submit`, which grows from 0 to 64 GPUs. docs/clusters.md says what to set first.
+# A standing cluster for `offrl submit`, which grows from 0 to 64 GPUs. docs/guides/cluster.md says what to set first.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

@@ -1,4 +1,4 @@
-# Spot GPU machines on AWS: ray up cluster/vm-launcher.yaml. docs/clusters.md says what to set first.
+# Spot GPU machines on AWS: ray up cluster/vm-launcher.yaml. docs/guides/cluster.md says what to set first.
 cluster_name: offrl
 max_workers: 8
 idle_timeout_minutes: 10

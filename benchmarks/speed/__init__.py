@@ -1,1 +1,1 @@
-"""offrl beside its peers, on the same rows, model, threads and precision. docs/speed.md has the method."""
+"""offrl beside its peers, on the same rows, model, threads and precision. docs/results.md has the method."""

@@ -26,13 +26,14 @@ from offrl.pipeline.stages.read_chats import parts_to_stream
 from tests.support import tiny
 
 FIRST_RELEASE = "40eb120"
+LATEST_RELEASE = "aa8f3ad"
 _READ_DIALOGUES = 400_000
 
 
 @contextmanager
-def _first_release() -> Iterator[Path]:
+def _release(commit: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "offrl"], cwd=ROOT)
+        archive = subprocess.check_output(["git", "archive", commit, "offrl"], cwd=ROOT)
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(folder, filter="data")
         subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
@@ -68,7 +69,7 @@ def _rounds_job(inputs: Inputs, folder: Path, methods: dict[str, Any]) -> dict[s
 def syncs(inputs: Inputs) -> dict[str, Any]:
     """Of each round but the first, whose figures include the sync that starts the engine."""
     small = {"rounds": 4, "dialogues": 1, "samples": 2, "lr": 1e-5}
-    with tempfile.TemporaryDirectory() as scratch, _first_release() as release:
+    with tempfile.TemporaryDirectory() as scratch, _release(FIRST_RELEASE) as release:
         before = _run(_rounds_job(inputs, Path(scratch), {"whole": small}), release)[1]["training"]
         now = _run(_rounds_job(inputs, Path(scratch), {"whole": small, "lora": small | {"lora": {}}}), ROOT)[1][
             "training"
@@ -90,8 +91,8 @@ def overlap(inputs: Inputs) -> dict[str, Any]:
 
 
 def tiny_job() -> list[float]:
-    """Seconds now, and at the first release."""
-    with tempfile.TemporaryDirectory() as scratch, _first_release() as release:
+    """Seconds now, and at the latest release."""
+    with tempfile.TemporaryDirectory() as scratch, _release(LATEST_RELEASE) as release:
         folder = Path(scratch)
         model = str(tiny.language_model(folder / "model"))
         job = {

@@ -87,7 +87,7 @@ def _overheads(found: dict[str, Any]) -> list[dict]:
     if overlap := found.get("overlap"):
         add("Rounds an hour with overlap", "none", [fmean(run["round_seconds"]) for run in overlap.values()], "s", 1.4)
     if "tiny" in found:
-        add("A tiny job's time on Ray", "the first release", found["tiny"], "s", 0.5, True)
+        add("A tiny job's time on Ray", "the latest release", found["tiny"], "s", 0.5, True)
     if reading := found.get("reading"):
         add("Reading on two workers", "one", reading["seconds"], "s", 1.5)
         rows.append(_row("Input read before the first candidates", "all", [reading["share"]], 0.1, most=True))

@@ -187,4 +187,4 @@ def fetch(
     log.info("Copied the report and %d model(s) to %s", len(labels), to)
 
 
-COMMANDS: list[Any] = [submit, status, logs, stop, fetch, estimate, rehearse]
+COMMANDS: list[Any] = [submit, status, logs, stop, fetch, estimate, rehearse, doctor]

@@ -1,4 +1,4 @@
-"""The keys of results.json. docs/interface.md says what each holds."""
+"""The keys of results.json. docs/reference/python.md says what each holds."""
 
 from typing import Any, TypedDict
 

@@ -1,4 +1,4 @@
-"""The routes. docs/serving.md describes them."""
+"""The routes. docs/reference/routes.md describes them."""
 
 from pathlib import Path
 from typing import Any

@@ -108,6 +108,6 @@ def test_score_keeps_rows_and_their_order(tiny_encoder, tmp_path):
 
 def test_the_public_surface_is_what_the_manual_lists():
     assert offrl.__all__ == ["UserError", "load", "read", "run", "score"]
-    manual = (Path(__file__).parents[2] / "docs/interface.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/commands.md").read_text()
     names = {each.callback.__name__ for each in app.registered_commands}
     assert names == set(re.findall(r"^\| `offrl (\w+)", manual, re.MULTILINE))

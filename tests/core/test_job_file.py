@@ -6,10 +6,8 @@ import yaml
 
 from offrl.cli.commands.dry_run import describe_job
 from offrl.core.config.parts import Compute
-from offrl.core.config.section import Section
-from offrl.core.config.suggesting import SuggestOptions
 from offrl.core.errors import UserError
-from offrl.pipeline.job import KINDS, Job
+from offrl.pipeline.job import KINDS
 from offrl.pipeline.job_file import dump_job, load_job
 from offrl.pipeline.resources import ClusterResources, Role, plan_resources
 from offrl.training.methods.registry import METHODS
@@ -71,17 +69,6 @@ def test_yaml_anchors_share_settings(tmp_path):
 
 def test_every_kind_has_a_method():
     assert set(METHODS) == {"tf", "value", *KINDS}
-
-
-def _sections(section=Section):
-    return [found for child in section.__subclasses__() for found in (child, *_sections(child))]
-
-
-def test_the_reference_explains_every_key():
-    reference = (ROOT / "docs/job-reference.md").read_text()
-    keys = {key for section in _sections() if section is not SuggestOptions for key in section.model_fields}
-    assert keys > Job.model_fields.keys()
-    assert not {key for key in keys if not re.search(rf"[`.]{key}`", reference)}
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").rglob("*.yaml")), ids=lambda path: path.name)

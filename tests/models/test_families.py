@@ -60,7 +60,7 @@ def test_loss_and_gradient_are_the_stock_models_and_the_manual_says_how_it_runs(
     loss.backward()
     expected = {f"lm.{key}": each.grad for key, each in model.named_parameters() if each.grad is not None}
     assert_same_step(one_step(learner, dataset), (loss.item(), expected))
-    manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/guides/models.md").read_text()
     assert f"| {FAMILIES[name]} | {'flat' if learner.network.flat else 'tree'} | yes |" in manual
 
 

@@ -33,7 +33,7 @@ ON_VLLM = [
     *(pytest.param(name, marks=pytest.mark.rehearsal) for name in FAMILIES if name not in ("gpt2", *UNTRIED)),
 ]
 """Each architecture takes vLLM half a minute to inspect. Gemma 3 needs torchvision, which this environment lacks."""
-MANUAL = Path(__file__).parents[2] / "docs/models.md"
+MANUAL = Path(__file__).parents[2] / "docs/guides/models.md"
 FP32 = Hardware.detect("fp32")
 
 

@@ -60,7 +60,7 @@ def test_only_what_a_change_touches_runs_again(toy_copy, tmp_path):
     job, out = toy_copy / "job.yaml", f"out={toy_copy}"
     assert to_run(job, out) == set()
     assert to_run(job, out, "evaluate.resamples=5000", "compute.checkpoint_seconds=1") == set()
-    steps = ("generate", "score", "call", "measure")
+    steps = ("generate", "score", "reward", "measure")
     assert to_run(job, out, "methods.tf_all={}") == {"train tf_all", *(f"{step} tf_all on test" for step in steps)}
     assert not {
         title
@@ -102,7 +102,7 @@ def test_an_edited_reward_function_is_computed_again(toy_job, toy_run, tmp_path,
     results = offrl.run(job, [change])["methods"]["tf"]
     assert results["reward"]["mean"] == pytest.approx(2 * len(toy.USUAL) + results["bertclick"]["mean"])
     (tmp_path / "my_reward.py").write_text("def length(context, candidate, gold):\n    return 0\n")
-    assert {title.split()[0] for title in to_run(job, change)} == {"call", "measure"}
+    assert {title.split()[0] for title in to_run(job, change)} == {"reward", "measure"}
 
 
 @pytest.mark.parametrize(

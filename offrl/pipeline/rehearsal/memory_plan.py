@@ -1,4 +1,4 @@
-"""What a job needs of each GPU and node, worked out from its models' configs. docs/rehearsal.md gives the sums."""
+"""What a job needs of each GPU and node, worked out from its models' configs. docs/guides/rehearsal.md gives the sums."""
 
 from dataclasses import dataclass
 from functools import cached_property
