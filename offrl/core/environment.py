@@ -20,7 +20,7 @@ def _assign(values: Mapping[str, str | None]) -> None:
 
 @contextmanager
 def environment(changes: Mapping[str, str | None]) -> Iterator[None]:
-    """None unsets a variable."""
+    """Sets variables for a while. None unsets one."""
     before = {name: os.environ.get(name) for name in changes}
     _assign(changes)
     try:

@@ -12,7 +12,7 @@ NAMED = "OFFRL_SECRETS"
 
 
 def redacted(text: str) -> str:
-    """Without the passwords and queries of URLs, and the values of environment variables named like secrets."""
+    """Hides the passwords and queries of URLs, and the values of variables that are named like secrets."""
     named = os.environ.get(NAMED, "").split(",")
     values = [value for name, value in os.environ.items() if name in named or _SECRET_NAME.search(name)]
     for value in sorted(values, key=len, reverse=True):

@@ -28,7 +28,7 @@ def user_function(name: str, folders: Sequence[str], purpose: str) -> Callable[.
 
 
 def source_digest(name: str) -> str:
-    """Of the module that holds an installed method's loss, so that an upgrade trains its models again."""
+    """Hashes the module of an installed method's loss, so that an upgrade trains its models again."""
     user_function(name, (), "method")
     file = sys.modules[name.partition(":")[0]].__file__
     return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else ""
@@ -49,7 +49,7 @@ def _source(name: str) -> Path | None:
 
 
 def _imported(name: str, path: Path) -> Iterator[str]:
-    """Also those within functions. `from a import b` gives a, and a.b in case that is a module."""
+    """The modules that a source imports, in functions too. `from a import b` gives a and a.b."""
     package = name if path.name == "__init__.py" else name.rpartition(".")[0]
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import):

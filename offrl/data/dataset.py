@@ -54,7 +54,7 @@ class StoredCandidates:
         return {"counts": counts, "files": self._files(name)}
 
     def dialogues(self, name: str, files: dict[str, Any]) -> Iterator[Dialogue]:
-        """Each agent turn carries its candidates, so they follow it through cleaning, splitting and sampling."""
+        """Yields a shard's dialogues. Each agent turn carries its candidates through cleaning and splitting."""
         if self._files(name) != files:
             raise UserError(
                 f"The shard {name} of {self.folder} does not match its checksum. Delete candidates/{name} there, and "

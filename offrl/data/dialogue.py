@@ -155,7 +155,7 @@ class Dialogue:
 
     @cached_property
     def key(self) -> str:
-        """Equal for equal conversations, whatever their ids."""
+        """A hash of what was said, whatever the dialogue's id."""
         spoken = json.dumps([(message.role, message.content) for message in self.messages])
         return hashlib.sha256(spoken.encode()).hexdigest()[:24]
 
@@ -168,12 +168,12 @@ class Dialogue:
 
     @property
     def agent_turns(self) -> list[int]:
-        """Those with a gold reply."""
+        """The indices of the messages that are gold replies."""
         return [index for index, m in enumerate(self.messages) if m.role == ASSISTANT and m.is_target]
 
     @property
     def group(self) -> str:
-        """Equal for dialogues that must share a split."""
+        """A key that is equal for dialogues which must share a split."""
         return str(self.messages[0].extra.get(GROUP) or self.key)
 
     @property
@@ -197,7 +197,7 @@ class Dialogue:
         ]
 
     def awaiting_reply(self) -> "Dialogue":
-        """With a blank gold reply wherever the agent sent none: after a last customer message, or a refused draft."""
+        """Adds a blank gold reply after a last customer message, and in place of a refused draft."""
         messages = [Message(ASSISTANT, "") if m.extra.get(UNSENT) else m for m in self.messages]
         if messages[-1].role == USER:
             messages.append(Message(ASSISTANT, ""))
@@ -208,13 +208,13 @@ class Dialogue:
         return record | {FIELDS: self.fields} if self.fields else record
 
     def answered(self, replies: Callable[[int], list["Candidate"]]) -> "Example":
-        """For each agent turn, in order: its gold reply, then `replies(turn)`."""
+        """Makes an example in which each agent turn has its gold reply, then `replies(turn)`."""
         found = ([Candidate(turn, GOLD, self.messages[turn].content), *replies(turn)] for turn in self.agent_turns)
         return Example(self, tuple(candidate for turn in found for candidate in turn))
 
 
 def by_conversation(examples: Iterable["Example"]) -> Iterator[tuple[int, "Example"]]:
-    """Each with the number of its conversation. A feedback log or a thread makes several dialogues of one."""
+    """Numbers each example by its conversation. A feedback log or a thread makes several dialogues of one."""
     numbers: dict[str, int] = {}
     for index, example in enumerate(examples):
         group = example.dialogue.messages[0].extra.get(GROUP)

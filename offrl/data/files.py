@@ -78,7 +78,7 @@ class Source:
 
     @property
     def split(self) -> str | None:
-        """From names such as train.jsonl, Train-0001.jsonl or train/day1.jsonl."""
+        """The split that its name gives, as in train.jsonl, Train-0001.jsonl or train/day1.jsonl."""
         for part in PurePosixPath(self.name).parts:
             match = re.fullmatch(r"([a-z]+)(?:[-_ ]?\d[^.]*)?(?:\..*)?", part.lower())
             if match and match[1] in SPLIT_NAMES:
@@ -86,7 +86,7 @@ class Source:
         return None
 
     def size(self) -> int:
-        """In bytes, as stored. 0 if that cannot be known before it is read."""
+        """Its stored bytes, or 0 if that cannot be known before it is read."""
         if self.dialogues or self.uri.startswith(WEB):
             return 0
         return sum(system.get_file_info(path).size for system, path in (locate(file.uri) for file in self.files))

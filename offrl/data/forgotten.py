@@ -19,7 +19,7 @@ def is_positional(dialogue_id: str) -> bool:
 
 
 def digests_of(names: Collection[str]) -> list[str]:
-    """Of those worth remembering. A place in a file may come to hold another chat."""
+    """Hashes the ids, but for places in a file, which may come to hold another chat."""
     return [digest_of(name) for name in names if not is_positional(name)]
 
 

@@ -134,7 +134,7 @@ def schema_of(data: "Data") -> str:
 
 
 def read_named(data: "Data", reader: Reader) -> Iterator[tuple[str | None, Dialogue]]:
-    """Whatever a job's `data` section names."""
+    """Reads the files or the public corpus that a job's `data` section names."""
     if data.path:
         return read_corpus(data.path, reader)
     if data.name == "synthetic":

@@ -51,7 +51,7 @@ def _records(source: Source, reader: Reader) -> Iterator[Record]:
         return bool(ticket_desk(value) or page_items(value)) or is_pair(value, reader)
 
     def is_record(value: Any) -> bool:
-        """Within a larger JSON value, where a message of a lone dialogue must not pass for a table's row."""
+        """Whether part of a JSON value is a record. A lone dialogue's message must not pass for a row."""
         names = list(value) if isinstance(value, dict) else []
         if desk_of(tuple(names)).name:
             names = list(flattened(value))
@@ -137,7 +137,7 @@ def _is_exchange(value: Any, header: list[str], reader: Reader) -> bool:
 
 
 def in_parts(source: Source, parts: int, options: "Reading") -> list[Source]:
-    """For several readers. Only JSONL whose every line is a whole chat can be shared, since a table's rows are not."""
+    """Shares a file among readers, if it is JSONL whose every line is a whole chat."""
     if parts == 1 or source.suffix not in (".jsonl", ".ndjson") or source.continued or options.key:
         return [source]
     reader = Reader(options, reject=lambda error, row: None)
@@ -259,7 +259,7 @@ def read_source(source: Source, reader: Reader, keep_empty: bool = False) -> Fou
 
 
 def read_corpus(place: str, reader: Reader, keep_empty: bool = False) -> Found:
-    """Each dialogue, with the split that its file's name or its key gives. `reader` counts what is read and dropped."""
+    """Yields each dialogue with any split that its file gives. `reader` counts what is read and dropped."""
     for source in sources(place, reader.counts):
         yield from read_source(source, reader, keep_empty)
     require_named_agents(place, reader)

@@ -49,7 +49,7 @@ def _fields(dialogues: Sequence[Dialogue]) -> list[str]:
 
 
 def dialogue_table(dialogues: Sequence[Dialogue]) -> pa.Table:
-    """With a column of fields, even if there are none."""
+    """The dialogues as a table, with a column of fields even if there are none."""
     return pa.Table.from_pylist(_rows(dialogues), DIALOGUES).append_column(FIELDS, [_fields(dialogues)])
 
 

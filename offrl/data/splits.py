@@ -102,7 +102,7 @@ class Splitter:
             ) from error
 
     def _count_back(self, days: Days, named: set[str | None]) -> None:
-        """From the newest conversation rather than from today, so that the same files give the same run."""
+        """Dates the splits back from the newest conversation, not today, so that the same files give the same run."""
         if named - {None}:
             raise UserError("data.days cuts the splits by date, but these files are already named after splits.")
         newest = max((self._began(each) for _, each in read_named(self._data, Reader(self._data))), default=None)
@@ -128,7 +128,7 @@ class Splitter:
         return "dev" if "dev" not in given and place >= 1 - self._data.dev_share else "train"
 
     def minimal(self, names: Collection[str]) -> "Splitter":
-        """For a small corpus that left splits empty: one dialogue for each of `names`, from the ends of the hash."""
+        """A splitter that gives each of `names` one dialogue, for a small corpus that left them empty."""
         shares = {"test": self._ends[0] + 1e-12, "dev": 1 - self._ends[1] + 1e-12}
         changes = {f"{name}_share": share for name, share in shares.items() if name in names}
         data = self._data.model_copy(update=changes)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from offrl.evaluation.statistics import Interval
@@ -34,7 +35,7 @@ def number(value: float | None, form: str = ".3f") -> str:
 
 
 def _inert(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Quotes a cell that starts like a formula, which a spreadsheet would run."""
     return f"'{text}" if re.match(r"\s*[=+@-]", text) and not re.fullmatch(r"[+-]?[\d.]+%?", text) else text
 
 
@@ -53,17 +54,16 @@ class Table:
         return [list(map(str, row)) for row in self.rows]
 
     def _csv(self) -> str:
-        """An interval's ends get columns of their own."""
+        """The table as CSV, in which an interval's ends get columns of their own."""
         wide = [any(isinstance(row[index], Estimate) for row in self.rows) for index in range(len(self.header))]
         lines: list[list[object]] = [[] for _ in range(1 + len(self.rows))]
         for name, split, *cells in zip(self.header, wide, *self.rows, strict=True):
             lines[0] += map(_inert, [name, f"{name}, low", f"{name}, high"] if split else [name])
             for line, cell in zip(lines[1:], cells, strict=True):
-                line += (
-                    [cell.mean, cell.low, cell.high]
-                    if isinstance(cell, Estimate)
-                    else [_inert(cell), *[""] * 2 * split]
-                )
+                if isinstance(cell, Estimate):
+                    line += [cell.mean, cell.low, cell.high]
+                else:
+                    line += [_inert(cell), "", ""] if split else [_inert(cell)]
         text = io.StringIO()
         csv.writer(text).writerows(lines)
         return text.getvalue()
@@ -79,7 +79,7 @@ class Table:
         }
 
 
-def tables_of(name: str, title: str, header: list[str], rows: dict[str, list[Cell]]) -> list[Table]:
+def tables_of(name: str, title: str, header: list[str], rows: Mapping[str, Sequence[Cell]]) -> list[Table]:
     """One table without its empty columns, or none if there are no rows."""
     filled = [index for index in range(len(header)) if any(cells[index] for cells in rows.values())]
     lines: list[list[Cell]] = [[label, *(cells[index] for index in filled)] for label, cells in rows.items()]

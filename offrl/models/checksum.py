@@ -15,12 +15,12 @@ _SAMPLED_ROWS = 16
 
 @cache
 def _odd_numbers(device: torch.device) -> Tensor:
-    """A product with one loses no bit, even as it overflows."""
+    """Odd multipliers, which lose no bit even when a product overflows."""
     return torch.arange(1, 2 * _CHUNK, 2, device=device)
 
 
 def checksum(tensors: Iterable[Tensor]) -> int:
-    """Of the exact bits, in order. It is computed on each tensor's own device."""
+    """Hashes the tensors' exact bits in order, on their own devices."""
     sums = []
     for tensor in tensors:
         raw = tensor.detach().contiguous().flatten().view(torch.uint8)
@@ -32,7 +32,7 @@ def checksum(tensors: Iterable[Tensor]) -> int:
 
 
 def _first_rows(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    """Of each matrix in a model folder."""
+    """Yields the first rows of each matrix in a model folder."""
     for path in sorted(folder.glob("model*.safetensors")):
         with safe_open(path, "pt") as file:
             for name in sorted(file.keys()):
@@ -46,14 +46,8 @@ def share_changed_in_bf16(start: Path, trained: Path) -> float | None:
     None if the folders have no matrix in common.
     """
     before = dict(_first_rows(start))
-    shares = []
-    compared = False
-    for name, after in _first_rows(trained):
-        if name not in before or before[name].shape != after.shape:
-            continue
-        compared = True
-        if not torch.equal(before[name].to(after.dtype), after):  # otherwise it was frozen
-            shares.append(float((before[name].bfloat16() != after.bfloat16()).float().mean()))
-    if not compared:
-        return None
-    return statistics.median(shares or [0.0])
+    common = [(before[name], new) for name, new in _first_rows(trained) if name in before]
+    pairs = [(old, new) for old, new in common if old.shape == new.shape]
+    changed = [(old, new) for old, new in pairs if not torch.equal(old.to(new.dtype), new)]  # the others were frozen
+    shares = [float((old.bfloat16() != new.bfloat16()).float().mean()) for old, new in changed]
+    return statistics.median(shares or [0.0]) if pairs else None

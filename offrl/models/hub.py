@@ -20,7 +20,7 @@ def trusts_remote_code() -> bool:
 
 
 def name_and_revision(source: str | Path) -> tuple[str, str | None]:
-    """From NAME@REVISION. A folder may have an @ in its name."""
+    """Splits NAME@REVISION. A folder may have an @ in its name."""
     pinned = re.fullmatch(r"([\w.-]+(?:/[\w.-]+)?)@(.+)", str(source))
     return (pinned[1], pinned[2]) if pinned and not Path(source).exists() else (str(source), None)
 

@@ -130,7 +130,7 @@ def require_loadable(source: str | Path) -> None:
 
 @torch.no_grad()
 def stock_logprobs(source: str | Path, sample: Sample) -> list[float]:
-    """Of a reply's tokens, on the CPU and without holding the model in memory."""
+    """A reply's log-probabilities, on the CPU and without holding the model in memory."""
     lm = _load_text_model(source, mapped=True)
     lm.set_attn_implementation("eager")
     with Streamed(lm, CPU):

@@ -24,7 +24,7 @@ from offrl.models.metadata import CHECKSUMS, METADATA, require_whole
 
 
 def folder_of(name: str) -> Folder | None:
-    """None for a hub's name."""
+    """The folder that a model's name means, or None for a hub's name."""
     return Folder.at(name) if "://" in name or Path(name).is_absolute() or Path(name).is_dir() else None
 
 
@@ -57,7 +57,7 @@ def model_identity(name: str) -> Any:
 
 
 def model_fingerprint(model: Folder) -> str:
-    """Of all that decides what a model folder suggests."""
+    """A hash of all that decides what a model folder suggests."""
     files = model.read_json(CHECKSUMS) if model.has(CHECKSUMS) else model_identity(model.uri)
     return fingerprint(files, model.read_json(METADATA))
 

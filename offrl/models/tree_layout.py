@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from offrl.models.attention import AttentionRule, additive, masked_attention
 from offrl.models.fast_paths import has_kernels
 from offrl.models.linear_attention import DeltaInputs, delta_rule
-from offrl.models.spans import Spans, spans_suit
+from offrl.models.spans import Spans, can_fuse_attention
 from offrl.models.tokens.packing import on_device
 from offrl.models.tokens.tree import Tree
 
@@ -102,7 +102,7 @@ class TreeLayout:
         self.tokens = on_device(tree.tokens, device)
         self.positions = on_device(tree.depths, device)
         self.windows: set[int | None] = set()
-        """Those that its layers have asked for."""
+        """The attention windows that its layers have asked for."""
 
     @cached_property
     def _blocks(self) -> _Blocks:
@@ -113,18 +113,18 @@ class TreeLayout:
         return Spans.of(np.arange(len(self._tree)), self._tree.ends, self._tree.depths, self._device)
 
     def prepare(self) -> None:
-        """Does now what the first attention layer would."""
         _ = self._spans if has_kernels(self._device) else self._blocks
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         self.windows.add(rule.window)
         if self._keep:
             self._keep(KEYS, layer, torch.cat([key.to(value.dtype), value], 2))
-        return (self._spans if spans_suit(query, key, value, rule) else self._blocks).attend(query, key, value, rule)
+        attention = self._spans if can_fuse_attention(query, key, value, rule) else self._blocks
+        return attention.attend(query, key, value, rule)
 
     @cached_property
     def _parents(self) -> Tensor:
-        """A root's parent is a node past the end."""
+        """Each node's parent. A root's is a node past the end."""
         size = len(self._tree)
         depths = self._tree.depths
         parents = self._tree.ancestors(np.arange(size), depths - 1)

@@ -45,7 +45,7 @@ _WRITTEN = {
 
 
 def check_cluster(job: AnyJob) -> None:
-    """For a submitted job. It comes before the chats are read, which may take long."""
+    """Checks a submitted job's nodes, before the chats are read, which may take long."""
     from offrl.pipeline.ray.cluster import check_client, check_nodes
 
     check_client()
@@ -91,7 +91,7 @@ def check_folders(job: Job | Selection) -> None:
 
 
 def check_models(job: Job | Selection, data: Data, plan: "Plan") -> dict[str, str]:
-    """Only when there is work to do, so that a finished run needs no network. Returns why a metric cannot run."""
+    """Checks the models of a job that has work left. Returns why each metric that cannot run cannot."""
     require_training_extra()
     for key, name in plan.pretrained.items():
         require_model(name, key)
@@ -121,23 +121,21 @@ def check_models(job: Job | Selection, data: Data, plan: "Plan") -> dict[str, st
 def _check_reward(plan: TrainPlan) -> None:
     """Refuses to train a method that would misread the reward, or ignore it."""
     job = plan.job
-    require_threshold(job.reward)
     rule = rule_of(job)
+    if rule.needs_encoder:
+        require_threshold(job.reward)
     kind = " and ".join(rule.terms)
     for label, method in job.methods.items():
         if all(plan.models[each].finished() for each in plan.repeats[label]):
             continue
-        if spec_of(method).stages is Stages.CLICKS and not rule.terms.keys() <= {"bertclick", "strict_click"}:
+        if spec_of(method).stages is Stages.CLICKS and not rule.terms.keys() <= {
+            "bertclick",
+            "strict_click",
+            "bertscore",
+        }:
             raise UserError(
                 f"methods.{label}: `click` learns clicks, and would ignore the reward {kind}. Choose another method, "
                 "or train it in a job with reward.kind=bertclick."
-            )
-        has_threshold = job.reward.has_threshold or "threshold" in method.identity()
-        if plan.models[label].cuts() and not has_threshold and not rule.suits_default_threshold:
-            raise UserError(
-                f"methods.{label}: it parts good replies from bad at a threshold, and the default is on BERTScore's "
-                f"scale, which {kind} need not share. Set methods.{label}.threshold on that reward's scale, or use "
-                "tf_top's `quantile` or dt's `edges: quantile`."
             )
 
 

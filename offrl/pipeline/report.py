@@ -113,7 +113,7 @@ def _measured(job: Job, stages: dict[str, MapStage]) -> dict[str, Measured]:
 
 
 def _replayed(plan: TrainPlan, log: str) -> dict[str, Any]:
-    """Each exported model against the live one, on the log's conversations that none of them learnt from."""
+    """Compares each exported model with the live one, on the conversations that none of them learnt from."""
     options = {"retriever": plan.job.grounding.retriever, "device": "cpu" if plan.job.compute.gpus == 0 else "auto"}
     models = Folder.at(plan.job.out) / "models"
     logged = read_draws(log, learnt=learnt_conversations(models / BASE) or ())

@@ -54,7 +54,7 @@ class HeldOutReplies:
 def reply_results(
     job: Job, rule: RewardRule, replies: HeldOutReplies, train: list[Shard]
 ) -> tuple[Results, Turns, dict[str, Calibration]]:
-    """Also returns each held-out turn, and the calibration of each model's confidences."""
+    """Returns the results, each held-out turn, and the calibration of each model's confidences."""
     resampling = job.evaluate.resamples, job.seed
     methods = {label: Measured.of(examples_of(shards), rule) for label, shards in replies.evaluated.items()}
     held_out = by_conversation(examples_of([shard.only() for shard in replies.evaluated[BASE]]))

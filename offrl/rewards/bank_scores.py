@@ -25,7 +25,7 @@ def bank_replies(train: Sequence[Shard], size: int) -> list[str]:
 def with_bank_scores(
     examples: Sequence[Example], replies: Sequence[str], metric: BertScore, threshold: float, rough: bool
 ) -> list[Example]:
-    """Each turn gets the replies that would have been a strict click there, or nearly. All the others would not."""
+    """Gives each turn the replies that would have been a strict click there, or nearly."""
 
     def near(gold: str, scores: Tensor) -> list[tuple[int, int]]:
         close = (scores > threshold - _NEAR_MISS).nonzero()[:, 0].tolist()

@@ -161,7 +161,7 @@ class BertScore:
 
     @torch.inference_mode()
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
-        """For each (candidate, gold). Raw F is 0 if either is empty, and 1 if they are the same."""
+        """Scores each (candidate, gold). Raw F is 0 if either is empty, and 1 if they are the same."""
         texts = np.array(list(map(str.strip, chain.from_iterable(pairs))), object).reshape(-1, 2)
         are_written = (texts != "").all(1)
         differ = np.flatnonzero(are_written & (texts[:, 0] != texts[:, 1]))

@@ -35,7 +35,7 @@ def scores_of(candidates: Sequence[Candidate]) -> Scores:
 
 
 def scored_turns(shards: Sequence[Shard]) -> Iterator[tuple[int, Dialogue, int, Scores]]:
-    """Each with its conversation's number, its dialogue and its index there."""
+    """Yields each turn's conversation number, dialogue, index and scores."""
     for number, example in by_conversation(examples_of(shards)):
         for turn, candidates in zip(example.by_turn(), example.generated(), strict=True):
             yield number, example.dialogue, turn, scores_of(candidates)

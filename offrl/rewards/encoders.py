@@ -1,7 +1,6 @@
 """Which layer of an encoder BERTScore reads, and the baseline that rescales it."""
 
 import csv
-import math
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
@@ -36,18 +35,12 @@ class Encoder:
 
 
 def missing_threshold(reward: Reward) -> str | None:
-    """Why no click can be told from its BERTScore. The default is for RoBERTa, at its own layer and baseline."""
-    if reward.has_threshold:
+    """Why no click can be told from its BERTScore. Raw scores of unrelated texts lie far above the default."""
+    if reward.has_threshold or Encoder.named(reward.encoder, reward.layer, reward.baseline).baseline:
         return None
-    encoder = Encoder.named(reward.encoder, reward.layer, reward.baseline)
-    if _short_name(reward.encoder) in _COMMON_LAYERS:
-        usual = Encoder.named(reward.encoder)
-        if encoder.layer == usual.layer and math.isclose(encoder.baseline, usual.baseline, abs_tol=0.005):
-            return None
     return (
-        f"The default threshold, {reward.threshold:g}, was chosen for RoBERTa at its usual layer and baseline, and "
-        f"{reward.encoder} scores on another scale. Give a `threshold` that parts replies that mean the same from "
-        "others; `offrl score` shows their scores."
+        f"The default threshold, {reward.threshold:g}, is for scores that a baseline has rescaled, and these are raw. "
+        f"Give {reward.encoder}'s `baseline`, or a `threshold` on its own scale; `offrl score` shows its scores."
     )
 
 

@@ -78,7 +78,7 @@ class RewardFunction(ReplyMetric):
         return function
 
     def sources(self) -> dict[str, Path]:
-        """Its module and the user's own modules that it imports, by name."""
+        """The source of its module and of the user's own modules that it imports, by name."""
         self.load()
         module = self.name.split(":")[0]
         source = sys.modules[module].__file__

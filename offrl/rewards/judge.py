@@ -44,7 +44,7 @@ _FEWEST_DIALOGUES = 5
 
 
 def rating_of(answer: str) -> float | None:
-    """From 0 to 1. Only an answer whose first line is its digit counts, since the rest may quote the chat."""
+    """Reads a rating from 0 to 1. Only an answer's first line counts, since the rest may quote the chat."""
     found = _RATING.match(answer.rpartition("</think>")[2])
     return (int(found[1]) - 1) / 4 if found else None
 
@@ -113,7 +113,7 @@ class JudgeReward(ReplyMetric):
         return lambda replies: awaited(self._rate_all(replies, record))
 
     def _open_cache(self) -> sqlite3.Connection:
-        """It holds digests and ratings, and no text. Each rating is stored as it comes, so a crash loses none."""
+        """Opens the cache of digests and ratings, which holds no text. Each is stored as it comes."""
         path = Path(self.cache).expanduser()
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

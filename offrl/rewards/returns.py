@@ -17,7 +17,7 @@ def discounted(outcome: float, turns: int, gamma: float) -> list[float]:
 
 
 def fold_of(dialogue: Dialogue) -> int:
-    """By conversation. Two that happen to read alike have outcomes of their own, so they need not share one."""
+    """A dialogue's fold, by its conversation. Two that read alike have their own outcomes, so may differ."""
     return stable_seed("fold", dialogue.messages[0].extra.get(GROUP) or dialogue.id) % FOLDS
 
 
@@ -31,7 +31,7 @@ class Returns:
     """Left out, so that the model can value that fold's conversations without having seen how they end."""
 
     def of(self, dialogue: Dialogue) -> dict[int, float]:
-        """By agent turn. Empty if there is no outcome."""
+        """The return at each agent turn. Empty if there is no outcome."""
         outcome = self.scale.of(dialogue)
         if outcome is None or fold_of(dialogue) == self.without_fold:
             return {}

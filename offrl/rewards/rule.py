@@ -49,18 +49,12 @@ class RewardRule:
 
     @property
     def functions(self) -> list[str]:
-        """Those of the user."""
+        """The names of the user's own reward functions."""
         return [term for term in self.terms if ":" in term]
 
     @property
     def needs_encoder(self) -> bool:
         return bool(_FROM_BERTSCORE & self.terms.keys())
-
-    @property
-    def suits_default_threshold(self) -> bool:
-        """Whether it is an average of BERTScore and the judge's rating, for which 0.6 parts good from bad."""
-        is_average = min(self.terms.values()) >= 0 and math.isclose(sum(self.terms.values()), 1)
-        return is_average and self.terms.keys() <= {*_FROM_BERTSCORE, JUDGE}
 
     @property
     def needs_gold(self) -> bool:

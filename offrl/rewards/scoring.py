@@ -63,7 +63,7 @@ class Scorer:
         return self.rescore(self.score(examples), threshold)
 
     def pairs(self, pairs: Sequence[tuple[str, str]], threshold: float) -> list[float]:
-        """As `score_clicks`, for (candidate, gold) texts."""
+        """Scores (candidate, gold) texts, as `score_clicks` does examples."""
         scores = self.fast(pairs)
         if doubtful := [index for index, score in enumerate(scores) if self.rough and abs(score - threshold) < _MARGIN]:
             for index, score in zip(doubtful, self._exact([pairs[index] for index in doubtful]), strict=True):

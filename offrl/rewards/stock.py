@@ -29,7 +29,7 @@ def _golds(example: Example) -> list[str]:
 def with_replies(
     examples: Sequence[Example], replies: Sequence[str], metric: BertScore, choose: Choose, rough: bool
 ) -> list[Example]:
-    """Each turn gets some of `replies` as candidates, with their scores, which `rough` marks as approximate."""
+    """Gives each turn some of `replies` as scored candidates. `rough` marks the scores as approximate."""
     golds = [gold for example in examples for gold in _golds(example)]
     columns = zip(golds, metric.table(replies, golds).T, strict=True)
 
@@ -44,7 +44,7 @@ def with_replies(
 
 
 def sampled_replies(shards: Sequence[Shard]) -> list[tuple[int, str]]:
-    """Evenly through the logs, each with its dialogue's number. Whole dialogues keep every part of a chat in it."""
+    """Samples whole dialogues evenly through the logs, and returns their replies with each one's number."""
     stride = -(-sum(len(_golds(example)) for example in examples_of(shards)) // _SAMPLED)
     chosen = islice(examples_of(shards), 0, None, max(1, stride))
     return list(islice(((n, text) for n, example in enumerate(chosen) for text in _golds(example) if text), _SAMPLED))

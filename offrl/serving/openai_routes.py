@@ -93,7 +93,7 @@ def _choices(suggestions: Sequence[Suggestion]) -> list[dict[str, Any]]:
 
 
 def _events(completion: Completion, with_usage: bool) -> str:
-    """Each suggestion comes whole, since the guard must read all of it before any is shown."""
+    """Streams each suggestion whole, since the guard must read all of it before any is shown."""
     head = completion.model_dump(exclude={"choices", "usage"}) | {"object": "chat.completion.chunk"}
     events = []
     for choice in completion.choices:

@@ -57,7 +57,7 @@ def _application(config: ServerConfig, replicas: int, cpus: float, gpus: float) 
 
 
 def build(args: dict[str, Any]) -> Any:
-    """For Ray Serve's `import_path`."""
+    """Builds the application that Ray Serve's `import_path` names."""
     given = checked(Replicated, args, "args")
     if given.log and given.log.endswith(".jsonl"):
         raise UserError(

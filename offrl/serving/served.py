@@ -26,7 +26,7 @@ def turn_key(model: str, conversation: str | None, messages: Sequence[Message]) 
 def served_list(
     model: Suggester, request: SuggestRequest, pool: Suggestions, temperature: float | None
 ) -> dict[str, Any]:
-    """As it is logged. With a `temperature` it is drawn, and asking again for the same turn draws the same."""
+    """The list to show, as it is logged. With a `temperature` it is drawn, the same each time for one turn."""
     cleaning = model.cleaning
     texts = [each["text"] for each in pool]
     typed = request.typed
@@ -86,6 +86,6 @@ class ServedLists:
                 self._bytes -= sum(map(len, self._turns.popitem(last=False)[1]))
 
     def of(self, *keys: str) -> list[dict[str, Any]]:
-        """Those of the first key that has any."""
+        """The lists of the first key that has any."""
         with self._lock:
             return [json.loads(text) for text in next(filter(None, map(self._turns.get, keys)), [])]

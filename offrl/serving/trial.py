@@ -21,7 +21,7 @@ class Trial:
 
 
 def is_drawn(purpose: str, conversation: str, share: float) -> bool:
-    """By a hash of its name, so every server and every restart agrees."""
+    """Whether a conversation is in the share, by a hash of its name, so every server agrees."""
     return stable_seed(purpose, conversation) < share * 16**15
 
 

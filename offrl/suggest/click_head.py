@@ -42,7 +42,7 @@ class ClickBank:
         return islice(((self._replies[i], known[i]) for i in order if may_show(self._replies[i])), _CONSIDERED)
 
     def ordered(self, pool: Sequence[Candidate], count: int) -> list[Candidate]:
-        """Each has its CLICK_LOGIT. Of two with one wording, the earlier stays."""
+        """Orders replies by their CLICK_LOGIT and overlap. Of two with one wording, the earlier stays."""
         by_place = {self.place_of(reply.text): reply for reply in reversed(pool)}
         places = {reply.text: self.place_of(reply.text) for reply in pool}
         pool = [reply for reply in pool if places[reply.text] is None or by_place[places[reply.text]] is reply]
@@ -58,7 +58,7 @@ class ClickBank:
         return [replace(pool[index], rank=rank) for rank, index in enumerate(chosen)]
 
     def listed(self, turn: int, logits: Tensor, count: int) -> list[Candidate]:
-        """Exactly `count` of the bank's replies."""
+        """Lists exactly `count` of the bank's replies."""
         banked = [Candidate(turn, 0, text, measures={CLICK_LOGIT: logit}) for text, logit in self.best(logits)]
         return filled_up(self.ordered(banked, count), count)
 

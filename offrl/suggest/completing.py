@@ -76,7 +76,7 @@ class Completer:
         return best, total
 
     def offer(self, typed: str, sure: float) -> DecodeTask[Offer | None]:
-        """It ends at a space, or with the reply."""
+        """Finds the best completion of `typed`. It ends at a space, or with the reply."""
         reply: Reply | None = self._spellings.begun(typed)
         total = 1.0
         if reply and reply.pending:

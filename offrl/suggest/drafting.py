@@ -36,7 +36,7 @@ def recurring_runs(*sources: Sequence[Sequence[Ids]]) -> Tensor:
 
 
 def recurring_openings(replies: Sequence[Sequence[Ids]]) -> list[Ids]:
-    """Of each reply in each dialogue, as much as recurs, so that nothing is kept that only one customer saw."""
+    """Cuts each reply to its longest opening that recurs across dialogues."""
 
     def openings(reply: Ids) -> Iterable[Ids]:
         return (reply[:length] for length in range(len(reply), 0, -1))

@@ -10,7 +10,7 @@ TEMPERATURE = 0.5
 
 
 def rank_weights(count: int, temperature: float) -> list[float]:
-    """At the default temperature, 1, 1/4, 1/9 and so on."""
+    """The weight of each rank: at the default temperature, 1, 1/4, 1/9 and so on."""
     return [(rank + 1) ** (-1 / temperature) for rank in range(count)]
 
 
@@ -20,7 +20,7 @@ def draw_list(weights: Sequence[float], count: int, random: np.random.Generator)
 
 
 def prefix_probabilities(weights: Sequence[float], listed: Sequence[int]) -> list[float]:
-    """For each place, the chance that a drawn list is this one up to there."""
+    """The chance, at each place, that a drawn list is this one up to there."""
     left = dict(enumerate(weights))
     probabilities = []
     probability = 1.0

@@ -28,7 +28,7 @@ def check_json(value: Any, name: str) -> None:
 
 
 def chat_of(messages: Any) -> list[Message]:
-    """Only roles and texts: a caller's other keys must not change how a message is used."""
+    """Parses messages, keeping only roles and texts: other keys must not change how a message is used."""
     check_depth(messages, "messages")
     return [Message(m.role, m.content) for m in parse_messages(messages, "messages", Reader(Reading()))]
 
@@ -48,7 +48,7 @@ class Chat:
 
     @property
     def texts(self) -> list[str]:
-        """All that may support a fact."""
+        """The texts that may support a fact."""
         return [*(message.content for message in self.messages), *self.grounding.texts]
 
     def example(self, replies: Sequence[Candidate]) -> Example:
@@ -86,7 +86,7 @@ class SuggestRequest:
 
     @classmethod
     def parsed(cls, messages: Any, macros: Any = None, articles: Any = None, **rest: Any) -> "SuggestRequest":
-        """From plain lists and mappings."""
+        """Makes a request from plain lists and mappings."""
         if isinstance(macros, list):
             check_json(macros, "macros")
         if isinstance(articles, Sequence) and len(articles) > MAX_ARTICLES:

@@ -160,7 +160,7 @@ class Searches:
         return [reply for reply in found if reply]
 
     def likeliest(self, replies: Sequence[Ids], count: int) -> DecodeTask[list[Reply]]:
-        """Exactly the `count` likeliest of `replies`. A prefix bounds what follows, so most are never read through."""
+        """Finds the `count` likeliest of `replies`. A prefix bounds what follows, so most are never read through."""
         children: dict[Ids, set[int]] = defaultdict(set)
         for reply in replies:
             for depth, token in enumerate(reply):

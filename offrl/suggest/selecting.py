@@ -30,7 +30,7 @@ def covering(
     first: int | None = None,
     shared: Callable[[str, str], float] = shared_by_wording,
 ) -> list[int]:
-    """Each next reply is the one likeliest to be clicked when those before it are not."""
+    """Picks each next reply as the one likeliest to be clicked when those before it are not."""
     gains = dict(enumerate(chances))
     chosen = list[int]()
     while gains and len(chosen) < count:

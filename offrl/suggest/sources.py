@@ -110,7 +110,7 @@ class TurnSources:
         return [Proposal(self._after_typed(text), reply) for text, reply in found.items()]
 
     def approved(self, texts: Sequence[str], count: int) -> DecodeTask[list[Proposal]]:
-        """Those that the logs expect, and the likeliest. Each keeps its letter case, whatever was typed."""
+        """Proposes the approved replies that the logs expect, and the likeliest, each in its own letter case."""
         eligible = self._eligible(texts)
         found = yield from self._likeliest([self._expected(eligible, count), eligible], count)
         return [Proposal(text.strip(), reply, is_vetted=True) for text, reply in found.items()]

@@ -150,7 +150,7 @@ class Suggester:
         return warnings
 
     def used_fields(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that the model or its macros read, as a log may store them."""
+        """The fields that the model or its macros read, masked for the log."""
         used = set(map(plain, self._grounder.fields)) | fields_used_by(self._settings.approved or ())
         kept = {name: value for name, value in flattened(fields).items() if plain(name) in used}
         return dict(self.cleaning.masked(kept))
@@ -160,7 +160,7 @@ class Suggester:
             return self._pipeline.finish(map(self._search, requests))
 
     def start(self, request: SuggestRequest, result: "Future[list[dict[str, Any]]]") -> None:
-        """For a server's one thread, which then calls `step` until `running` is 0."""
+        """Begins a request. A server's one thread then calls `step` until `running` is 0."""
         self._pipeline.engine.start(self._search(request), result)
 
     def step(self) -> None:
@@ -207,7 +207,7 @@ class Suggester:
         return suggestions
 
     def _applicable(self, request: SuggestRequest) -> Filled | None:
-        """None if replies are to be generated. Placeholders are filled from the chat as it came, before any masking."""
+        """The macros that apply, filled from the unmasked chat. None if replies are to be generated."""
         macros = request.macros or self._settings.approved
         if not macros:
             return None

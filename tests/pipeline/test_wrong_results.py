@@ -67,7 +67,12 @@ def test_hopeless_candidates_are_reported_before_training(toy_job, tmp_path, cap
         results = offrl.run(job, ["reward.kind=bertclick", "reward.threshold=1.5", "evaluate.top_k=1"])
     before_training = caplog.text.partition("train tf_top, 1 of")[0]
     assert not any(text in caplog.text for text in (*toy.REPLIES, *toy.QUESTIONS))
-    for text in ("every reply scores at or below", "Only 0 of 198 candidates", "reward.threshold", "context.max_new_tokens"):
+    for text in (
+        "every reply scores at or below",
+        "Only 0 of 198 candidates",
+        "reward.threshold",
+        "context.max_new_tokens",
+    ):
         assert text in before_training
     for text in ("Only 0 of 198", "the comparison says little", "confidences mean little"):
         assert text in " ".join(results["warnings"])

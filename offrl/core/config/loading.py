@@ -96,7 +96,7 @@ def checked(section: type[S], given: Any, origin: str) -> S:
 
 
 def load_compute(overrides: Sequence[str]) -> Compute:
-    """For a command that takes only the keys of `compute`."""
+    """Reads the options of a command that takes only the keys of `compute`."""
     given: dict[str, Any] = {}
     for assignment in overrides:
         override(given, assignment.removeprefix("compute."))
@@ -104,7 +104,7 @@ def load_compute(overrides: Sequence[str]) -> Compute:
 
 
 def load_corpus(path: str, overrides: Sequence[str]) -> Corpus:
-    """For commands that take DATA. A key may leave out its `data.`."""
+    """Reads the options of a command that takes DATA. A key may leave out its `data.`."""
     given: dict[str, Any] = {"data": {"path": path}}
     for assignment in overrides:
         override(given, assignment if re.split(r"[.=]", assignment)[0] in Corpus.model_fields else f"data.{assignment}")

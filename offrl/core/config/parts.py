@@ -141,7 +141,7 @@ class Reward(Section):
         return "threshold" in self.model_fields_set
 
     def over(self, saved: dict[str, Any]) -> "Reward":
-        """With what a model's job used in place of whatever was not given."""
+        """Fills what was not given with what a model's job used."""
         scale = self.model_dump(include={"encoder", "layer", "baseline"} & self.model_fields_set)
         if any(saved.get(key) != value for key, value in scale.items()):  # the saved threshold is on the saved scale
             kept = ("encoder",) if scale.keys() & {"encoder", "layer"} else ("encoder", "layer")

@@ -7,5 +7,5 @@ REWARDS = "offrl.rewards"
 
 
 def installed(group: str) -> dict[str, str]:
-    """For each name, its module:function. Nothing is imported until a job uses it."""
+    """Maps each plugin's name to its module:function. Nothing is imported until a job uses it."""
     return {entry.name: f"{entry.module}:{entry.attr}" for entry in entry_points(group=group)}

@@ -22,7 +22,7 @@ def checksums(folder: "Folder", names: Iterable[str]) -> dict[str, str]:
 
 
 def damaged_files(folder: "Folder", sizes: dict[str, int], known: dict[str, str]) -> list[str]:
-    """Those that have gone or changed. The first release stored sizes and no checksums."""
+    """The files that have gone or changed. Format 1 allows sizes without checksums."""
     stamps = folder.stamps()
 
     def is_whole(name: str) -> bool:

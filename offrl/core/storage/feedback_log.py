@@ -140,7 +140,7 @@ class FeedbackLog:
         self._read_up_to = status.st_ino, status.st_size
 
     def append(self, event: Event) -> None:
-        """It is on disk when this returns, and only once."""
+        """Writes an event once, and returns when it is on disk."""
         name = event.name
         content = memoryview(event.lines)
         with _locked(self._path) as file:

@@ -81,7 +81,7 @@ def _uploading(system: fs.FileSystem, path: str) -> Iterator[Any]:
 
 
 def _link(source: Path, target: Path) -> bool:
-    """False across disks, or on one without hard links."""
+    """Makes a hard link. Returns False across disks, or on one without them."""
     if target.exists() and target.samefile(source):
         return True
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -224,7 +224,7 @@ class Folder:
                 shutil.copyfileobj(source, target, 1 << 24)
 
     def link_to(self, other: "Folder", names: list[str]) -> None:
-        """As `copy_to`, but on one disk the two names share a file, which is then stored once."""
+        """Copies files, but on one disk lets the two names share each file."""
         for name in names:
             is_linked = self.is_local and other.is_local and _link(Path(self.uri, name), Path(other.uri, name))
             if not is_linked and not other.has(name):

@@ -20,7 +20,7 @@ def _home() -> Path:
 
 
 def _remove_unused(home: Path) -> None:
-    """Those of processes that were killed too, whose locks the kernel has dropped."""
+    """Removes the copies that nobody has locked, those of killed processes too."""
     for copy in {path.with_suffix("") for path in home.iterdir() if path.is_dir()}:
         partial = copy.with_suffix(".partial")
         with copy.with_suffix(".users").open("w") as users, suppress(BlockingIOError):

@@ -126,7 +126,7 @@ def _holds_objects(items: list[Any]) -> bool:
 
 
 def record_id(record: Record, file: str) -> tuple[str, str]:
-    """Its id, and the key that gave it, if one did."""
+    """Returns a record's id, and the key that gave it, if one did."""
     value = record.value if isinstance(record.value, dict) else {}
     keys = {plain(key): key for key, found in value.items() if isinstance(found, str | int | float) and found != ""}
     key = next((keys[name] for name in _ID_KEYS if name in keys), "")

@@ -14,7 +14,7 @@ def _abcd(turns: list[Any]) -> Messages:
 
 
 def _state_21(metadata: dict[str, Any]) -> dict[str, list[str]]:
-    """Under the slot names of version 2.2."""
+    """Reads a MultiWOZ 2.1 state under the slot names of version 2.2."""
     return {
         f"{domain}-{prefix}{slot.lower()}": value.split("|")
         for domain, parts in metadata.items()

@@ -21,7 +21,7 @@ _SPEAKER_LINE = re.compile(r"\n\n(Human|Assistant): ?")
 
 
 def messages_in(value: Any, role: str, where: str, reader: Reader) -> tuple[Message, ...]:
-    """From a list of messages, one message, a transcript with Human: and Assistant:, or what `role` said."""
+    """Reads a list of messages, one message, a transcript with Human: and Assistant:, or what `role` said."""
     value = unpacked(value, where)
     if isinstance(value, dict):
         value = value.get("messages", [value])

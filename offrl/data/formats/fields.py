@@ -10,7 +10,7 @@ from offrl.data.formats.names import Reader
 
 
 def flattened(record: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """With `a.b` for the key b of the object under a."""
+    """Flattens nested objects, with `a.b` for the key b under a."""
     flat = {}
     for key, value in record.items():
         if isinstance(value, dict):

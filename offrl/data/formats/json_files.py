@@ -102,7 +102,7 @@ class _Feed:
         return self._without_nan(chunk).encode()
 
     def _rest_of_token(self, chunk: str) -> str:
-        """So that no chunk ends inside an escape, or inside NaN or Infinity."""
+        """Reads on, so that no chunk ends inside an escape, NaN or Infinity."""
         rest = ""
         while len(rest) < 9 and (chunk[-1] + rest)[-1] in "-NaInfity":
             rest += self._text.read(1) or " "
@@ -181,7 +181,7 @@ class _Walk:
             self.skipped += [key for key, value in fields.items() if isinstance(value, dict | list) and value]
 
     def records(self, whole: bool) -> Iterator[Record]:
-        """With `whole`, an object at the top is one record."""
+        """Yields the file's records. With `whole`, an object at the top is one."""
         for event, value in self._events:
             if event == "start_array":
                 yield from (self._record(self._value(*item)) for item in self._until("end_array"))
@@ -192,7 +192,7 @@ class _Walk:
 
 
 def _first_object(source: Source, reader: Reader) -> Any:
-    """None unless the file starts with an object that is small enough to be one record."""
+    """The object that starts the file, if it is small enough to be one record."""
     with source.text(reader.options.encoding) as text:
         start = text.read(_CHUNK).lstrip()
         if not start.startswith("{"):

@@ -30,7 +30,7 @@ def is_ubuntu_table(names: Sequence[Any]) -> bool:
 
 
 def is_tabbed(source: Source, reader: Reader) -> bool:
-    """With no header, and a label first."""
+    """Whether the file is tab-separated, with no header and a label first."""
     if source.suffix not in (".txt", ".tsv"):
         return False
     with source.text(reader.options.encoding) as text:

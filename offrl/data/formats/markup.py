@@ -11,7 +11,7 @@ _SLACK_LINK = re.compile(r"<([^<>|]*)(?:\|([^<>]*))?>")
 
 
 def _is_html(text: str, markup: str | None, option: bool | None) -> bool:
-    """Unless its column is known for it, a text must open and close with a tag. Others only mention one."""
+    """Whether a text is HTML: by its column, or because it opens and closes with a tag."""
     if option is not None:
         return option
     return markup == "html" or bool(_DOCUMENT.match(text) and _CLOSED.search(text.rstrip()[-20:]))

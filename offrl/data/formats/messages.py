@@ -159,7 +159,7 @@ def _messages(given: dict[str, Any], what: str, reader: Reader, has_agents: bool
 
 
 def _is_plain(message: Any) -> bool:
-    """Already in our own form. Most messages of a large log are, and skipping the checks halves its reading time."""
+    """Whether a message is in our own form. Most are, and skipping the checks halves the reading time."""
     if type(message) is not dict or len(message) != 2 or message.get("role") not in ROLES:
         return False
     text = message.get("content")

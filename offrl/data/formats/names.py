@@ -148,7 +148,7 @@ def _matches(header: tuple[Any, ...], purpose: str, given: str | None) -> tuple[
 
 
 def usual_columns(header: Iterable[str], purpose: str) -> list[str]:
-    """Whatever any help desk or option says."""
+    """The columns with a usual name for this purpose, whatever any help desk or option says."""
     return next(filter(None, ([name for name in header if plain(name) in rank] for rank in COLUMNS[purpose])), [])
 
 
@@ -216,7 +216,7 @@ class Reader:
                 self.unused[name] = None
 
     def warnings(self) -> list[str]:
-        """Once all is read: the rows that were set aside, and the options that had no effect."""
+        """The warnings of a finished read: rows that were set aside, and options that had no effect."""
         given = self.options.model_dump(exclude_defaults=True, include=set(_OPTIONS))
         names = [name for name in given if name not in ("columns", "roles", "agent")]
         names += [f"columns.{purpose}" for purpose in given.get("columns", {})]

@@ -34,7 +34,7 @@ def _is_note_kind(value: Any) -> bool:
 
 
 def _is_note_type(value: Any) -> bool:
-    """Under a bare `type`, "private" is a kind of chat."""
+    """Whether a bare `type` marks a note. There, "private" is a kind of chat."""
     return _is_note_kind(value) and plain(identifier(value)) != "private"
 
 
@@ -60,7 +60,7 @@ def _flagged(true_is_public: bool, strict: bool, value: Any) -> bool | None:
 
 @lru_cache(256)
 def note_tests(keys: tuple[str, ...], given: str | None) -> dict[str, Test]:
-    """For each key that can mark a note, the test of its value. `given` is data.columns.note."""
+    """Maps each key that can mark a note to the test of its value. `given` is data.columns.note."""
     tests: dict[str, Test] = {}
     if given == "none":
         return tests

@@ -52,7 +52,7 @@ def without_repeats(posts: list[Post], counts: Counter[str]) -> list[Post]:
 
 
 def in_order(posts: list[Post], newest_first: bool) -> list[Post]:
-    """By turn number where each row has its own, and otherwise by time. Ties keep the file's direction."""
+    """Sorts by turn number where each row has its own, and otherwise by time. Ties keep the file's direction."""
     openings = [post for post in posts if post.is_opening]
     if openings:
         return openings + in_order([post for post in posts if not post.is_opening], newest_first)

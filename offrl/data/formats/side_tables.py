@@ -40,7 +40,7 @@ def _records(source: Source, needed: Wanted, reader: Reader) -> Iterator[Record]
 
 
 def side_rows(place: str, needed: Wanted, optional: Wanted, reader: Reader) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row's place in its file, and its cells by purpose. A cell that the row lacks is None."""
+    """Yields each row's place in its file, and its cells by purpose. A missing cell is None."""
     expected = " and ".join(f"`{names[0]}`" for names in needed.values())
     for source in sources(place):
         unseen = set(needed)

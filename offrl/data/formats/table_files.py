@@ -78,7 +78,7 @@ def _records(rows: Rows, place: str, is_header: IsHeader, reader: Reader) -> Ite
 
 
 def _joined_at_returns(lines: Iterator[str], uri: str) -> Iterator[str]:
-    """In a file whose rows end with a line feed, a carriage return on its own is part of a cell."""
+    """Rejoins cells that hold a lone carriage return, in a file whose rows end with a line feed."""
     pieces: list[str] = []
     size = 0
     for line in lines:
@@ -196,7 +196,7 @@ def xlsx_records(source: Source, is_header: IsHeader, reader: Reader) -> Iterato
 
 
 def table_records(source: Source, is_header: IsHeader, reader: Reader) -> Iterator[Record] | None:
-    """None if its name is not a table's."""
+    """The rows of a table, or None if the file's name is not a table's."""
     if source.suffix in (".csv", ".tsv", ".txt"):
         return delimited_records(source, is_header, reader)
     if source.suffix == ".xlsx":

@@ -17,7 +17,7 @@ _OWNERS = ("ticket_id", "conversation_id", "ParentId")
 
 
 def _at(value: Any, path: str) -> list[Any]:
-    """All that lies at a path, through any lists on the way."""
+    """Collects the values at a path, through any lists on the way."""
     found = [value]
     for key in path.split("."):
         inner = [each[key] for each in found if isinstance(each, dict) and each.get(key) is not None]
@@ -26,7 +26,7 @@ def _at(value: Any, path: str) -> list[Any]:
 
 
 def _objects(value: Any, path: str) -> list[dict[str, Any]]:
-    """Without any that only wraps a list of the same name."""
+    """The objects at a path, but for any that only wraps a list of the same name."""
     return [each for each in _at(value, path) if isinstance(each, dict) and path not in each]
 
 

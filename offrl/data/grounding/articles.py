@@ -31,7 +31,7 @@ class Article:
 
     @classmethod
     def of(cls, given: Any, where: str) -> "Article":
-        """Without an id, it is known by its title."""
+        """Makes an article from a row. Without an id, it is known by its title."""
         if not isinstance(given, Mapping):
             raise UserError(f"{where}: an article is an object with `id`, `title` and `text`.")
         title, text = (" ".join(cell_text(given.get(key), where).split()) for key in ("title", "text"))
@@ -41,7 +41,7 @@ class Article:
         return cls(name, title[:_LONGEST_TITLE], text)
 
     def passages(self, words: int) -> Iterator[Passage]:
-        """Each starts with the title, and ends with a sentence where one ends in its second half."""
+        """Cuts the article into passages that start with its title, and end with a sentence where they can."""
         rest = self.text
         while rest:
             part = " ".join(rest[: words * _LONGEST_WORD].split(" ")[:words])
@@ -53,7 +53,7 @@ class Article:
 
 
 def checked_articles(given: Iterable[tuple[str, Any]]) -> tuple[Article, ...]:
-    """From each one's place, for messages, and its keys."""
+    """Makes articles from pairs of a place, for error messages, and a row."""
     articles: dict[str, Article] = {}
     size = 0
     for where, each in given:

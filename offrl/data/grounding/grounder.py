@@ -83,7 +83,7 @@ class Grounder:
         return "\n".join(f"{name}: {values[plain(name)]}" for name in self.fields if values.get(plain(name)))
 
     def _passages(self, messages: Sequence[Message], retrieve: Retriever) -> list[Passage]:
-        """They enter after a customer's message, whenever it changes what is retrieved."""
+        """Retrieves after each customer message, and keeps the passages whenever they change."""
         entered: list[Passage] = []
         current: list[Passage] = []
         asking = [index for index, message in enumerate(messages) if message.role == USER]
@@ -104,7 +104,7 @@ class Grounder:
         return Grounding(self._ticket(fields), tuple(self._passages(messages, retrieve)) if retrieve else ())
 
     def grounded(self, dialogue: Dialogue, keep: Collection[str] = ()) -> Dialogue:
-        """With its grounding in place of its fields, apart from those with a plain name in `keep`."""
+        """Replaces a dialogue's fields by its grounding, but for those with a plain name in `keep`."""
         kept = {name: value for name, value in dialogue.fields.items() if plain(name) in keep}
         if self:
             kept[GROUNDING] = asdict(self.grounding(dialogue.messages, dialogue.fields))

@@ -1,6 +1,5 @@
 """Masks personal data, and takes out handles and signatures. It looks at one message at a time, as a server must."""
 
-from offrl.core.storage.stage import fingerprint
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +8,7 @@ from typing import Any
 import regex
 
 from offrl.core.errors import UserError
+from offrl.core.storage.stage import fingerprint
 from offrl.data.dialogue import ASSISTANT, MARKS, SHOWN, STORED, Message
 from offrl.data.text.contacts import PERSONAL, contact_key, personal_data
 
@@ -69,7 +69,7 @@ class Cleaning:
         return bool(self.handles or self.signatures or self.mask or self.patterns)
 
     def masked(self, value: Any) -> Any:
-        """Any JSON value, with personal data masked in all of its text."""
+        """Masks personal data in all the text of any JSON value."""
         if isinstance(value, dict):
             return {key: self.masked(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -98,7 +98,9 @@ class Cleaning:
         return _unsigned(text) if self.signatures and role == ASSISTANT else text
 
     def _message(self, message: Message) -> Message:
-        extra = {key: value if key in MARKS or key == "time" else self.masked(value) for key, value in message.extra.items()}
+        extra = {
+            key: value if key in MARKS or key == "time" else self.masked(value) for key, value in message.extra.items()
+        }
         for key in extra.keys() & {"author", "addressee"}:
             if self.handles:
                 del extra[key]
@@ -109,5 +111,5 @@ class Cleaning:
         return replace(message, content=self.text(message.content, message.role), extra=extra)
 
     def messages(self, messages: Sequence[Message]) -> tuple[Message, ...]:
-        """Without those that cleaning leaves blank."""
+        """Cleans the messages, and drops those that it leaves blank."""
         return tuple(m for m in map(self._message, messages) if m.content.strip()) if self else tuple(messages)

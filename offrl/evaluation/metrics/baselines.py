@@ -18,7 +18,7 @@ from offrl.models.tokens.pairs import spoken_before
 
 _MAX_TURNS = 200_000
 _WEIGHTS = (1.0, 1.0, 0.5, 0.25)
-"""Of the last messages, newest first."""
+"""The weights of the last messages, newest first."""
 _QUERIES_AT_ONCE = 64
 
 
@@ -26,7 +26,7 @@ def _words_and_questions(text: str) -> list[str]:
     return regex.findall(r"\w+|\?", spaced(text))
 
 
-def _words_and_signs(text: str) -> list[str]:
+def _words_and_punctuation(text: str) -> list[str]:
     return regex.findall(r"\w+|[^\w\s]", spaced(text))
 
 
@@ -57,7 +57,7 @@ def _recent(dialogue: Dialogue, turn: int, back: int) -> str:
 
 
 class Tfidf:
-    """Each of the last few messages is compared with the message in the same place."""
+    """Retrieves the replies to the most similar contexts, comparing the last few messages place by place."""
 
     def __init__(self, train: Sequence[Shard], count: int) -> None:
         turns = list(_turns(train))
@@ -88,7 +88,7 @@ class TfidfSelector:
 
     def __init__(self, train: Iterable[Example]) -> None:
         texts = (message.content for example in train for message in example.dialogue.messages)
-        self._words = TfidfVectorizer(sublinear_tf=True, tokenizer=_words_and_signs, token_pattern=None).fit(
+        self._words = TfidfVectorizer(sublinear_tf=True, tokenizer=_words_and_punctuation, token_pattern=None).fit(
             islice(texts, _MAX_TURNS)
         )
 

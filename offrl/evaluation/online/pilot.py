@@ -42,7 +42,7 @@ def _conversations(place: str) -> dict[str, list[dict[str, float]]]:
 
 
 def compare_groups(place: str) -> dict[str, Any]:
-    """Conversations were what was randomised, so each counts once, in Welch's interval for one group less the other."""
+    """Compares the two groups by Welch's interval. Each conversation counts once, as those were randomised."""
     groups = _conversations(place)
     if len(groups) < 2:
         raise UserError(
@@ -74,10 +74,6 @@ def pilot_table(found: dict[str, Any]) -> Table:
         interval = "" if low is None else f" [{low:+.2f}, {high:+.2f}]"
         return [_MEASURES[name], *(f"{entry[g]:.2f}" for g in groups), f"{entry['difference']:+.2f}{interval}", verdict]
 
-    header = [
-        "",
-        *(f"{group} ({found['conversations'][group]:,})" for group in groups),
-        "First less second, 95% interval",
-        "",
-    ]
+    sizes = [f"{group} ({count:,})" for group, count in found["conversations"].items()]
+    header = ["", *sizes, "First less second, 95% interval", ""]
     return Table("pilot", "Means over conversations", header, [row(*each) for each in found["measures"].items()])

@@ -53,12 +53,11 @@ def _draw_of(turn: ServedTurn) -> tuple[Draw, dict[str, Any]] | None:
         count = min(len(texts), len(turn.shown))
         if served["typed"] or texts[:count] != turn.shown[:count] or (texts and not count):
             continue
-        weights = [each["weight"] for each in served["pool"]] if served["explored"] else None
         draw = Draw(
             turn.row["conversation"],
             [each["text"] for each in served["pool"]],
             [each["confidence"] for each in served["pool"]],
-            weights,
+            [each["weight"] for each in served["pool"]] if served["explored"] else None,
             served["shown"][:count],
             turn.used if turn.used is not None and turn.used < count else None,
             served["k"] if count == len(texts) else count,
@@ -68,15 +67,14 @@ def _draw_of(turn: ServedTurn) -> tuple[Draw, dict[str, Any]] | None:
 
 
 def _live_fingerprint(turns: Sequence[ServedTurn]) -> str | None:
-    """Of the latest turn. In a split or beside a second model, that is whichever answered last, so it must be named."""
+    """The fingerprint of the model that served the latest turn. If two served at once, it raises."""
     served = [turn.row for turn in turns if turn.row.get("lists")]
     latest = max(served, key=lambda row: str(row["time"]), default=None)
     if latest is None:
         return None
     began = min(row["time"] for row in served if row["fingerprint"] == latest["fingerprint"])
-    beside = {row["model"]: row["fingerprint"] for row in served if row["time"] > began} | {
-        latest["model"]: latest["fingerprint"]
-    }
+    beside = {row["model"]: row["fingerprint"] for row in served if row["time"] > began}
+    beside[latest["model"]] = latest["fingerprint"]
     if len(beside) > 1:
         choices = " and ".join(f"{fingerprint} ({name})" for name, fingerprint in beside.items())
         raise UserError(f"The log has two models at once, {choices}. Give the live one's fingerprint with --live.")
@@ -86,7 +84,7 @@ def _live_fingerprint(turns: Sequence[ServedTurn]) -> str | None:
 def read_draws(
     place: str, since: date | None = None, learnt: Collection[str] = (), live: str | None = None
 ) -> LoggedDraws:
-    """`learnt` has digests of the conversations that a model was trained or tuned on, whose clicks it already knows."""
+    """Reads the turns that can be replayed, less those whose conversation's digest is among the `learnt`."""
     turns = list(served_turns(place))
     where = place
     try:
@@ -144,7 +142,7 @@ def _doubts(draws: Sequence[Draw], diagnostics: dict[str, float]) -> list[str]:
 
 
 def _verdict(draws: Sequence[Draw], gaps: dict[str, Interval], diagnostics: dict[str, float]) -> tuple[str | None, str]:
-    """A model is better or worse only if that holds however its new replies would have fared."""
+    """Calls a model better or worse only if that holds however its new replies would have fared."""
     gap = gaps["estimate"]
     doubts = _doubts(draws, diagnostics)
     span = in_words(gap)
@@ -162,7 +160,7 @@ def _verdict(draws: Sequence[Draw], gaps: dict[str, Interval], diagnostics: dict
 
 
 def compare_lists(draws: Sequence[Draw], lists: Sequence[Sequence[str]], resamples: int = _RESAMPLES) -> dict[str, Any]:
-    """`lists` against those that the live model would have shown without exploring."""
+    """Compares `lists` with those that the live model would have shown without exploring."""
     estimator = ClickEstimator(draws)
     model = estimator.of(lists)
     live = estimator.of([draw.pool for draw in draws]).click_rates

@@ -57,7 +57,7 @@ def top_k(results: Results) -> list[Chart]:
         keys = [f"{metric}@{k}" if k > 1 else metric for k in counts]
         lines: Lines = {label: (counts, [entry[key]["mean"] for key in keys]) for label, entry in entries.items()}
         panels[f"top-k-{metric}"] = _panel("Suggestions shown, k", f"Best {NAMES[metric]} among k", lines)
-    return _chart("top-k", "SuggestOptions more suggestions", panels)
+    return _chart("top-k", "Showing more suggestions", panels)
 
 
 def histograms(results: Results) -> list[Chart]:
@@ -91,7 +91,7 @@ def learning(results: Results) -> list[Chart]:
 
 
 def sweep(results: Results) -> list[Chart]:
-    """Along the last key, with a line for each label and each value of the other keys."""
+    """Plots the sweep along its last key, with a line for each label and each value of the other keys."""
     found = results.get("sweep")
     if not found:
         return []

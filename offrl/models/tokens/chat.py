@@ -153,7 +153,7 @@ class ChatRenderer(Renderer):
         return message.role, self._specials.sub(lambda found: _BREAK.join(found[0]), text)
 
     def _windowed(self, messages: Sequence[Message]) -> list[Ids]:
-        """Each ends with the template's opening of a reply. The system prompt stays, up to half the window."""
+        """Cuts each context to the window, of which the system prompt may keep half."""
         room = self._window - bool(self.rewards)
         system = list[RoleAndText]()
         kept = list[RoleAndText]()
@@ -185,7 +185,7 @@ class ChatRenderer(Renderer):
         return contexts
 
     def trunk(self, messages: Sequence[Message], grounding: Grounding = UNGROUNDED) -> list[Sample | None]:
-        """Only the agent's messages: a template has no way to ask for the customer's."""
+        """The samples of the agent's messages. A template has no way to ask for the customer's."""
         return [
             self.sample(self.prompt(context), self.reply(message.content))
             for context, message in zip(self.contexts(messages, grounding), messages, strict=False)

@@ -181,7 +181,7 @@ class Renderer:
         return tuple(token for token in prompt if token not in self.rewards)
 
     def reply(self, text: str, tokens: Ids | None = None) -> Ids:
-        """With its end marker, even if it was cut off. `tokens` are the ids as generated, where there are any."""
+        """A reply's tokens with the end marker, even if it was cut off. `tokens` are any ids as generated."""
         tokens = self.encode(text) if tokens is None else tokens
         return tokens if tokens[-1:] == (self.end,) else (*tokens, self.end)
 
@@ -191,7 +191,7 @@ class Renderer:
         return Sample(prompt[-room:], reply, reward) if room > 1 + bool(self.rewards) else None
 
     def fitted(self, context: Ids, candidate: Candidate) -> Sample:
-        """For scoring, where no reply may be left out. One that is too long is judged by its beginning."""
+        """A sample for scoring, where no reply may be left out. A long one is judged by its beginning."""
         reply = self.reply(candidate.text, candidate.tokens)[: self.positions // 2]
         return Sample(self.prompt(context)[len(reply) - self.positions :], reply)
 

@@ -53,7 +53,7 @@ class Submitted:
 
 
 def _token() -> str:
-    """From where Ray's own tools look. A cluster without tokens refuses requests that carry one."""
+    """Reads the token from where Ray's own tools look. A cluster without tokens refuses requests that carry one."""
     if os.environ.get("RAY_AUTH_MODE") == "disabled":
         return ""
     path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
@@ -157,7 +157,7 @@ class JobsApi:
                     more(self.logs(name).removesuffix("\n").split("\n"))  # the stream may close before the last lines
                     return job
             except (aiohttp.ClientError, OSError, RuntimeError, UserError) as error:
-                failures = 1 + failures * (shown == before)
+                failures = failures + 1 if shown == before else 1
                 if failures > _RECONNECTS:
                     raise UserError(f"Lost the link to {self._address}. {name} may still be running.") from error
                 time.sleep(_PAUSE_SECONDS)

@@ -31,7 +31,7 @@ from offrl.training.methods.method import sampling_of
 
 
 def generate_recipe(job: Regeneration) -> DatasetStage:
-    """Finds every fault that it can without reading the chats, and writes nothing."""
+    """Builds the dataset's stage, with every check that needs no chats. It writes nothing."""
     out = Folder.at(job.out)
     model = Folder.at(job.model)
     reward = job.reward.over(ModelMetadata.of_writer(model).reward)
@@ -62,7 +62,7 @@ def generate_recipe(job: Regeneration) -> DatasetStage:
 
 
 def run_regeneration(job: Regeneration, runner: Runner | None = None) -> dict[str, Any]:
-    """Returns the dataset's manifest."""
+    """Fills the dataset, and returns its manifest."""
     require_training_extra()
     stage = generate_recipe(job)
     manifest = stage.manifest
@@ -85,13 +85,11 @@ def describe_regeneration(job: Regeneration, session: Session) -> str:
     stage = generate_recipe(job)
     generators, scorers = session.resources.overlapped
     dataset = StoredCandidates.at(job.out)
-    return "\n".join(
-        [
-            f"generation: {generators}, engine {stage.engine(session.resources).kind.name}",
-            f"scoring: {scorers}",
-            f"reuse {len(dataset.manifest()['shards']) if dataset else 0:,} shards",
-            "run   generate and score every other dialogue",
-        ]
+    return (
+        f"generation: {generators}, engine {stage.engine(session.resources).kind.name}\n"
+        f"scoring: {scorers}\n"
+        f"reuse {len(dataset.manifest()['shards']) if dataset else 0:,} shards\n"
+        "run   generate and score every other dialogue"
     )
 
 

@@ -1,6 +1,6 @@
 """Where the scored candidates that methods train on come from."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from offrl.core.config.data import Clean
 from offrl.core.config.parts import Candidates
@@ -8,11 +8,14 @@ from offrl.core.errors import UserError
 from offrl.core.storage.stage import fingerprint
 from offrl.core.versions import versioned
 from offrl.data.dataset import StoredCandidates
+from offrl.data.shards import Shard
 from offrl.data.splits import cleaning_of
+from offrl.data.text.words import ENGLISH
+from offrl.models.decoding.interface import SamplingParams
 from offrl.pipeline.graph import Graph
 from offrl.pipeline.job import Job
 from offrl.pipeline.settings import rule_of
-from offrl.pipeline.stages.generate import LoadCandidates, MineReplies, ScoreBank, generate
+from offrl.pipeline.stages.generate import Generate, LoadCandidates, MineReplies, Retrieve, ScoreBank
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.score import Scoring
@@ -22,7 +25,7 @@ from offrl.training.methods.method import sampling_of
 
 @dataclass(frozen=True)
 class CandidateSource:
-    """The base model, a dataset that the job reads, or the logs' stock replies."""
+    """Adds the stages that give candidates: from the base model, a dataset, or the logs' stock replies."""
 
     graph: Graph
     job: Job
@@ -30,18 +33,33 @@ class CandidateSource:
     base: TrainStage
     scoring: Scoring
 
+    def generated(
+        self, title: str, model: TrainStage, samplings: tuple[SamplingParams, ...], shards: list[Shard]
+    ) -> MapStage:
+        identity = [model.key, list(map(asdict, samplings)), self.job.compute.engine]
+        return add_map(self.graph, title, Generate(model.store, samplings), identity, shards, needs=[model])
+
+    def retrieved(self, baseline: str) -> MapStage:
+        data = self.data
+        settings = self.job.evaluate
+        step = Retrieve(baseline, tuple(data.shards("train")), settings.top_k)
+        identity = [baseline, data.splits["train"].key, settings.top_k]
+        if data.language != ENGLISH:  # it decides how replies are split into words
+            identity.append(data.language)
+        return add_map(self.graph, f"{baseline} on {settings.split}", step, identity, data.shards(settings.split))
+
     def with_rewards(self, split: str, wanted: Candidates) -> MapStage:
         title, stage = self._candidates(split, wanted, rule_of(self.job).needs_encoder)
         return self.scoring.with_rewards(title, stage)
 
     def written_with_bertscore(self, split: str, wanted: Candidates) -> MapStage:
-        """For a model that learns to judge replies. Mined ones are chosen by the gold reply, so beams stand in."""
+        """Candidates for a model that judges replies. Beams replace mined ones, which the gold reply chose."""
         if wanted.search == "logs":
             wanted = wanted.model_copy(update={"search": "beam"})
         return self._candidates(split, wanted, needs_bertscore=True)[1]
 
     def bank_scores(self, split: str, size: int) -> MapStage:
-        """For every dialogue of the split, whatever `candidates.share` is."""
+        """Scores the bank's replies on every dialogue of the split, whatever `candidates.share` is."""
         threshold = self.job.reward.threshold
         step = ScoreBank(self.scoring.encoder, tuple(self.data.shards("train")), threshold, size)
         identity = [self.scoring.versions["encoder"], self.data.splits["train"].key, threshold, size]
@@ -56,9 +74,7 @@ class CandidateSource:
         if dataset:
             return self._loaded(split, wanted.count, dataset, needs_bertscore)
         title = f"{wanted.count} {wanted.search}s a turn for {split}"
-        samplings = (sampling_of(wanted, self.job.seed),)
-        shards = self.data.sampled_shards(split)
-        stage = generate(self.graph, title, self.base, samplings, shards, self.job.compute.engine)
+        stage = self.generated(title, self.base, (sampling_of(wanted, self.job.seed),), self.data.sampled_shards(split))
         return title, self.scoring.with_bertscore(title, stage) if needs_bertscore else stage
 
     def _loaded(self, split: str, count: int, dataset: StoredCandidates, needs_bertscore: bool) -> tuple[str, MapStage]:
@@ -73,12 +89,8 @@ class CandidateSource:
         if not needs_bertscore:
             return title, stage
         model, layer, baseline = self.scoring.versions["encoder"]
-        theirs = manifest["encoder"]
-        same_encoder = (fingerprint(model), layer, baseline) == (
-            theirs["fingerprint"],
-            theirs["layer"],
-            theirs["baseline"],
-        )
+        stored = [manifest["encoder"][key] for key in ("fingerprint", "layer", "baseline")]
+        same_encoder = [fingerprint(model), layer, baseline] == stored
         is_masked_already = self.job.clean == Clean() and manifest.get("masked")
         if same_encoder and (is_masked_already or not cleaning_of(self.job)):  # this job would compute the same scores
             return title, self.scoring.with_close_calls_rescored(title, stage)

@@ -65,7 +65,7 @@ def _place_model(
     grounder: Grounder | None = None,
     learnt: Sequence[str] = (),
 ) -> Folder:
-    """All but its metadata, which the caller writes last, so that a folder that has it is whole.
+    """Puts a model in `models`, but for its metadata, which the caller writes last to mark it whole.
 
     `parts` are other stages' results, by the folder that each goes to.
     """

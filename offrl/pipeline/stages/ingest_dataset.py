@@ -27,7 +27,7 @@ IDENTITY = "identity"
 
 @dataclass(frozen=True)
 class AllRead:
-    """It follows the name of the last new shard."""
+    """Marks the end of the input, after the last new shard's name."""
 
     quarantined: int
 
@@ -40,7 +40,7 @@ class Sharder:
         self._out = Folder.at(job.out)
         self._reader = Reader(job.data)
         self._parts_left = parts
-        self._messages_owed = 0
+        self._messages_pending = 0
         self._has_turns = False
         self._waiting: dict[str | None, pa.Table] = {}
         self._quarantine = tempfile.TemporaryFile()  # noqa: SIM115
@@ -55,18 +55,18 @@ class Sharder:
                     self._is_new(identity)
 
     def __call__(self, message: Chunk | BadRows | PartRead) -> Iterator[str | AllRead]:
-        """The name of each shard that it writes. Messages may come in any order."""
+        """Takes a reader's message, in any order, and yields the name of each shard that it writes."""
         if isinstance(message, PartRead):
             self._reader.add(message.reader)
             self._parts_left -= 1
-            self._messages_owed += message.sent
+            self._messages_pending += message.sent
         else:
-            self._messages_owed -= 1
+            self._messages_pending -= 1
         if isinstance(message, BadRows):
             self._quarantine.write(message.text.encode())
         if isinstance(message, Chunk):
             yield from self._add(message)
-        if not self._parts_left and not self._messages_owed:
+        if not self._parts_left and not self._messages_pending:
             self._close()
             yield from (self._write(split, table) for split, table in self._waiting.items() if len(table))
             yield AllRead(self._reader.counts[BAD_ROWS])
@@ -75,7 +75,7 @@ class Sharder:
         return self._seen.execute("insert or ignore into seen values (?)", (identity,)).rowcount == 1
 
     def _identity(self, dialogue_id: str, key: str, agent_turns: Any) -> str:
-        """An id that is only a place in a file changes when rows are inserted, so a count of equal chats stands in."""
+        """Fingerprints a dialogue. An id that is only a row number can shift, so a count of equal chats replaces it."""
         name: str | int = dialogue_id
         if is_positional(dialogue_id):
             count = "insert into equal values (?, 1) on conflict do update set n = n + 1 returning n"

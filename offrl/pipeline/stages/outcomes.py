@@ -8,15 +8,13 @@ from offrl.core.config.training import Training
 from offrl.core.storage.stage import StageFolder
 from offrl.data.dialogue import Example
 from offrl.data.shards import Shard
-from offrl.pipeline.graph import Graph, Stage
-from offrl.pipeline.job import Job
 from offrl.pipeline.settings import prompt_format_of, rule_of
 from offrl.pipeline.stages.candidates import CandidateSource
-from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.step import Step, Transform, Worker
-from offrl.pipeline.stages.train import LanguageTask, TrainSpec, TrainStage
+from offrl.pipeline.stages.train import TrainStage
 from offrl.pipeline.stages.train_models import add_training
+from offrl.pipeline.stages.train_spec import LanguageTask, TrainSpec
 from offrl.rewards.returns import FOLDS, Returns, fold_of
 from offrl.training.methods.awr import Awr
 from offrl.training.methods.registry import spec_of
@@ -48,27 +46,23 @@ class EstimateValues(Step):
 
 
 class OutcomeStages:
-    """Adds them to a job's graph as they are asked for."""
+    """Adds value models, and the stages that use them, to a job's graph."""
 
-    def __init__(self, graph: Graph, job: Job, data: Data, base: TrainStage) -> None:
-        assert data.outcome_scale
-        self._graph = graph
-        self._job = job
-        self._data = data
-        self._base = base
-        self._returns = Returns(data.outcome_scale, job.value.gamma)
+    def __init__(self, source: CandidateSource) -> None:
+        self._graph = source.graph
+        self._job = source.job
+        self._data = source.data
+        self._base = source.base
+        assert source.data.outcome_scale
+        self._returns = Returns(source.data.outcome_scale, source.job.value.gamma)
         self.value = self._value_model(VALUE, None)
-        self.held_out = self.values(f"of {job.evaluate.split}", data.shards_with_fields(job.evaluate.split))
+        split = source.job.evaluate.split
+        self.held_out = self.values(f"of {split}", source.data.shards_with_fields(split))
 
     def _train(
-        self,
-        label: str,
-        settings: Training,
-        seed: int,
-        returns: Returns,
-        values: tuple[MapStage, ...] = (),
+        self, label: str, settings: Training, seed: int, returns: Returns, values: tuple[MapStage, ...] = ()
     ) -> TrainStage:
-        """`values` are those of train and dev."""
+        """Adds a training stage. `values` are the value estimates of train and dev."""
         splits = ("train", "dev")
         train, dev = [each.outputs for each in values] or map(self._data.shards_with_fields, splits)
         task = LanguageTask(prompt_format_of(self._job), replace(rule_of(self._job), returns=returns))
@@ -81,11 +75,10 @@ class OutcomeStages:
         return self._train(label, self._job.value, self._job.seed, replace(self._returns, without_fold=without_fold))
 
     def values(self, title: str, over: list[Shard] | MapStage, models: list[TrainStage] | None = None) -> MapStage:
-        """By the value model that learnt from the whole training split, unless others are given."""
+        """Adds a stage that estimates values, by default with the model that learnt from all of train."""
         models = models or [self.value]
         step = EstimateValues(tuple(model.store for model in models))
-        needs: list[Stage] = [*models]
-        return add_map(self._graph, title, step, [model.key for model in models], over, needs)
+        return add_map(self._graph, title, step, [model.key for model in models], over, models)
 
     def train_on_outcomes(self, source: CandidateSource, label: str, settings: Awr, seed: int) -> TrainStage:
         if settings.weights == "success":

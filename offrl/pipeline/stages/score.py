@@ -159,7 +159,7 @@ class Scoring:
             self.reward_stages += needs
 
     def reward_models(self) -> dict[str, str]:
-        """By the key that names each."""
+        """The reward's models, by the key that names each."""
         models = {SETTINGS[each.name]: each.source for each in self.rewards if isinstance(each, Bleurt)}
         return {"reward.encoder": self.encoder.name, **models}
 
@@ -192,7 +192,7 @@ class Scoring:
         return add_map(self._graph, title, Rescore(self.encoder, threshold), [threshold], scored)
 
     def with_close_calls_rescored(self, title: str, replies: MapStage) -> MapStage:
-        """For replies that come with their BERTScore."""
+        """Rescores close calls among replies that come with their BERTScore."""
         step = Rescore(self.encoder, self._job.reward.threshold)
         return add_map(self._graph, title, step, [step.threshold, self.versions["encoder"]], replies)
 

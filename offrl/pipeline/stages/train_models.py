@@ -19,7 +19,8 @@ from offrl.pipeline.settings import prompt_format_of, rule_of
 from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage
-from offrl.pipeline.stages.train import LanguageTask, RolloutSpec, TrainSpec, TrainStage
+from offrl.pipeline.stages.train import TrainStage
+from offrl.pipeline.stages.train_spec import LanguageTask, RolloutSpec, TrainSpec
 from offrl.training.encoder_task import EncoderObjective
 from offrl.training.methods.registry import METHODS, spec_of
 from offrl.training.methods.spec import Stages
@@ -45,7 +46,7 @@ def train_base(graph: Graph, job: Job, data: Data) -> TrainStage:
 
 
 def train_on_gold(source: CandidateSource, label: str, settings: Training, seed: int) -> TrainStage:
-    """It needs no candidates, so `candidates.share` does not limit it."""
+    """Adds a method that learns the agents' replies, which `candidates.share` does not limit."""
     data = source.data
     identity = [source.base.key, settings.identity(), seed, data.splits["train"].key, data.splits["dev"].key]
     task = LanguageTask(prompt_format_of(source.job), rule_of(source.job))
@@ -67,7 +68,7 @@ def _candidates(source: CandidateSource, label: str, settings: Any, splits: Sequ
 
 
 def train_on_replies(source: CandidateSource, label: str, settings: Any, seed: int) -> TrainStage:
-    """For a method whose reward is a reply's own."""
+    """Adds a method whose reward is a reply's own."""
     job = source.job
     data = source.data
     scoring = source.scoring
@@ -128,7 +129,7 @@ def train_selector(
     dev: MapStage | list[Shard],
     threshold: float | None = None,
 ) -> TrainStage:
-    """With a click `threshold`, logged suggestions are added to the candidates of `train` and `dev`."""
+    """Adds a selector. With a click `threshold`, it learns from logged suggestions too."""
     needs: list[Stage] = [each for each in (train, dev) if isinstance(each, MapStage)]
     train_shards = train.outputs if isinstance(train, MapStage) else train
     dev_shards = dev.outputs if isinstance(dev, MapStage) else dev

@@ -29,7 +29,7 @@ from offrl.models.stock_layers import recompute_layers
 from offrl.models.utilisation import peak_flops, training_flops
 from offrl.pipeline.resources import ResourcePlan
 from offrl.pipeline.stages.step import model_folder
-from offrl.pipeline.stages.train import LanguageTask, TrainSpec
+from offrl.pipeline.stages.train_spec import LanguageTask, TrainSpec
 from offrl.training.backend import Backend, Optimisation, TorchBackend
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.encoder_task import EncoderTask
@@ -39,7 +39,6 @@ from offrl.training.methods.task import MethodTask
 from offrl.training.objective import Objective
 from offrl.training.rl.loop import RlLoop
 from offrl.training.rl.rollout_pool import RolloutPool
-from offrl.training.rl.weight_sync import WeightTransport
 from offrl.training.trainer import Schedule, Trainer
 from offrl.training.worker_group import WorkerGroup
 
@@ -55,7 +54,7 @@ def train_all(
     pack_tokens: int | None,
     workers: WorkerGroup,
 ) -> None:
-    """One process group trains them all in turn, since starting a group is slow."""
+    """Trains the models in turn on one process group, since starting a group is slow."""
     worker = TrainWorker(resources, workers, pack_tokens)
     for store, spec in models:
         if workers.lead(store.finished):
@@ -83,14 +82,13 @@ class TrainWorker:
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
     def train(self, store: StageFolder, spec: TrainSpec, source: str, pool: RolloutPool | None) -> None:
-        """`source` is the starting model, on this node."""
+        """Trains one model, starting from `source` on this node."""
         settings = spec.settings
         if settings is None:
             return self._workers.lead(partial(self._keep_pretrained, store, spec, source))
         torch.manual_seed(spec.seed)
-        task = (
-            self.method_task(spec, source) if isinstance(spec.task, LanguageTask) else self._encoder_task(spec, source)
-        )
+        build = self.method_task if isinstance(spec.task, LanguageTask) else self._encoder_task
+        task: MethodTask | EncoderTask = build(spec, source)
         schedule = Schedule(
             store.title,
             settings.epoch_count,
@@ -102,8 +100,7 @@ class TrainWorker:
         )
         trainer = Trainer(task.learner, schedule, Checkpoints(store, task.learner, self._checkpoint_setup()))
         if spec.rollouts and pool and isinstance(task, MethodTask):
-            transport = WeightTransport(task.model, task.metadata)
-            RlLoop(task, trainer, pool, transport, spec.rollouts.sampling, store.folder / "rounds").run()
+            RlLoop(task, trainer, pool, spec.rollouts.sampling, store.folder / "rounds").run()
         else:
             trainer.fit(task)
         is_fine_tuned = isinstance(spec.start, StageFolder) and settings.lr > 0
@@ -132,7 +129,7 @@ class TrainWorker:
         model.check_export()
         with Streamed(model.lm, hardware) if self._splits_weights else nullcontext():
             method = record.method(settings, spec.task.rule, model)
-            method.begin(model, spec.task.bank_train or spec.train)
+            method.begin(spec.task.bank_train or spec.train)
         load_start = partial(
             LanguageModel.load, source, prompt_format, None if self._splits_weights else self._hardware
         )
@@ -165,7 +162,7 @@ class TrainWorker:
         body: Any,
         ref_model: Network | None,
     ) -> Learner:
-        """`body` is the pretrained model within `network`."""
+        """Builds the learner. `body` is the pretrained model within `network`."""
         compute = self._compute
         device = self._hardware.device
         if not self._splits_weights:
@@ -196,7 +193,7 @@ class TrainWorker:
         return setup
 
     def _keep_pretrained(self, store: StageFolder, spec: TrainSpec, source: str) -> None:
-        """For `base: none`: the model as it is, in the layout that later stages read."""
+        """Stores the pretrained model unchanged, for `base: none`."""
         assert isinstance(spec.task, LanguageTask)
         hardware = None if self._splits_weights else replace(self._hardware, device=CPU.device)
         prompt_format = spec.task.prompt_format

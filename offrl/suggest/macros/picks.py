@@ -47,7 +47,7 @@ def picks_of(dialogue: Dialogue, macros: Sequence[Macro]) -> Iterator[Pick]:
 
 
 def as_logged(picks: list[Pick]) -> list[Pick]:
-    """In a log that names its picks, any other reply was typed, even if it has a macro's text."""
+    """Drops the picks that were only recognised by their text, if the log names its picks."""
     if not any(MACRO in pick.sent.extra for pick in picks):
         return picks
     return [pick if MACRO in pick.sent.extra else replace(pick, macro=None) for pick in picks]

@@ -26,7 +26,7 @@ def conditions(macro: Macro) -> dict[str, Any]:
 
 
 def as_cleaned(macro: Macro, cleaning: Cleaning) -> Macro:
-    """As it appears in chats that have been cleaned."""
+    """The macro as it appears in chats that have been cleaned."""
     return macro.model_copy(update={"text": cleaning.text(macro.text, ASSISTANT)}) if cleaning else macro
 
 
@@ -47,7 +47,7 @@ def placeholders(macro: Macro) -> list[str]:
 
 
 def fields_used_by(macros: Sequence[Macro]) -> set[str]:
-    """By plain name."""
+    """The plain names of the fields that the macros read."""
     return {plain(name) for macro in macros for name in (*conditions(macro), *placeholders(macro))}
 
 
@@ -62,7 +62,7 @@ def looked_up(message: Message) -> dict[str, Any]:
 
 
 def known_values(messages: Sequence[Message], fields: Fields) -> dict[str, str]:
-    """By plain name. A later look-up replaces an earlier one, and any look-up a field."""
+    """The values for placeholders, by plain name. A later look-up replaces an earlier one, or a field."""
     values = {}
     for found in (flattened(fields), *map(looked_up, messages)):
         for name, value in found.items():
@@ -74,7 +74,7 @@ def known_values(messages: Sequence[Message], fields: Fields) -> dict[str, str]:
 
 
 def filled(macro: Macro, values: Mapping[str, str], sources: Mapping[str, str]) -> tuple[str, int]:
-    """Its text, and the number of blanks left. `sources` names the value for a placeholder of another name."""
+    """Fills a macro in, and counts the blanks left. `sources` names the value for a placeholder of another name."""
     found = {
         name: values.get(sources.get(name, plain(name))) or values.get(plain(name)) for name in placeholders(macro)
     }
@@ -112,6 +112,6 @@ def values_in(text: str, macro: Macro) -> list[str] | None:
 
 
 def recognised(text: str, macros: Sequence[Macro]) -> Macro | None:
-    """Of several that fit, the one with the most text of its own."""
+    """The macro that a reply was made from. Of several, the one with the most text of its own."""
     fitting = (macro for macro in macros if values_in(text, macro) is not None)
     return max(fitting, key=lambda macro: len("".join(_literals(macro.text, macro.id))), default=None)

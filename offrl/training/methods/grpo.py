@@ -10,10 +10,9 @@ from torch import Tensor
 
 from offrl.core.config.section import Count, NotNegative
 from offrl.core.config.training import OnPolicy
-from offrl.training.methods.on_policy import Advantages, OnPolicyMethod
+from offrl.training.methods.on_policy import Advantages, OnPolicyMethod, RolloutGroup
 from offrl.training.methods.spec import MethodSpec, Stages
 from offrl.training.objective import Loss, LossInputs
-from offrl.training.rollouts import RolloutGroup
 
 _NEARLY_ALL = 0.9
 
@@ -25,7 +24,7 @@ def group_advantages(rewards: Sequence[float]) -> list[float]:
 
 
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
-    """Of KL(policy ‖ reference) at each sampled token. It is unbiased and never negative (Schulman 2020)."""
+    """Estimates KL(policy ‖ reference) at each token, without bias and never below zero (Schulman 2020)."""
     log_ratio = ref_logprobs - logprobs
     return log_ratio.exp() - log_ratio - 1
 

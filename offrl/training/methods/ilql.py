@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, pstdev
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from offrl.core.config.section import Fraction, NotNegative, Share
 from offrl.core.config.training import Beta, InEpochs, SamplingSettings, Supervised
@@ -28,9 +28,6 @@ from offrl.training.methods.spec import MethodSpec
 from offrl.training.methods.task import MethodTask
 from offrl.training.objective import Gathered, Loss, LossInputs, Predictions
 from offrl.training.trainer import Evaluation
-
-if TYPE_CHECKING:
-    from offrl.models.language_model import LanguageModel
 
 
 class Ilql(Supervised, InEpochs):
@@ -55,7 +52,7 @@ class Ilql(Supervised, InEpochs):
 
 
 def q_loss(q: Tensor, values: Tensor, rewards: Tensor, last: Tensor, gamma: float) -> Tensor:
-    """[T], summed over the heads of `q` [2, T]. A sample's reward lands on its last token."""
+    """[T] squared TD errors, summed over the heads of `q` [2, T]. A sample's reward lands on its last token."""
     return ((q - torch.where(last, rewards, gamma * values.detach().roll(-1))) ** 2).sum(0)
 
 
@@ -65,7 +62,7 @@ def expectile_loss(target_q: Tensor, values: Tensor, tau: float) -> Tensor:
 
 
 def regulariser(mode: str, q: Tensor, ref_logits: Tensor | None, eta: float, log_weights: Tensor | float = 0) -> Tensor:
-    """[U] from Q and the reference model's logits [U, V]. `cql` lacks its last term, minus Q at the action taken."""
+    """[U] penalties from Q and the reference logits [U, V]. For `cql`, the caller subtracts the action's Q."""
     if ref_logits is None:
         return (q + log_weights).logsumexp(1)
     ref_logprobs = (ref_logits + log_weights).log_softmax(1)
@@ -78,11 +75,12 @@ def regulariser(mode: str, q: Tensor, ref_logits: Tensor | None, eta: float, log
 class IlqlMethod(Method[Ilql]):
     """Twin Q heads and a V head on a copy of the base model, which then steer or rank the base model's replies."""
 
-    def build_head(self, model: "LanguageModel") -> nn.Module:
-        self.heads = CriticHeads(model.hidden_size, model.vocabulary)
+    head: CriticHeads
+
+    def begin(self, shards: Sequence[Shard]) -> None:
+        self.head = CriticHeads(self.model.hidden_size, self.model.vocabulary)
         # Outside the network, so ZeRO leaves them whole, and in fp32, where a small Polyak step still registers.
-        self.targets = copy.deepcopy(self.heads.q).requires_grad_(False).to(model.lm.device)
-        return self.heads
+        self.targets = copy.deepcopy(self.head.q).requires_grad_(False).to(self.model.lm.device)
 
     def prepare(self, shards: Sequence[Shard]) -> None:
         rewards = measure_all(shards, self.uses, self.rule.reward) if self.settings.standardise else [0.0]
@@ -118,12 +116,11 @@ class IlqlMethod(Method[Ilql]):
 
     @torch.no_grad()
     def after_step(self, gathered: Gathered) -> None:
-        for target, online in zip(self.targets.parameters(), self.heads.q.parameters(), strict=True):
+        for target, online in zip(self.targets.parameters(), self.head.q.parameters(), strict=True):
             with gathered([online]):
                 target.lerp_(online.float(), self.settings.polyak)
 
     def ranking_scores(self, pack: Pack, predictions: Predictions) -> Tensor:
-        """One for each sample."""
         per_token = predictions.values if self.settings.rank_by == "v" else self._target_q(pack, predictions)
         return per_token[pack.last]
 

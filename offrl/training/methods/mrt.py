@@ -15,11 +15,11 @@ from offrl.models.tokens.packing import Pack, SampleGroup
 from offrl.models.tokens.tree import Ids, Sample
 from offrl.training.methods.method import Method
 from offrl.training.methods.spec import MethodSpec
-from offrl.training.objective import Loss, LossInputs, Totals
+from offrl.training.objective import Loss, LossInputs
 
 
 def expected_reward(logprobs: Tensor, rewards: Tensor, sharpness: float) -> Tensor:
-    """[turns] from [turns, replies], where padding has a log-probability of minus infinity."""
+    """[turns] expected rewards from [turns, replies], where padding has a log-probability of minus infinity."""
     return ((sharpness * logprobs).softmax(1) * rewards).sum(1)
 
 
@@ -51,22 +51,21 @@ class Mrt(Supervised, Offline):
 class MrtMethod(Method[Mrt]):
     """Moves probability among a turn's candidates toward those with more reward."""
 
+    averages_groups = True
+
     def _blended(self, context: Ids, candidates: Sequence[Candidate]) -> SampleGroup:
         blend = self.settings.blend
         rewards = [(1 - blend) * self.rule.reward(c) + blend * max(0, self.rule.score(c)) for c in candidates]
         return self.builder.group(self.builder.sample(context, *pair) for pair in zip(candidates, rewards, strict=True))
 
     def samples(self, context: Ids, candidates: list[Candidate]) -> SampleGroup:
-        """The gold reply is in the list only if the model wrote it too. Otherwise it is only the anchor."""
+        """The turn's distinct generated replies, and then its gold reply as the anchor."""
         distinct = {c.text.strip(): c for c in reversed(candidates) if c.rank != GOLD}
         listed = self._blended(context, list(distinct.values()))
         gold = self._blended(context, [c for c in candidates if c.rank == GOLD])
         if not listed:
             return []
         return [*listed, *(_Anchor(sample.prompt, sample.reply, sample.reward) for sample in gold)]
-
-    def totals(self, groups: Sequence[SampleGroup]) -> Totals:
-        return Totals(len(groups))
 
     def loss(self, inputs: LossInputs) -> Loss:
         pack = inputs.pack

@@ -49,7 +49,7 @@ class TfTop(Supervised, Offline):
 
 
 class TfMethod(Method[Base]):
-    """The base model learns every token of the dialogues."""
+    """Learns every token of the dialogues, for the base model."""
 
     def groups(self, example: Example) -> list[SampleGroup]:
         dialogue = example.dialogue
@@ -63,10 +63,6 @@ class ControlMethod(Method[Control]):
     def groups(self, example: Example) -> list[SampleGroup]:
         dialogue = example.dialogue
         return self.builder.separately(dialogue, ((reply, 1.0) for reply in dialogue.answered(lambda _: []).candidates))
-
-
-class TfAllMethod(Method[TfAll]):
-    """Learns every reply, whatever its score."""
 
 
 class TfTopMethod(Method[TfTop]):
@@ -114,7 +110,7 @@ SPECS = [
     MethodSpec(
         "tf_all",
         TfAll,
-        TfAllMethod,
+        Method,
         "the base model, trained further on the agents' replies and on all of its own candidates.",
     ),
     MethodSpec("tf_top", TfTop, TfTopMethod, "the base model, trained further on the replies that scored well."),

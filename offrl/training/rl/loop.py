@@ -25,7 +25,7 @@ from offrl.training.methods.on_policy import OnPolicyMethod
 from offrl.training.methods.task import MethodTask
 from offrl.training.rl.clock import GENERATOR, SCORER, RoundClock
 from offrl.training.rl.experience import Experience, rollouts_of, with_advantages, with_old_logprobs
-from offrl.training.rl.prompts import PromptSource, sync_probe
+from offrl.training.rl.prompts import prompts_for_round, sync_probe
 from offrl.training.rl.rollout_pool import RolloutPool
 from offrl.training.rl.weight_sync import WeightTransport
 from offrl.training.rl.workers import RolloutBatch
@@ -38,23 +38,17 @@ class RlLoop:
     """Trains PPO, GRPO or Quark, or an offline method that is validated by the reward of its own replies."""
 
     def __init__(
-        self,
-        task: MethodTask,
-        trainer: Trainer,
-        pool: RolloutPool,
-        transport: WeightTransport,
-        sampling: SamplingParams,
-        stored_rounds: Folder,
+        self, task: MethodTask, trainer: Trainer, pool: RolloutPool, sampling: SamplingParams, stored_rounds: Folder
     ) -> None:
         self._task = task
         self._trainer = trainer
         self._pool = pool
-        self._transport = transport
+        self._transport = WeightTransport(task.model, task.metadata)
         self._sampling = sampling
         self._stored_rounds = stored_rounds
         self._learner = trainer.learner
         self._workers = trainer.learner.workers
-        self._prompts = PromptSource(task.train, trainer.schedule.seed)
+        self._dialogues = Dataset.of_shards(task.train, lambda example: example)
         self._probe = sync_probe(task.train, task.model.renderer)
         self._clock = self._new_clock()
         self._ahead: Iterator[RolloutBatch] | None = None
@@ -68,7 +62,7 @@ class RlLoop:
         self._trainer.finish()
 
     def start(self) -> None:
-        """Engines start after any checkpoint is loaded, and before the first round's clock does."""
+        """Starts the engines, after any checkpoint is loaded and before the first round is timed."""
         self._workers.lead(partial(self._pool.warm_up, self._learner.device))
         self._sync_weights(policy_version=self._trainer.epochs_left().start)
 
@@ -108,7 +102,7 @@ class RlLoop:
         return RoundClock({GENERATOR: len(self._pool.generators), SCORER: len(self._pool.scorers)})
 
     def _batches(self, examples: Iterable[Example], total: int) -> Iterator[list[Example]]:
-        """Of `total` prompts, and small enough that every actor has work."""
+        """Splits `total` prompts into batches small enough that every actor has work."""
         size = min(self._task.train[0].size, -(-total // (2 * len(self._pool.generators))))
         needs_gold = self._task.method.rule.needs_gold
         return batches((Example(e.dialogue if needs_gold else e.dialogue.awaiting_reply()) for e in examples), size)
@@ -132,12 +126,12 @@ class RlLoop:
         return replace(self._sampling, seed=stable_seed(self._trainer.schedule.seed, index))
 
     def _ask(self, method: OnPolicyMethod[Any], index: int) -> Iterator[RolloutBatch]:
-        prompts = self._prompts.for_round(index, method.settings.dialogues)
+        prompts = prompts_for_round(self._dialogues, self._trainer.schedule.seed, index, method.settings.dialogues)
         ask = self._pool.start_rollout if method.settings.overlap else self._pool.rollout
         return ask(self._batches(prompts, len(prompts)), self._sampling_for(index))
 
     def _collect_experience(self, method: OnPolicyMethod[Any], index: int) -> Experience:
-        """With `overlap`, the next round's rollouts start now, with the weights that this round is about to change."""
+        """Collects this round's rollouts. With `overlap` it also starts the next's, on the present weights."""
         overlap = bool(method.settings.overlap)
         answers = self._ahead or self._ask(method, index)
         self._ahead = self._ask(method, index + 1) if overlap and index + 1 < self._trainer.schedule.epochs else None
@@ -168,7 +162,7 @@ class RlLoop:
         next(replies, None)  # lets the clock stop
 
     def _sync_weights(self, policy_version: int) -> float:
-        """Returns the gap that is left between the engines' log-probabilities and the learner's."""
+        """Sends the weights to the engines, and returns the gap between their log-probabilities and the learner's."""
         with self._clock.timing("sync"):
             probed = self._learner.infer(Dataset.in_memory([[self._probe]]), ForwardRequest())
             expected = [own for pack, predictions in probed for own in pack.by_sample(predictions.logprobs)]

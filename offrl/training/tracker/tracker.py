@@ -12,7 +12,6 @@ from transformers import AutoModelForSeq2SeqLM
 
 from offrl.core.errors import UserError
 from offrl.data.dialogue import ASSISTANT, USER, Candidate, Dialogue, Example, Message
-from offrl.models.hardware import Hardware
 from offrl.models.loading import load_model, load_tokenizer
 from offrl.models.memory import in_batches, pack_budget
 from offrl.models.tokens.packing import padded
@@ -44,17 +43,13 @@ class Tracker:
         return (*self._encode(text), self.tokenizer.eos_token_id)
 
     def question(self, messages: Sequence[Message], prompt: str) -> Ids:
-        """The oldest history gives way to the prompt."""
+        """Encodes the chat and the prompt, dropping the oldest history to fit."""
         spoken = (f"{_SPEAKERS[m.role]} {m.content}" for m in messages if m.role in _SPEAKERS)
         return (*(token for text in spoken for token in self._encode(text)), *self.ended(prompt))[-self._length :]
 
     def inputs(self, questions: Sequence[Ids]) -> dict[str, torch.Tensor]:
         ids = padded(questions, self.t5.device)
         return {"input_ids": ids.where(ids >= 0, self.tokenizer.pad_token_id), "attention_mask": (ids >= 0).long()}
-
-    def ready(self, hardware: Hardware) -> "Tracker":
-        self.t5.to(hardware.device, hardware.dtype)
-        return self
 
     @torch.inference_mode()
     def _answers(self, questions: Sequence[Ids]) -> list[str]:
