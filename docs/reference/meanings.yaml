@@ -105,7 +105,7 @@ keys:
     columns: "[Names of columns](#datacolumns)"
     agent: The speakers who are agents. Every other unknown speaker is then a customer
     roles: From speaker to `user`, `assistant`, `system` or `tool`
-    dates: How to read 02/03/2024
+    dates: How to read 02/03/2024 or 25/03/14
     sheet: The xlsx sheet, if several hold chats
     quotes: "`false` for delimited files in which a quotation mark is ordinary text"
     rating_scale: The worst and best logged rating; 0 and 1 if left out
@@ -115,6 +115,7 @@ keys:
     bad_rows: "`skip` sets a bad row aside and counts it"
   Columns:
     conversation: The conversation's id
+    customer: Who the customer is, so that [the privacy rule](../guides/privacy.md#the-rule) counts their chats once
     speaker: Who is speaking
     text: The message
     time: When it was sent
@@ -143,7 +144,8 @@ keys:
     handles: Drops leading @handles, and replaces others with `[handle]`
     signatures: Drops an agent's closing `^AB`, `-Sam`, or farewell and name on lines of their own
     mask: These become `[email]`, `[phone]` and `[card]`
-    region: The country whose phone numbers need no prefix
+    region: Masks only phone numbers that are valid when dialled from this country. By default, any country's
+    keep: Your team's own addresses and phone numbers, beside those that are [found in the chats](../guides/privacy.md#masking)
     patterns: From a name to a regular expression, whose matches become `[name]`
   Context:
     window: The most tokens in a prompt. When a chat outgrows it, the start jumps forward by whole turns until it is half full, so that many turns share a trunk
@@ -161,14 +163,14 @@ keys:
     count: Replies for each agent turn. The gold reply is added. 0 trains on logged suggestions alone
     search: "`beam` and `sample` ask the base model. `logs` takes [stock replies](../methods/tf_top.md#stock-replies)"
     temperature: For sampling
-    share: The share of train and dev dialogues that methods train and validate on. A smaller share is part of a larger one
+    share: The share of train and dev dialogues that methods train and validate on. A smaller share is part of a larger one, and every dialogue with logged clicks is in
   SamplingSettings:
     count: Replies for each agent turn
     search: How they are found
     temperature: For sampling
   Reward:
     kind: "`bertclick`, `strict_click`, `bertscore`, `bleurt`, `learned`, `judge`, `module:function` or an installed reward's name: one alone, or a mapping of those to weights"
-    threshold: A BERTScore above this is a click. It was chosen for roberta-large
+    threshold: A BERTScore above this is a click. It was chosen for roberta-large, and must be given for raw scores, whose `baseline` is 0
     encoder: BERTScore's encoder. Scores from different encoders are not comparable
     layer: The encoder's layer. Needed for an encoder that the `bert_score` package has no table for
     baseline: The raw F1 that is rescaled to 0. Needed in the same case
@@ -230,6 +232,7 @@ keys:
     standardise: Scales rewards to mean 0 and variance 1
   Dpo:
     beta: The margin's scale
+    threshold: A reply that scores above it can be the chosen one. By default, the reward's
     pairs: The most pairs for a turn
   Mrt:
     sharpness: Candidates are weighted by their probability to this power
