@@ -10,6 +10,8 @@ import yaml
 
 import offrl
 from offrl.cli.commands.dry_run import describe_job
+from offrl.core.storage.migrations import migrated
+from offrl.data.text.cleaning import Cleaning
 from offrl.pipeline.job_schema import job_schema
 from tests.support import toy
 from tests.support.commands import said
@@ -47,7 +49,22 @@ def test_a_stored_run_opens_whole(archive, tmp_path, monkeypatch):
     assert "run/dt" in said("compare", "run", "--out", "compared")
     planned = [line for line in describe_job("run/job.yaml").splitlines() if line.startswith("run ")]
     left = {line.split()[1] for line in planned if "'s suggestions" not in line and "'s served lists" not in line}
-    assert left == {"measure", "index"}  # BLEU, METEOR and the guard are past their first version
+    assert left == {"measure", "index", "learn", "check"}  # the guard and the leak check, but no training
     again = offrl.run("run/job.yaml")
     for label, entry in stored["methods"].items():
         assert again["methods"][label]["bertscore"] == pytest.approx(entry["bertscore"])
+
+
+def test_format_1_checkpoints_and_models_are_migrated_as_they_are_read():
+    checkpoint = migrated("checkpoint.json", {"format": 1, "position": {"merit": 0.5}})
+    assert checkpoint == {"format": 2, "position": {"validation_score": 0.5}}
+    for method, guide, scorer in [
+        ("dt", None, "log-probability"),
+        ("ilql", {"eta": 1}, "critic"),
+        ("click", None, "click-head"),
+    ]:
+        model = migrated("offrl.json", {"format": 1, "method": method, "guide": guide, "markup": {"window": 8}})
+        assert (model["scorer"], model["prompt_format"]["window"]) == (scorer, 8)
+        cleaning = Cleaning(**model["cleaning"])
+        card = "4111 1111 1111 1111"
+        assert (cleaning.text(card, "user"), cleaning.for_logs.text(card, "user")) == (card, "[card]")

@@ -408,6 +408,10 @@ fields:
   keystrokes: The keys that the agent pressed.
   satisfaction: The customer's rating.
   detail: What was wrong.
+  usage: The tokens of the chat within the window, and of all the choices.
+  prompt_tokens: Those of the chat.
+  completion_tokens: Those of the choices.
+  total_tokens: Their sum.
   Completion.id: Unique to this answer.
   Completion.object: "`chat.completion`."
   Completion.created: A Unix time.

@@ -61,7 +61,7 @@ def required_guard(model: Folder) -> Guard:
     if guard is None:
         raise UserError(
             f"{model} has no guard, so it could show one customer's details to another. Run its job again, which "
-            "trains nothing twice, and take the model from the run's `models` folder."
+            "trains nothing twice, and take the model from the run's `models` folder. To go without, set facts to keep."
         )
     return guard
 

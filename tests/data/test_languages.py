@@ -1,6 +1,7 @@
 """Scripts without spaces or with vowel marks, and rules that read only English."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -34,7 +35,7 @@ def test_meteor_splits_off_every_full_stop():
 
 
 def test_the_guard_leaves_german_nouns_and_still_blanks_numbers():
-    check = learn_guard([GERMAN] * 3).for_chat([])
+    check = replace(learn_guard([GERMAN]), common=None).for_chat([])
     assert check.blanked("Wir senden den Wasserkocher in 3 Tagen.") == ("Wir senden den Wasserkocher in ____ Tagen.", 1)
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from offrl.pipeline.job_file import load_job
 from offrl.pipeline.run import planned, run
 from offrl.pipeline.stages.step import ShardWorker
 from offrl.training.learner import Learner
+from offrl.training.methods.registry import METHODS
 from tests.support import toy
 from tests.support.interrupts import stop_at
 
@@ -39,7 +41,7 @@ def test_a_run_folder_holds_what_the_manual_says(toy_run):
         value.keys() == {"mean", "low", "high"} for entry in results["methods"].values() for value in entry.values()
     )
     assert {path.name for path in (toy_run / "models").iterdir()} == {"tf", "tf_top", "dt"}
-    assert results["format"] == json.loads((toy_run / "models/dt/offrl.json").read_text())["format"] == 1
+    assert (results["format"], json.loads((toy_run / "models/dt/offrl.json").read_text())["format"]) == (1, 2)
     assert list((toy_run / "tensorboard/dt").glob("events.*"))
     assert results["verdict"]["text"] in (toy_run / "report.html").read_text()
     assert results["verdict"]["text"] in (toy_run / "models/dt/README.md").read_text()
@@ -76,7 +78,7 @@ def test_only_what_a_change_touches_runs_again(toy_copy, tmp_path):
 
 def test_a_new_version_of_a_method_or_reward_makes_its_stages_again(toy_copy, monkeypatch):
     job, out = toy_copy / "job.yaml", f"out={toy_copy}"
-    monkeypatch.setitem(VERSIONS, "dt", 2)
+    monkeypatch.setitem(METHODS, "dt", replace(METHODS["dt"], version=2))
     assert {title for title in to_run(job, out) if title.startswith("train")} == {"train dt"}
     monkeypatch.setitem(VERSIONS, "bertscore", 2)
     assert "score tf on test" in to_run(job, out)
@@ -188,7 +190,7 @@ def test_nothing_to_train_on_is_an_error(toy_job, toy_run, tmp_path):
 
 def test_a_folder_from_a_newer_release_is_refused(toy_run, tmp_path):
     folder = shutil.copytree(toy_run / "models/tf", tmp_path / "tf")
-    (folder / "offrl.json").write_text('{"format": 2}')
+    (folder / "offrl.json").write_text('{"format": 99}')
     with pytest.raises(UserError, match="Upgrade"):
         offrl.load(folder)
 

@@ -187,6 +187,8 @@ def test_invented_facts_are_blanked_or_withheld_and_blocked_phrases_never_shown(
     bank = json.loads((path / "suggestions/bank.json").read_text())
     bank["replies"] = {f"Use code {n}X7 today": count for n, count in enumerate(bank["replies"].values())}
     (path / "suggestions/bank.json").write_text(json.dumps(bank))
+    guard = json.loads((path / "guard/guard.json").read_text())
+    (path / "guard/guard.json").write_text(json.dumps(guard | {"common": [*guard["common"], "use", "code", "today"]}))
     (path / "checksums.json").unlink()
 
     def shown(**options):
@@ -278,3 +280,10 @@ def test_passes_come_in_few_sizes(folder):
         model.suggest([{"role": "user", "content": f"{words} " + "a " * words}], 1)
     assert len(sizes) > 5
     assert all(size < 4 or size % (2 if size < 32 else 8) == 0 for size in sizes)
+
+
+def test_any_model_can_be_the_ranker(folder, toy_run):
+    ranked = offrl.load(folder, ranker=toy_run / "models/dt").suggest(BROKEN, 3)
+    assert ranked and all(each["confidence"] is None for each in ranked)
+    with pytest.raises(offrl.UserError, match="gives no confidences"):
+        offrl.load(folder, ranker=toy_run / "models/dt", min_confidence=0.1)
