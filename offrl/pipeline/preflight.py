@@ -3,7 +3,6 @@
 import logging
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from offrl.core.errors import UserError
 from offrl.core.storage.folder import WEB, Folder
@@ -18,6 +17,7 @@ from offrl.models.hub import ADAPTER_CONFIG, CONFIG
 from offrl.models.sources import folder_of, local_source, require_model
 from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
 from offrl.pipeline.ray.startup import require_training_extra
+from offrl.pipeline.recipes.select import SelectPlan
 from offrl.pipeline.recipes.train import TrainPlan
 from offrl.pipeline.session import Session
 from offrl.pipeline.settings import rule_of
@@ -26,9 +26,6 @@ from offrl.rewards.encoders import require_threshold
 from offrl.training.methods.dt import Binned
 from offrl.training.methods.registry import spec_of
 from offrl.training.methods.spec import Stages
-
-if TYPE_CHECKING:
-    from offrl.pipeline.run import Plan
 
 log = logging.getLogger(__name__)
 _WRITTEN = {
@@ -90,7 +87,7 @@ def check_folders(job: Job | Selection) -> None:
             raise UserError(f"reuse: {other} is not a run folder.")
 
 
-def check_models(job: Job | Selection, data: Data, plan: "Plan") -> dict[str, str]:
+def check_models(job: Job | Selection, data: Data, plan: TrainPlan | SelectPlan) -> dict[str, str]:
     """Checks the models of a job that has work left. Returns why each metric that cannot run cannot."""
     require_training_extra()
     for key, name in plan.pretrained.items():

@@ -4,10 +4,13 @@ import csv
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from offrl.core.config.parts import Reward
 from offrl.core.errors import UserError
 from offrl.models.hub import name_and_revision
+
+if TYPE_CHECKING:
+    from offrl.core.config.parts import Reward
 
 _COMMON_LAYERS = {"roberta-large": 17, "roberta-base": 10, "distilroberta-base": 5}
 """Known here because importing the bert_score package for its whole table takes seconds."""
@@ -34,7 +37,7 @@ class Encoder:
         return cls(anchored(name), layer, baseline)
 
 
-def missing_threshold(reward: Reward) -> str | None:
+def missing_threshold(reward: "Reward") -> str | None:
     """Why no click can be told from its BERTScore. Raw scores of unrelated texts lie far above the default."""
     if reward.has_threshold or Encoder.named(reward.encoder, reward.layer, reward.baseline).baseline:
         return None
@@ -44,7 +47,7 @@ def missing_threshold(reward: Reward) -> str | None:
     )
 
 
-def require_threshold(reward: Reward) -> None:
+def require_threshold(reward: "Reward") -> None:
     if reason := missing_threshold(reward):
         raise UserError(f"reward.threshold: {reason}")
 

@@ -12,6 +12,7 @@ from offrl.core.storage.stage import RUN, read_versioned, write_versioned
 from offrl.data.dialogue import Dialogue
 from offrl.data.guard_learning import MOST_DIALOGUES, learn_guard
 from offrl.data.shards import read_dialogues
+from offrl.data.text.contacts import contacts_in, is_business_contact
 from offrl.data.text.guard import Guard
 from offrl.data.text.words import words_in
 from offrl.models.metadata import CLICK_BANK, GUARD, SUGGESTIONS
@@ -48,6 +49,8 @@ def stored_guard(model: Folder) -> Guard | None:
         return read_guard(model / GUARD)
     saved = read_versioned(model / SUGGESTIONS, "bank.json") if (model / SUGGESTIONS).has("bank.json") else {}
     if "ordinary" in saved:
+        # It was counted by dialogue, so an address there may be one returning customer's.
+        saved["allowed"] = [each for each in saved["allowed"] if all(map(is_business_contact, contacts_in(each)))]
         texts = [*saved["ordinary"], *saved["replies"], *saved["allowed"]]
         texts += read_versioned(model, CLICK_BANK)["replies"] if model.has(CLICK_BANK) else []
         return _guard_of(saved, frozenset().union(*map(words_in, texts)))
