@@ -141,6 +141,7 @@ def test_the_manual_leads_from_a_csv_to_a_served_model_a_second_one_and_their_co
         turns = [(n, *turn) for n in range(150) for turn in [("customer", f"item broken {n}"), ("agent", toy.GOOD)]]
         csv.writer(stream).writerows([("Ticket ID", "Speaker", "Message"), *turns])
     small = {key: toy_job("")[key] for key in ("model", "context", "reward", "evaluate", "compute")}
+    small["reward"] |= {"kind": "bertclick"}
     small |= {"base": {"epochs": 3, "lr": 5e-3, "batch": 8}, "suggest": {"models": ["click"]}}
     ran = commands(TUTORIAL)[3:] + commands(DOCS / "guides/retrain.md")[:3]
     ran += [words for words in commands(DOCS / "guides/compare.md") if words[0] == "sheets"]

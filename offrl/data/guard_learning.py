@@ -58,6 +58,7 @@ class _Tally:
     def add(self, dialogue: Dialogue) -> None:
         self.dialogues += 1
         support = Support()
+        support.add("\n".join(dialogue.grounding.texts))
         turns = set(dialogue.agent_turns)
         used, unprompted, policies, addressed = (set[str]() for _ in range(4))
         for index, message in enumerate(dialogue.messages):

@@ -34,7 +34,7 @@ def job(toy_job, tmp_path):
     small = {"base": {"epochs": 1}, "context": {"max_new_tokens": 16}, "suggest": {"models": ["tf"], "calibrate": 1}}
     found = toy_job(tmp_path / "run", data={"path": str(folder), "shard_size": 11}, **small)
     found["evaluate"] |= {"perplexity": None}
-    return found
+    return found | {"clean": {"mask": []}}
 
 
 def test_prune_removes_the_unmasked_text_and_its_models_and_nothing_that_is_used(job, caplog):

@@ -72,8 +72,8 @@ def test_inspect_shows_what_was_understood(tmp_path):
         "1 dialogues repeat an earlier one",
         "messages in a dialogue: median 1, 95th percentile 2, most 2",
         "1  Done \\u001b[2J",
-        "1 e-mail addresses",
-        "<_soc_><_cus_start_>Mail ann@example.com<_cus_end_><_rep_start_>Done",
+        "1 e-mail addresses are masked",
+        "<_soc_><_cus_start_>Mail [email]<_cus_end_><_rep_start_>Done",
     ]:
         assert expected in shown
     converted = (

@@ -165,10 +165,10 @@ def test_a_turn_records_every_list_with_its_pool_and_probabilities_and_old_lines
     first, typed = json.loads(log.read_text().splitlines()[1])["lists"]
     assert [first["pool"][index]["text"] for index in first["shown"]] == shown
     assert first["probabilities"] == prefix_probabilities([1, 1 / 4, 1 / 9], first["shown"])
-    assert (typed["typed"], typed["probabilities"]) == ("go", [1.0])
+    assert (typed["typed"], typed["probabilities"]) == ("____", [1.0])
     logged = read_draws(str(log))
     assert [draw.used for draw in logged.draws] == [None] and logged.left_out.total() == 1
-    assert [each.get("fields") for each in offrl.read(log)] == [None, None]  # the model reads none
+    assert [each.get("fields") for each in offrl.read(log)] == [None, {"plan": "gold"}]
 
 
 def test_a_split_keeps_each_conversation_with_one_model_and_the_pilot_compares_them(batcher, tmp_path):
