@@ -1,4 +1,4 @@
-"""Takes a forgotten customer's words out of the suggestions that other customers' agents were shown."""
+"""Takes a chat's words out of text that may quote it, such as another chat's suggestions or an error."""
 
 import re
 from collections.abc import Iterable

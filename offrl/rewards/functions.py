@@ -18,6 +18,7 @@ from offrl.core.errors import UserError
 from offrl.core.storage.stage import fingerprint
 from offrl.core.user_code import own_imports, pickled_imports, user_function
 from offrl.data.dialogue import GOLD, Candidate, Dialogue
+from offrl.data.scrubbing import scrubbed, terms_in
 from offrl.rewards.concurrent import awaited, bounded
 from offrl.rewards.reply_metric import MetricFunction, Replies, ReplyMetric
 
@@ -108,13 +109,13 @@ class RewardFunction(ReplyMetric):
         return lambda replies: [self._of_one(function, reply) for reply in replies]
 
     def _of_one(self, function: Callable[..., Any], reply: Reply) -> float:
-        with self._blaming(_place(reply)):
+        with self._blaming(_place(reply), [reply]):
             result = function(*_arguments(reply))
             result = awaited(result) if inspect.iscoroutine(result) else result
         return self._number(result, reply)
 
     async def _of_one_async(self, function: Callable[..., Any], reply: Reply) -> float:
-        with self._blaming(_place(reply)):
+        with self._blaming(_place(reply), [reply]):
             result = await function(*_arguments(reply))
         return self._number(result, reply)
 
@@ -122,7 +123,7 @@ class RewardFunction(ReplyMetric):
         values = []
         for batch in batches(replies, _BATCH):
             place = f"the batch that starts at {_place(batch[0])}"
-            with self._blaming(place):
+            with self._blaming(place, batch):
                 results = function(batch=list(map(_arguments, batch)))
                 results = list(awaited(results) if inspect.iscoroutine(results) else results)
             if len(results) != len(batch):
@@ -134,13 +135,15 @@ class RewardFunction(ReplyMetric):
         return UserError(f"The reward {self.name} failed on {place}: it {what}. Finished work is kept.")
 
     @contextmanager
-    def _blaming(self, place: str) -> Iterator[None]:
+    def _blaming(self, place: str, replies: Replies) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # its message may quote the chat, which must stay out of logs
+        except Exception as error:  # its message may quote the chat, whose words must stay out of logs
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
             lines = ", then ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames[:3])
-            raise self._fault(place, f"raised {type(error).__name__} at {lines or 'its call'}") from None
+            texts = (text for d, c in replies for text in (c.text, *(message.content for message in d.messages)))
+            said = scrubbed(str(error), terms_in(texts))
+            raise self._fault(place, f"raised {type(error).__name__}: {said} ({lines or 'its call'})") from None
 
     def _number(self, result: Any, reply: Reply) -> float:
         with suppress(TypeError, ValueError, OverflowError):

@@ -155,7 +155,7 @@ def test_a_failing_reward_stops_its_stage_and_the_rest_is_kept(toy_job, toy_run,
         "reward.kind=tests.support.toy:fragile",
     )
     monkeypatch.setenv("TOY_BREAKS_ON", "wrong size")
-    with pytest.raises(UserError, match=r"dialogue train-\d+, message 2.*KeyError at toy.py"):
+    with pytest.raises(UserError, match=r"dialogue train-\d+, message 2.*no such .*toy.py"):
         offrl.run(job, [change])
     assert not {title for title in to_run(job, change) if title.startswith("generate 2 beams")}
 

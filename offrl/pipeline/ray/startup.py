@@ -106,9 +106,11 @@ def embedded(cores: int, gpus: int, verbose: bool = False) -> Iterator[None]:
         "NCCL_SOCKET_IFNAME": "lo",
         "VLLM_HOST_IP": "127.0.0.1",
     }
+    # Ray would refuse a rehearsal's supposed GPUs where the real ones are hidden. Its workers hide them again.
+    unhidden = {"CUDA_VISIBLE_DEVICES": None} if gpus and not os.environ.get("CUDA_VISIBLE_DEVICES") else {}
     log.info("Starting Ray")
     with (
-        environment(job_settings(verbose) | settings),
+        environment({**job_settings(verbose), **settings, **unhidden}),
         tempfile.TemporaryDirectory(prefix="offrl-") as home,
         ExitStack() as stack,
     ):

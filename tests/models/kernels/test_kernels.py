@@ -251,8 +251,7 @@ def test_the_main_job_on_real_chats_gives_the_plain_paths_replies(toy_job, tiny_
     def replies(name, *overrides):
         (tmp_path / "job.yaml").write_text(json.dumps(job | {"out": str(tmp_path / name)}))
         command = [sys.executable, "-m", "offrl", "run", tmp_path / "job.yaml", *overrides]
-        variables = {name: value for name, value in os.environ.items() if value or name != "CUDA_VISIBLE_DEVICES"}
-        done = subprocess.run(command, capture_output=True, text=True, env=variables)
+        done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0 and "fast path" not in done.stderr, done.stderr
         stages = Folder.at(tmp_path / name / "stages")
         shards = [
