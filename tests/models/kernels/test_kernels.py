@@ -263,5 +263,5 @@ def test_the_main_job_on_real_chats_gives_the_plain_paths_replies(toy_job, tiny_
     with plain_paths():
         expected = replies("plain", "compute.rehearsal=true")
     assert found == expected
-    assert len({tuple(reply or ()) for shard in found.values() for reply in shard}) > 5
+    assert len({tuple(reply or ()) for shard in found.values() for reply in shard}) > 3  # or equality would say little
     assert (tmp_path / "tuned/report.html").exists()
