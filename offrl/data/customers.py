@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from offrl.core.storage.stage import fingerprint
 from offrl.data.dialogue import ASSISTANT, CUSTOMER, Dialogue
-from offrl.data.text.contacts import contacts_in, is_business_contact
+from offrl.data.text.contacts import contact_key, contacts_in, is_business_contact
 
 _LEAST_CHATS = 5
 _LEAST_KNOWN_CUSTOMERS = 3
@@ -40,12 +41,16 @@ class Identity:
             tuple(contact for contact, is_offered in by_agent.items() if is_offered),
         )
 
-    @property
-    def pseudonym(self) -> str | None:
+    def known_as(self, apart_from: Collection[str] = ()) -> str | None:
+        """The export's name for the customer, or else their own e-mail address. A number may be an order's."""
+        own = (each for each in self.given if "@" in each and each not in apart_from and not is_business_contact(each))
+        return self.named or next(own, None)
+
+    def pseudonym(self, team: Collection[str]) -> str | None:
         """A mark for masked chats. It is too short to be traced back, and a clash only counts two customers as one."""
         if self.named and re.fullmatch(r"~\w{5}", self.named):
             return self.named
-        name = self.named or next(iter(self.given), None)
+        name = self.known_as(set(map(contact_key, team)))
         return name and f"~{fingerprint(name)[:5]}"
 
 
@@ -58,9 +63,15 @@ class Customers:
             identities = [replace(e, named=None) if names[e.named] > 0.9 * len(identities) else e for e in identities]
         self.team_contacts = _team_contacts(identities)
         self._first = list(range(len(identities)))
+        known: dict[str, set[str | None]] = defaultdict(set)
+        for each in identities:
+            for contact in (*each.given, *each.offered):
+                known[contact].add(each.known_as([contact]))
+        # Many customers may quote one address, such as a carrier's.
+        public = self.team_contacts | {c for c, names in known.items() if len(names - {None}) >= _LEAST_CHATS}
         holders: dict[tuple[str, str], int] = {}
         for index, each in enumerate(identities):
-            marks = [("contact", c) for c in (*each.given, *each.offered) if c not in self.team_contacts]
+            marks = [("contact", c) for c in (*each.given, *each.offered) if c not in public]
             marks += [(kind, name) for kind, name in (("name", each.named), ("chat", each.conversation)) if name]
             for mark in marks:
                 earlier, own = sorted([self._root(holders.setdefault(mark, index)), self._root(index)])
@@ -88,11 +99,12 @@ def _team_contacts(identities: list[Identity]) -> set[str]:
             offers[contact][each.conversation or index] = each
 
     def is_the_teams(contact: str, chats: list[Identity]) -> bool:
-        known = [each.named or each.given[0] for each in chats if each.named or each.given]
-        if len(chats) < max(_LEAST_CHATS, given[contact]):
-            return False
-        if len(set(known)) >= _LEAST_KNOWN_CUSTOMERS:
+        known = [name for each in chats if (name := each.known_as([contact]))]
+        if len(chats) >= _LEAST_CHATS and len(set(known)) >= _LEAST_KNOWN_CUSTOMERS:
             return True
-        return len(chats) - len(known) >= (_LEAST_CHATS if is_business_contact(contact) else _CHATS_BEYOND_DOUBT)
+        unknown = len(chats) - len(known)
+        if is_business_contact(contact):
+            return unknown >= _LEAST_CHATS
+        return unknown >= max(_CHATS_BEYOND_DOUBT, given[contact])
 
     return {contact for contact, chats in offers.items() if is_the_teams(contact, list(chats.values()))}

@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
+import regex
+
 from offrl.data.bank import LEAST_CUSTOMERS, CustomerCounts
 from offrl.data.dialogue import Dialogue
 from offrl.data.text.contacts import contact_spans
 from offrl.data.text.facts import Fact, Kind, facts_in
 from offrl.data.text.guard import Guard, Support
-from offrl.data.text.words import DIALOGUES_FOR_A_LANGUAGE, folded, main_language, words_in
+from offrl.data.text.words import DIALOGUES_FOR_A_LANGUAGE, UNSPACED, folded, main_language, words_in
 
 MOST_DIALOGUES = 20_000
 _LEAST_FOR_A_POLICY = 5
@@ -22,11 +24,11 @@ _ANYONE = ("customer", "team")
 
 
 def _in_its_phrase(text: str, fact: Fact) -> str:
-    """Adds a word on each side, since "within 30 days" is policy and a bare 30 is not. A link stands alone."""
-    if re.search(r"@|/\D|\.[a-z]", fact.value):
+    """Adds a word on each side, since "within 30 days" is policy and a bare 30 is not. An address stands alone."""
+    if re.search(r"@|/\D|\.[a-z]| ", fact.value):
         return fact.value
-    before = re.search(r"[\w'’]{1,30}:? $", text[max(0, fact.start - 32) : fact.start])
-    after = re.match(r"s? [\w'’]+", text[fact.end :])
+    before = regex.search(rf"[{UNSPACED}]{{1,2}}$|[\w'’]{{1,30}}:? $", text[max(0, fact.start - 32) : fact.start])
+    after = regex.match(rf"[{UNSPACED}]{{1,2}}|[s,]? [\w'’]+", text[fact.end :])
     if not (after or fact.kind is Kind.DATE):
         return ""
     return folded(f"{before[0] if before else ''}{text[fact.start : fact.end]}{after[0] if after else ''}")

@@ -31,7 +31,7 @@ def cleaned(dialogue: Dialogue, cleaning: Cleaning, counts: Counter[str]) -> Dia
     if messages and GROUP in dialogue.messages[0].extra:
         messages[0].extra[GROUP] = dialogue.messages[0].extra[GROUP]
     fields = cleaning.masked(dialogue.fields)
-    if cleaning.mask and (pseudonym := Identity.of(dialogue).pseudonym):
+    if cleaning.mask and (pseudonym := Identity.of(dialogue).pseudonym(cleaning.keep)):
         fields[CUSTOMER] = pseudonym
     return replace(dialogue, messages=messages, fields=fields)
 

@@ -111,7 +111,7 @@ class SuggestionService:
             "sent_reply": outcome.sent and cleaning.text(outcome.sent, ASSISTANT),
         } | outcome.model_dump(include={"seconds", "keystrokes", "satisfaction"})
         fields = cleaning.masked(flattened(outcome.fields))
-        if cleaning.mask and (pseudonym := Identity.of(Dialogue("", tuple(messages))).pseudonym):
+        if cleaning.mask and (pseudonym := Identity.of(Dialogue("", tuple(messages))).pseudonym(cleaning.keep)):
             fields[CUSTOMER] = pseudonym
         for served in lists:
             fields |= served.pop("fields")

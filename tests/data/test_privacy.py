@@ -27,6 +27,12 @@ MASKING = Cleaning(mask=PERSONAL)
         ("It is 07700 900123, or (555) 123-4567", "It is [phone], or [phone]"),
         ("我的手机是13812345678，邮箱是wei@mail.example谢谢", "我的手机是[phone]，邮箱是[email]谢谢"),
         ("Card 4111.1111.1111.1111 or 4111  1111  1111  1111", "Card [card] or [card]"),
+        ("Handy 017612345678, cell-4155552671,4155552672", "Handy [phone], cell-[phone],[phone]"),
+        ("On my account is 415\u2013555\u20132671, since 2024-03-01", "On my account is [phone], since 2024-03-01"),
+        ("on 2024-03-01 06.12.34.56.78 (9am-5pm)", "on 2024-03-01 [phone] (9am-5pm)"),
+        ("4111\u20131111\u20131111\u20131111 or 'a@b.example'", "[card] or '[email]'"),
+        ("Auftragsnummer 123456789, 订单编号：1234567890, orders 3348917502 and 3348917503", None),
+        ("Mo-Fr 08.00 - 12.00 / 13.00 - 17.00, from 01.03.24 - 15.03.24, at 19.99 / 29.99 / 39.99", None),
         ("Order ID: 3348917502, sent 2024-03-05 10:30, for 1.200.000.000", None),
         ("Tracking 1Z999AA10123456784, see https://x.example/a/1234567890", None),
     ],
@@ -102,3 +108,40 @@ def test_a_killed_process_leaves_no_chats_in_the_temporary_folder():
         abandoned = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.strip()
         remove_abandoned_scratch()
         assert (bool(abandoned), Path(abandoned).exists(), Path(live).exists()) == (True, False, True)
+
+
+@pytest.mark.parametrize(
+    "chats",
+    [
+        [(f"It is about 33489175{n}1", "I sent it to zorblat@mail.example for you.") for n in range(6)],
+        [(f"Where is it? {n}", "I sent it to zorblat.helper@mail.example for you.") for n in range(6)],
+        [(f"Ring {n}171 2345678", "It is for zorblat.") for n in ("+49 ", "0", "0049 ")],
+    ],
+)
+def test_order_numbers_and_spellings_of_a_phone_number_do_not_make_one_customer_many(tmp_path, chats):
+    assert "zorblat" not in str(learn_guard(_read(tmp_path, chats)))
+
+
+def test_customers_who_quote_the_teams_address_stay_apart(tmp_path):
+    quoting = [(f"I wrote to support@shop.example {n}", "I will check that.") for n in range(30)]
+    offered = [(f"Who? {n}", "Write to support@shop.example.") for n in range(6)]
+    assert list(ReplyBank(_read(tmp_path, quoting + offered)).recurring.values()) == [30, 6]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Send it to 12 Harbour Road, Leeds.",
+        "Call 1-800-555-0199 24/7 now",
+        "请拨打400-123-4567联系我们。",
+        "我们支持7天退货。",
+    ],
+)
+def test_what_agents_tell_every_customer_is_shown(tmp_path, reply):
+    guard = learn_guard(_read(tmp_path, [(f"Where? {n + 20}", reply) for n in range(6)]))
+    assert guard.for_anyone([reply]) == [reply]
+
+
+def test_a_number_in_chinese_needs_only_its_own_support():
+    guard = learn_guard([chat("?", "您的订单号是")] * 3).for_chat(["我的订单88123456还没到"])
+    assert [guard.blanked(f"您的订单号是{n}")[0] for n in (88123456, 7)] == ["您的订单号是88123456", "您的订单号是____"]

@@ -8,11 +8,13 @@ from typing import Any
 from offrl.data.dialogue import CUSTOMER
 from offrl.data.formats.names import Reader, identifier, plain, truth, usual_role
 
-_PEOPLE = ("customer", "requester", "contact", "visitor", "enduser", "client")
+_PEOPLE = ("customer", "requester", "contact", "visitor", "enduser", "client", "kunde", "cliente", "客户")
 _NAMES = (
     *(f"{person}{kind}" for kind in ("id", "number", "email", "emailaddress") for person in _PEOPLE),
     "suppliedemail",
+    "kundennummer",
     *_PEOPLE,
+    *(f"{person}name" for person in _PEOPLE),
 )
 """In falling order of preference."""
 _WITHIN = re.compile(r"^(?:metadata|meta|fields|ticket|case|parent)")

@@ -11,35 +11,62 @@ from offrl.data.text.words import UNSPACED
 PERSONAL = ("email", "card", "phone")
 _LETTER = rf"[\w--[{UNSPACED}]]"
 _EMAIL = regex.compile(
-    rf"(?V1)(?<![{_LETTER}.+\-])[{_LETTER}.+'\-]{{1,64}}@(?:[{_LETTER}\-]{{1,63}}\.){{1,8}}[{_LETTER}--\d]{{2,24}}"
+    rf"(?V1)(?<![{_LETTER}.+\-]){_LETTER}[{_LETTER}.+'\-]{{0,63}}"
+    rf"@(?:[{_LETTER}\-]{{1,63}}\.){{1,8}}[{_LETTER}--\d]{{2,24}}"
 )
-# Inside a lookahead, so that a number just before a card does not hide it.
-_CARD = re.compile(
-    r"(?<!\d)(?=[2-6])(?=(\d{13,19}|\d{4}(?:[\s.-]{1,3}\d{4}){3}|\d{4}[\s.-]{1,3}\d{6}[\s.-]{1,3}\d{4,5})(?!\d))"
+_GAP = r" \xa0\u2009\u202f.\u2010-\u2015\-"
+# Inside a lookahead, so that a number just before a card does not hide it. The longer groupings come first.
+_CARDS = [
+    re.compile(rf"(?<!\d)(?=[2-6２-６])(?=({shape.replace(' ', f'[{_GAP}]{{1,3}}')})(?!\d))")
+    for shape in (r"\d{4} \d{4} \d{4} \d{4} \d{3}", r"\d{13,19}|\d{4} \d{4} \d{4} \d{3,4}|\d{4} \d{6} \d{4,5}")
+]
+_NO_PHONE = (
+    r"\d{4}(?:-\d\d-|\.\d\d\.|/\d\d/)\d\d|\d\d?(?:-\d\d?-|\.\d\d?\.|/\d\d?/)(?:19|20)?\d\d"  # dates
+    r"|\d{1,3}(?:\.\d{3})+|\d+[.:]\d\d|\d{3}-\d{7}-\d{7}"  # amounts, times, and a marketplace's orders
 )
-_DIGIT_GROUPS = re.compile(r"(?<![\dA-Za-z$€£¥#_=])(?<!\w[-/])(?<!\d[.,:])\(?\+?\d(?:[ \xa0()./-]{0,3}\d){7,30}(?!\d)")
-_DATE_OR_AMOUNT = re.compile(r"\d{4}([-./])\d\d\1\d\d(?!\d)|\d\d?([-./])\d\d?\2(?:19|20)\d\d(?!\d)|\d{1,3}(\.\d{3})+$")
+_ENDS_A_NUMBER = r"\. | 24/7| \(?\d\d?(?::\d\d)? ?[ap]m"
+_DIGIT_GROUPS = re.compile(
+    rf"(?<![\dA-Za-z$€£¥_=])(?<![A-Z]-|\w/|\d[.:])(?:(?:{_NO_PHONE})(?![-./]?\d)"
+    rf"|(\(?\+?\d(?:(?!{_ENDS_A_NUMBER})[{_GAP}()/]{{0,3}}\d){{7,30}})(?!\d))"
+)
+_PHONE_SHAPE = re.compile(rf"\(?\+|\(?\d{{3}}\)?[{_GAP}]\d{{3}}[{_GAP}]\d{{4}}$")
+_PHONE_WORD = re.compile(r"(?i)phone|mobile|\bcell|\bcall\b|\btel|handy|电话|手机")
 _ANOTHER_KIND = re.compile(
-    r"(?i)(?:\b(?:order|id|account|invoice|tracking|ref|reference|ticket|serial|pedido|commande)\b|bestell\w*|订单号?)"
-    r"(?:\s+(?:number|no\.?|is|was|ist|lautet))*[\s:：#是为]*$"
+    r"(?i)(?:\b(?:order|id|account|invoice|tracking|ref|reference|ticket|serial|zip|pedido|commande)s?\b|(?<!\w)#"
+    r"|(?:bestell|auftrags|rechnungs|kunden|sendungs)\w*|订单|单号|编号)"
+    r"(?:\s+(?:numbers?|no\.?|is|was|are|ist|lautet|\d+,?|and))*[\s:：#是为]*$"
 )
 _ROLE_ADDRESS = re.compile(
-    r"(?:[\w.-]*(?:support|service|help|hilfe|returns|billing|contact|kontakt|soporte|kefu)[\w.-]*"
-    r"|info|care|team|sales|orders|hello|privacy|office|refunds|feedback)@"
+    r"(?:(?:customer|kunden)[._-]?)?(?:support|service|help|helpdesk|hilfe|returns|billing|contact|kontakt|soporte"
+    r"|kefu|info|care|team|sales|orders|hello|privacy|office|refunds|feedback)(?:[._-]\w\w)?@"
 )
-_FREE_CALL = re.compile(r"1?8(?:00|88|77|66|55|44|33)\d{7}|(?:0|\d\d)?80[08]\d{6,7}|400\d{7}")
+_FREE_CALL = re.compile(r"(?:1|0|00\d\d|\d\d)??(8(?:00|88|77|66|55|44|33)\d{7}|80[08]\d{6,7}|400\d{7})")
+_LOCAL_DIGITS = 9
+
+
+def _digits(number: str) -> str:
+    return re.sub(r"\D", "", unicodedata.normalize("NFKC", number))
 
 
 def _phones_anywhere(text: str) -> Iterator[tuple[int, int]]:
-    """Runs of 9 to 15 digits, unless they read as a date, an amount, or the number of something else."""
+    """Runs of nine or more digits, unless they read as a date, an amount, or the number of something else."""
     for match in _DIGIT_GROUPS.finditer(text):
-        digits = sum(map(str.isdigit, match[0]))
-        if match[0].lstrip("(").startswith("+"):
+        number = match[1] or ""
+        before = text[max(0, match.start() - 40) : match.start()]
+        is_long_enough = len(_digits(number)) >= _LOCAL_DIGITS and not (number.isdigit() and len(number) > 14)
+        is_another_kind = _ANOTHER_KIND.search(before) and not _PHONE_WORD.search(before)
+        if _PHONE_SHAPE.match(number) or (is_long_enough and not is_another_kind):
             yield match.span()
-        elif digits >= 9 and (digits <= 11 or not match[0].isdigit() or match[0].startswith("00")):
-            before = text[max(0, match.start() - 40) : match.start()]
-            if not (_DATE_OR_AMOUNT.match(match[0]) or _ANOTHER_KIND.search(before)):
-                yield match.span()
+
+
+def _cards(text: str) -> list[tuple[int, int]]:
+    from stdnum import luhn
+
+    ends: dict[int, int] = {}
+    for match in (match for pattern in _CARDS for match in pattern.finditer(text)):
+        if luhn.is_valid(_digits(match[1])):
+            ends.setdefault(*match.span(1))
+    return sorted(ends.items())
 
 
 def personal_data(kind: str, text: str, region: str | None = None) -> Iterator[tuple[int, int]]:
@@ -50,11 +77,7 @@ def personal_data(kind: str, text: str, region: str | None = None) -> Iterator[t
     if kind == "email":
         yield from (match.span() for match in _EMAIL.finditer(text if "@" in text else ""))
     elif kind == "card":
-        from stdnum import luhn
-
-        for match in _CARD.finditer(text):
-            if luhn.is_valid(contact_key(match[1])):
-                yield match.span(1)
+        yield from _cards(text)
     elif region is None:
         yield from _phones_anywhere(text)
     elif sum(map(str.isdigit, text)) > 5:
@@ -64,9 +87,11 @@ def personal_data(kind: str, text: str, region: str | None = None) -> Iterator[t
 
 
 def contact_key(contact: str) -> str:
-    """One spelling for an address in any letter case, or a number with any spacing."""
-    contact = unicodedata.normalize("NFKC", contact)
-    return contact.casefold() if "@" in contact else re.sub(r"\D", "", contact)
+    """One spelling for an address in any letter case, or a number with any spacing and any country's prefix."""
+    if "@" in contact:
+        return unicodedata.normalize("NFKC", contact).casefold()
+    free = _FREE_CALL.fullmatch(_digits(contact))
+    return free[1] if free else _digits(contact)[-_LOCAL_DIGITS:]
 
 
 def contact_spans(text: str) -> list[tuple[int, int]]:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache, reduce
 
-from offrl.data.text.words import folded
+import regex
+
+from offrl.data.text.words import UNSPACED, folded
 
 _SMALL = "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
@@ -21,6 +23,7 @@ _NO_NAME = frozenset(
     f"{_GREETED}|i|id|sir|madam|there|again|you|yes|no|sure|so|well|perfect|unfortunately|please|good|now|and|also|oh"
     "|then|first|next|certainly|absolutely|awesome|actually|however|lastly|finally|yeah|too|bye|goodbye".split("|")
 )
+_UNSPACED = regex.compile(f"[{UNSPACED}]")
 _SIGNS = {"$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "%": "percent"}
 _UNIT_AFTER = re.compile(
     r" ?([$€£¥%])|[ -](?:business |working )?(dollar|euro|pound|yen|percent|cent|minute|hour|day|week|month|year)s?\b",
@@ -98,6 +101,8 @@ def _number(text: str, start: int, end: int) -> Fact:
 
 
 def _facts(text: str) -> Iterator[Fact]:
+    if not text.isascii():  # or a number would take in its whole clause, in a script without spaces
+        text = _UNSPACED.sub("\n", text)
     for kind, pattern in _COMPILED.items():
         for match in pattern.finditer(text):
             start, end = match.span(match.lastindex or 0)
