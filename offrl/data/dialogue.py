@@ -174,7 +174,7 @@ class Dialogue:
     @property
     def group(self) -> str:
         """A key that is equal for dialogues which must share a split."""
-        return str(self.messages[0].extra.get(GROUP) or self.key)
+        return str(self.conversation or self.key)
 
     @property
     def conversation(self) -> str | None:
@@ -217,7 +217,7 @@ def by_conversation(examples: Iterable["Example"]) -> Iterator[tuple[int, "Examp
     """Numbers each example by its conversation. A feedback log or a thread makes several dialogues of one."""
     numbers: dict[str, int] = {}
     for index, example in enumerate(examples):
-        group = example.dialogue.messages[0].extra.get(GROUP)
+        group = example.dialogue.conversation
         yield numbers.setdefault(group, index) if group else index, example
 
 

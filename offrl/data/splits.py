@@ -105,7 +105,7 @@ class Splitter:
         """Dates the splits back from the newest conversation, not today, so that the same files give the same run."""
         if named - {None}:
             raise UserError("data.days cuts the splits by date, but these files are already named after splits.")
-        newest = max((self._began(each) for _, each in read_named(self._data, Reader(self._data))), default=None)
+        newest = max((self._began(each) for _, each in self._raw()), default=None)
         if newest:
             test_from = newest - timedelta(days.test)
             self._dates = {"test": test_from, "dev": test_from - timedelta(days.dev)}

@@ -23,6 +23,7 @@ from offrl.pipeline.session import Session
 from offrl.pipeline.settings import rule_of
 from offrl.pipeline.stages.ingest import Data
 from offrl.rewards.encoders import require_threshold
+from offrl.rewards.rule import FROM_BERTSCORE
 from offrl.training.methods.dt import Binned
 from offrl.training.methods.registry import spec_of
 from offrl.training.methods.spec import Stages
@@ -125,11 +126,7 @@ def _check_reward(plan: TrainPlan) -> None:
     for label, method in job.methods.items():
         if all(plan.models[each].finished() for each in plan.repeats[label]):
             continue
-        if spec_of(method).stages is Stages.CLICKS and not rule.terms.keys() <= {
-            "bertclick",
-            "strict_click",
-            "bertscore",
-        }:
+        if spec_of(method).stages is Stages.CLICKS and not rule.terms.keys() <= FROM_BERTSCORE:
             raise UserError(
                 f"methods.{label}: `click` learns clicks, and would ignore the reward {kind}. Choose another method, "
                 "or train it in a job with reward.kind=bertclick."

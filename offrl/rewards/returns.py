@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from offrl.core.storage.stage import stable_seed
-from offrl.data.dialogue import GROUP, Dialogue
+from offrl.data.dialogue import Dialogue
 
 if TYPE_CHECKING:
     from offrl.data.outcomes import OutcomeScale
@@ -18,7 +18,7 @@ def discounted(outcome: float, turns: int, gamma: float) -> list[float]:
 
 def fold_of(dialogue: Dialogue) -> int:
     """A dialogue's fold, by its conversation. Two that read alike have their own outcomes, so may differ."""
-    return stable_seed("fold", dialogue.messages[0].extra.get(GROUP) or dialogue.id) % FOLDS
+    return stable_seed("fold", dialogue.conversation or dialogue.id) % FOLDS
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ CONSISTENT = "offrl.data.text.contradiction:consistent"
 """The stored name of the measure behind `strict_click`. It is only a key, and stays if the code moves."""
 LEARNED = "learned"
 JUDGE = "judge"
-_FROM_BERTSCORE = {"bertclick", "bertscore", "strict_click"}
+FROM_BERTSCORE = {"bertclick", "bertscore", "strict_click"}
 
 
 def is_unrated(candidate: Candidate) -> bool:
@@ -54,7 +54,7 @@ class RewardRule:
 
     @property
     def needs_encoder(self) -> bool:
-        return bool(_FROM_BERTSCORE & self.terms.keys())
+        return bool(FROM_BERTSCORE & self.terms.keys())
 
     @property
     def needs_gold(self) -> bool:

@@ -121,7 +121,7 @@ def _of_training(whole: Plan, sample: Plan, turns: int) -> dict[str, float]:
     twins: dict[str, Any] = {stage.title: stage for stage in sample.graph.stages}
     seconds = {}
     for stage in whole.graph.stages:
-        if stage.finished() or stage.key.startswith(("macros", "guard", "leaks")):
+        if stage.finished() or (isinstance(stage, CallStage) and not stage.key.startswith("index")):
             continue
         twin = twins[re.sub(r"\.seed\d+", "", stage.title)]
         if isinstance(stage, MapStage):

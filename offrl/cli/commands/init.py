@@ -39,20 +39,18 @@ def write_starter(data: str, options: Sequence[str], out: Path) -> str:
         raise UserError(f"{out} exists. Choose another --out.")
     corpus = load_corpus(data, options)
     splitter = Splitter(corpus.data, cleaning_of(corpus))
-    turns = 0
     pairs = 0
     lengths = []
     has_actions = False
     for dialogue in (dialogue for split, dialogue in splitter if split == "train"):
         lengths += [len(dialogue.messages[turn].content.encode()) for turn in dialogue.agent_turns]
-        turns += len(dialogue.agent_turns)
         has_actions = has_actions or any(message.role == "tool" for message in dialogue.messages)
         pairs += PAIR in dialogue.messages[-1].extra
-    if not turns:
+    if not lengths:
         raise UserError(f"{data} has no agent turn to train on. Name the agent with data.agent=NAME.")
     given = {"out": f"runs/{out.stem}"} | corpus.model_dump(mode="json", exclude_defaults=True)
     template = files("offrl.cli.commands").joinpath("starter.yaml").read_text()
-    share = json.dumps(max(0.001, round(min(1, _ENOUGH_TURNS / turns), 3)))
+    share = json.dumps(max(0.001, round(min(1, _ENOUGH_TURNS / len(lengths)), 3)))
     own = yaml.safe_dump(given, sort_keys=False, allow_unicode=True)
     if "context" not in corpus.model_fields_set:
         own += _context(lengths, has_actions)

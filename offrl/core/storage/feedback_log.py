@@ -177,9 +177,11 @@ class FeedbackLog:
 def rows_of(lines: Iterable[bytes], place: object) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         if line.strip():
-            if not _is_json(line):
-                raise UserError(f"{place}, line {number} is not JSON, so its conversation is unknown.")
-            yield json.loads(line)
+            try:
+                row = json.loads(line)
+            except ValueError:
+                raise UserError(f"{place}, line {number} is not JSON, so its conversation is unknown.") from None
+            yield row
 
 
 def changed_lines(rows: Iterable[Row], change: Callable[[Row], Row | None]) -> Iterator[bytes]:

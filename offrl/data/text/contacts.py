@@ -6,13 +6,12 @@ from collections.abc import Iterator
 
 import regex
 
-from offrl.data.text.words import UNSPACED
+from offrl.data.text.words import SPACED_LETTER
 
 PERSONAL = ("email", "card", "phone")
-_LETTER = rf"[\w--[{UNSPACED}]]"
 _EMAIL = regex.compile(
-    rf"(?V1)(?<![{_LETTER}.+\-]){_LETTER}[{_LETTER}.+'\-]{{0,63}}"
-    rf"@(?:[{_LETTER}\-]{{1,63}}\.){{1,8}}[{_LETTER}--\d]{{2,24}}"
+    rf"(?V1)(?<![{SPACED_LETTER}.+\-]){SPACED_LETTER}[{SPACED_LETTER}.+'\-]{{0,63}}"
+    rf"@(?:[{SPACED_LETTER}\-]{{1,63}}\.){{1,8}}[{SPACED_LETTER}--\d]{{2,24}}"
 )
 _GAP = r" \xa0\u2009\u202f.\u2010-\u2015\-"
 # Inside a lookahead, so that a number just before a card does not hide it. The longer groupings come first.

@@ -10,11 +10,10 @@ import regex
 
 from offrl.data.dialogue import BLANK
 from offrl.data.text.facts import Fact, Kind, facts_in
-from offrl.data.text.words import ENGLISH, UNSPACED, folded, vocabulary_in, words_in
+from offrl.data.text.words import ENGLISH, SPACED_LETTER, UNSPACED, folded, vocabulary_in, words_in
 
 _PLACEHOLDER = re.compile(r"\[\w{1,40}\]|_{4,}")
 """A model that was trained on masked logs writes [email] itself."""
-_SPACED_LETTER = rf"[\w--[{UNSPACED}]]"
 CAPITALISING_NOUNS = ("de", "lb")
 """In these languages a capital is no sign of a name."""
 _NEVER_INVENTED = ("today", "a", "p")
@@ -25,8 +24,8 @@ Span = tuple[int, int]
 def _pattern_of(phrase: str) -> str:
     pattern = r"\s+".join(re.sub("['’]", "['’]", regex.escape(word)) for word in phrase.split())
     if not regex.match(f"[{UNSPACED}]", phrase.strip()):
-        pattern = rf"(?<!{_SPACED_LETTER})(?<!\d[.,]){pattern}"
-    return pattern if regex.search(f"[{UNSPACED}]$", phrase.strip()) else rf"{pattern}(?![.,]?\d|{_SPACED_LETTER})"
+        pattern = rf"(?<!{SPACED_LETTER})(?<!\d[.,]){pattern}"
+    return pattern if regex.search(f"[{UNSPACED}]$", phrase.strip()) else rf"{pattern}(?![.,]?\d|{SPACED_LETTER})"
 
 
 def phrases(listed: Iterable[str]) -> "regex.Pattern[str]":

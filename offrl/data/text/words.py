@@ -15,6 +15,7 @@ from offrl.data.dialogue import ASSISTANT, USER, Dialogue
 ENGLISH = "en"
 UNKNOWN = "too short to tell"
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+SPACED_LETTER = rf"[\w--[{UNSPACED}]]"
 _PUNCTUATION = r"\u3001-\u303f\uff01-\uff0f\uff1a-\uff1f\u0964\u0965\u060c\u061f"  # CJK, Devanagari and Arabic
 _STANDS_ALONE = regex.compile(rf"[{UNSPACED}{_PUNCTUATION}]\p{{M}}*")
 _WORD = regex.compile(r"\w+(?:'\w+)?")

@@ -34,7 +34,8 @@ def generate_recipe(job: Regeneration) -> DatasetStage:
     """Builds the dataset's stage, with every check that needs no chats. It writes nothing."""
     out = Folder.at(job.out)
     model = Folder.at(job.model)
-    reward = job.reward.over(ModelMetadata.of_writer(model).reward)
+    metadata = ModelMetadata.of_writer(model)
+    reward = job.reward.over(metadata.reward)
     require_whole(model)
     encoder = Encoder.named(reward.encoder, reward.layer, reward.baseline)
     sampling = sampling_of(job.candidates, job.seed)
@@ -51,7 +52,7 @@ def generate_recipe(job: Regeneration) -> DatasetStage:
     _check_folder(out, made_with)
     about: dict[str, Any] = {"kind": KIND, **made_with}
     dataset = StoredCandidates.at(out.uri)
-    cleaning = ModelMetadata.read(model).cleaning
+    cleaning = metadata.cleaning
     about["masked"] = set(cleaning.mask) == set(PERSONAL) and not cleaning.region
     if dataset and "forgotten" in dataset.manifest():
         about["forgotten"] = dataset.manifest()["forgotten"]

@@ -13,7 +13,6 @@ from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.keystrokes import replay_keys
 from offrl.pipeline.stages.macros import learn_picks
 from offrl.pipeline.stages.outcomes import OutcomeStages
-from offrl.pipeline.stages.privacy import guard_of
 from offrl.pipeline.stages.rank import job_selector, rank
 from offrl.pipeline.stages.score import Scoring
 from offrl.pipeline.stages.track import track_states
@@ -38,11 +37,8 @@ class TrainPlan:
         self._add_methods(source)
         self._add_evaluation(source)
         served = [BASE, *job.methods] if job.suggest.models is None else job.suggest.models
-        self.suggestions = {
-            label: prepare_suggestions(self.graph, job, data, label, self.models[label], self.scoring)
-            for label in served
-        }
-        self.guard = guard_of(self.graph, job, data)
+        self.suggestions = {label: prepare_suggestions(source, label, self.models[label]) for label in served}
+        self.guard = source.guard
         self.macros = learn_picks(self.graph, data, job.seed) if data.macros else None
 
     def _add_methods(self, source: CandidateSource) -> None:

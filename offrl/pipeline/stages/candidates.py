@@ -1,6 +1,7 @@
 """Where the scored candidates that methods train on come from."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 
 from offrl.core.config.data import Clean
 from offrl.core.config.parts import Candidates
@@ -15,9 +16,11 @@ from offrl.models.decoding.interface import SamplingParams
 from offrl.pipeline.graph import Graph
 from offrl.pipeline.job import Job
 from offrl.pipeline.settings import rule_of
+from offrl.pipeline.stages.call import CallStage
 from offrl.pipeline.stages.generate import Generate, LoadCandidates, MineReplies, Retrieve, ScoreBank
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
+from offrl.pipeline.stages.privacy import guard_of
 from offrl.pipeline.stages.score import Scoring
 from offrl.pipeline.stages.train import TrainStage
 from offrl.training.methods.method import sampling_of
@@ -32,6 +35,11 @@ class CandidateSource:
     data: Data
     base: TrainStage
     scoring: Scoring
+
+    @cached_property
+    def guard(self) -> CallStage:
+        """Added once, since it reads the starting model's guard, and may have to learn it."""
+        return guard_of(self.graph, self.job, self.data)
 
     def generated(
         self, title: str, model: TrainStage, samplings: tuple[SamplingParams, ...], shards: list[Shard]

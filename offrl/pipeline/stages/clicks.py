@@ -11,7 +11,7 @@ from offrl.models.decoding.interface import top_k
 from offrl.models.metadata import CLICK_HEAD
 from offrl.pipeline.settings import prompt_format_of
 from offrl.pipeline.stages.candidates import CandidateSource
-from offrl.pipeline.stages.index import served_pools
+from offrl.pipeline.stages.index import index_of, served_pools
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.step import Step, Transform, Worker
 from offrl.pipeline.stages.train import TrainStage
@@ -47,7 +47,7 @@ def held_out_replies(source: CandidateSource, label: str, model: TrainStage) -> 
     count = job.evaluate.top_k
     if METHODS[model.spec.kind].scorer != CLICK_HEAD:
         return source.generated(title, model, top_k(count), shards)
-    return served_pools(source.graph, job, source.data, label, model, title, shards, count=count)
+    return served_pools(source, model, index_of(source, label, model), title, shards, count=count)
 
 
 def word_replies(source: CandidateSource) -> MapStage:

@@ -114,10 +114,11 @@ def _learnt(job: Job | Selection, data: Data) -> list[str]:
 
 def export_selectors(plan: SelectPlan, data: Data, results: Results) -> None:
     job = plan.job
+    learnt = _learnt(job, data)
     for label, stage in plan.models.items():
         metadata = SelectorMetadata.read(stage.model())
         metadata = replace(metadata, strategy=strategy_of(job, job.methods[label]), cleaning=data.cleaning)
-        metadata.write(_place_model(Folder.at(job.out), label, stage, results, learnt=_learnt(job, data)))
+        metadata.write(_place_model(Folder.at(job.out), label, stage, results, learnt=learnt))
 
 
 def export_models(plan: TrainPlan, data: Data, calibrations: dict[str, Calibration], results: Results) -> None:

@@ -14,13 +14,11 @@ from offrl.models.decoding.candidates import propose
 from offrl.models.decoding.interface import SamplingParams
 from offrl.models.devices import DeviceSpec
 from offrl.models.metadata import ModelMetadata
-from offrl.pipeline.graph import Graph, Stage
-from offrl.pipeline.job import Job
+from offrl.pipeline.graph import Stage
 from offrl.pipeline.stages.call import CallStage
-from offrl.pipeline.stages.ingest import Data
+from offrl.pipeline.stages.candidates import CandidateSource
 from offrl.pipeline.stages.map import MapStage, add_map
-from offrl.pipeline.stages.privacy import check_for_leaks, guard_of
-from offrl.pipeline.stages.score import Scoring
+from offrl.pipeline.stages.privacy import check_for_leaks
 from offrl.pipeline.stages.step import Step, Transform, Worker, model_folder
 from offrl.suggest.guard_file import read_guard
 
@@ -103,30 +101,34 @@ class Suggestions:
     held_out: MapStage | None
 
 
-def index_of(graph: Graph, job: Job, data: Data, label: str, model: Stage) -> CallStage:
-    spec = IndexSpec(model.store, data.shards("train"), job.suggest.turns)
+def index_of(source: CandidateSource, label: str, model: Stage) -> CallStage:
+    data = source.data
+    turns = source.job.suggest.turns
+    spec = IndexSpec(model.store, data.shards("train"), turns)
     train = data.splits["train"]
-    identity = [versioned("index", model.key), train.key, train.customers, job.suggest.turns]
+    identity = [versioned("index", model.key), train.key, train.customers, turns]
     if data.language != ENGLISH:  # it decides how replies are split into words
         identity.append(data.language)
-    return graph.add(f"index {label}", "index", identity, partial(CallStage, needs=[model], work=spec.build))
+    return source.graph.add(f"index {label}", "index", identity, partial(CallStage, needs=[model], work=spec.build))
 
 
 def served_pools(
-    graph: Graph, job: Job, data: Data, label: str, model: Stage, title: str, shards: list[Shard], **options: Any
+    source: CandidateSource, model: Stage, index: Stage, title: str, shards: list[Shard], **options: Any
 ) -> MapStage:
     """Adds a stage that gives each turn the replies that a server would choose from. `options` are `Propose`'s."""
-    needs = [index_of(graph, job, data, label, model), guard_of(graph, job, data)]
-    step = Propose(model.store, needs[0].store, needs[1].store, **options)
-    return add_map(graph, title, step, [*(need.key for need in needs), step.count, step.wide], shards, needs)
+    guard = source.guard
+    step = Propose(model.store, index.store, guard.store, **options)
+    return add_map(source.graph, title, step, [index.key, guard.key, step.count, step.wide], shards, [index, guard])
 
 
-def prepare_suggestions(graph: Graph, job: Job, data: Data, label: str, model: Stage, scoring: Scoring) -> Suggestions:
-    bank = index_of(graph, job, data, label, model)
-    leaks = check_for_leaks(graph, data, label, model, bank, guard_of(graph, job, data))
+def prepare_suggestions(source: CandidateSource, label: str, model: Stage) -> Suggestions:
+    job = source.job
+    data = source.data
+    bank = index_of(source, label, model)
+    leaks = check_for_leaks(source.graph, data, label, model, bank, source.guard)
 
     def scored_pools(title: str, shards: list[Shard], wide: bool) -> MapStage:
-        return scoring.with_bertscore(title, served_pools(graph, job, data, label, model, title, shards, wide=wide))
+        return source.scoring.with_bertscore(title, served_pools(source, model, bank, title, shards, wide=wide))
 
     calibration_shards = -(-job.suggest.calibrate // job.data.shard_size)
     calibration = scored_pools(f"{label}'s suggestions on dev", data.shards("dev")[:calibration_shards], wide=True)
