@@ -2,6 +2,7 @@ import functools
 import os
 import shutil
 import socket
+import uuid
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # `make test` downloads the real models beforehand
@@ -19,6 +20,11 @@ def same_precision_on_every_processor():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_cache_of_replies(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("OFFRL_CACHE", str(tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex))
 
 
 def pytest_runtest_setup(item):

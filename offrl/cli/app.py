@@ -15,7 +15,6 @@ from offrl.cli import cluster, live, measuring, removing
 from offrl.cli.arguments import (
     Data,
     JobFile,
-    Model,
     Options,
     Overrides,
     emit,
@@ -32,6 +31,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 log = logging.getLogger(__name__)
+
+DatasetOut = Annotated[str, typer.Option(metavar="DIR", help="The dataset's folder or URI.")]
 
 
 def _run_here(job: str | Path | dict[str, Any], overrides: Sequence[str], redo: Sequence[str] = ()) -> dict[str, Any]:
@@ -60,14 +61,44 @@ def run(
 
 @app.command()
 def generate(
-    model: Model,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a hub name, or a name at endpoint=URL.")],
     data: Data,
-    out: Annotated[str, typer.Option(metavar="DIR", help="The dataset's folder or URI.")],
+    out: DatasetOut,
     overrides: Overrides = None,
 ) -> None:
     """Generate and score candidates for every agent turn, to Parquet. A second run does only what is missing."""
     job = {"task": "generate", "model": model, "data": {"path": data}, "out": out}
     print_results(_run_here(job, overrides or ()))
+
+
+@app.command("import")
+def import_replies(data: Data, out: DatasetOut, overrides: Overrides = None) -> None:
+    """Score replies that were written elsewhere, given as `candidates` with the chats, and store them as a dataset."""
+    job = {"task": "generate", "model": "none", "data": {"path": data}, "out": out}
+    print_results(_run_here(job, overrides or ()))
+
+
+@app.command()
+def export(
+    dataset: Annotated[str, typer.Argument(metavar="DIR", help="A dataset from `offrl generate`.")],
+    kind: Annotated[str, typer.Option("--as", metavar="KIND", help="sft, preference, unpaired or chats.")],
+    out: Annotated[str, typer.Option(metavar="PATH", help="A new folder, or a .jsonl or .parquet file.")],
+    file_format: Annotated[str | None, typer.Option("--format", help="jsonl or parquet, for a folder.")] = None,
+    where: Annotated[list[str] | None, typer.Option(metavar="TEST", help="Such as 'judge>=0.75'.")] = None,
+    by: Annotated[str | None, typer.Option(metavar="SCORE", help="What ranks replies, if not the reward.")] = None,
+    best: Annotated[int | None, typer.Option(min=1, metavar="N", help="Keep each turn's N best replies.")] = None,
+    threshold: Annotated[float | None, typer.Option(help="An unpaired reply is good above this score.")] = None,
+    max_repeats: Annotated[int | None, typer.Option(min=1, help="The most training rows with one reply.")] = None,
+) -> None:
+    """Write a dataset as the rows that TRL and the hub's datasets use, with a file for each split."""
+    from offrl.pipeline.datasets.export import export as write
+    from offrl.pipeline.datasets.rows import Choice
+
+    counts, left_out = write(dataset, out, Choice(kind, where or (), by, best, threshold, max_repeats), file_format)
+    for name, count in sorted(counts.items()):
+        print(printable(f"{count:,} rows in {name}"))
+    if left_out:
+        print("Replies left out:", ", ".join(f"{count:,} {reason}" for reason, count in left_out.items()))
 
 
 @app.command()
@@ -98,8 +129,8 @@ def convert(data: Data, options: Options = None) -> None:
     cleaning = cleaning_of(corpus)
     if "mask" not in corpus.clean.model_fields_set:  # a job masks what this prints, and needs it whole to do so
         cleaning = replace(cleaning, mask=())
-    for _, dialogue in read_corpus(data, reader):
-        emit(cleaned(dialogue, cleaning, reader.counts).as_dict())
+    for split, dialogue in read_corpus(data, reader):
+        emit(cleaned(dialogue, cleaning, reader.counts).as_dict() | ({"split": split} if split else {}))
     if not reader.counts["dialogues"]:
         raise UserError(f"{data} holds no dialogues (read: {describe(reader.counts)}).")
     log.info("%s", describe(reader.counts))
@@ -109,11 +140,19 @@ def convert(data: Data, options: Options = None) -> None:
 
 @app.command()
 def inspect(data: Data, options: Options = None) -> None:
-    """Show what was understood of DATA, before any compute is spent."""
+    """Show what was understood of DATA, before any compute is spent. For a dataset, show its replies too."""
     from offrl.cli.commands.inspect import inspect_corpus
+    from offrl.cli.commands.inspect_dataset import inspect_dataset
     from offrl.core.config.loading import load_corpus
+    from offrl.data.dataset import StoredCandidates
+    from offrl.pipeline.datasets.view import DatasetView
 
-    print(inspect_corpus(load_corpus(data, options or ())))
+    corpus = load_corpus(data, options or ())
+    dataset = StoredCandidates.at(data)
+    if not dataset or dataset.manifest()["complete"]:
+        print(inspect_corpus(corpus), end="\n\n" if dataset else "\n")
+    if dataset:
+        print(inspect_dataset(DatasetView(dataset)))
 
 
 @app.command()

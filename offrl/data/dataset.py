@@ -1,17 +1,23 @@
 """A folder of regenerated candidates, as `offrl generate` stores it and `offrl run` reads it."""
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
+
+import pyarrow as pa
 
 from offrl.core.errors import UserError
 from offrl.core.storage.folder import WEB, Folder
 from offrl.core.storage.stage import MANIFEST, read_versioned
-from offrl.data.dialogue import STORED, Dialogue, Example
-from offrl.data.shards import Shard
+from offrl.data.dialogue import Dialogue, Example
+from offrl.data.shards import Shard, candidate_table
 
 KIND = "candidates"
+BERTSCORE_ALONE = {"bertscore": "encoder"}
+"""The scores of a shard that names none. A dataset has one encoder, which its manifest describes."""
+_SCORES = b"offrl_scores"
 _PARTS = ("dialogues", "candidates")
 
 
@@ -47,26 +53,36 @@ class StoredCandidates:
         contents = {part: self.folder.read(f"{part}/{name}") for part in _PARTS}
         return {part: {"bytes": len(c), "sha256": hashlib.sha256(c).hexdigest()} for part, c in contents.items()}
 
+    def write(self, name: str, examples: Sequence[Example], scores: dict[str, str]) -> None:
+        """Writes a shard's candidates. `scores` has the version of each score that they hold."""
+        table = candidate_table(examples)
+        for score in sorted(scores.keys() - table.column_names):
+            values = [candidate.measures.get(score) for example in examples for candidate in example.candidates]
+            table = table.append_column(score, pa.array(values, pa.float64(), from_pandas=True))
+        about = table.schema.metadata | {_SCORES: json.dumps(scores)}
+        self.folder.write_table(f"candidates/{name}", table.replace_schema_metadata(about))
+
+    def scores(self, name: str) -> dict[str, str]:
+        about = self.folder.read_table(f"candidates/{name}", ["rank"]).schema.metadata
+        return dict(json.loads(about[_SCORES])) if _SCORES in about else BERTSCORE_ALONE
+
     def entry(self, name: str, examples: list[Example]) -> dict[str, Any]:
         """What the manifest says of a shard that has just been written."""
         turns = [turn for example in examples for turn in example.generated()]
-        counts = {"dialogues": len(examples), "turns": len(turns), "candidates": sum(map(len, turns))}
-        return {"counts": counts, "files": self._files(name)}
+        written = [candidate for turn in turns for candidate in turn]
+        counts = {"dialogues": len(examples), "turns": len(turns), "candidates": len(written)}
+        counts["turns refused"] = turns.count([])
+        counts["empty"] = sum(not candidate.text.strip() and not candidate.cut_off for candidate in written)
+        counts["cut off"] = sum(candidate.cut_off for candidate in written)
+        return {"counts": counts, "files": self._files(name), "scores": self.scores(name)}
 
-    def dialogues(self, name: str, files: dict[str, Any]) -> Iterator[Dialogue]:
-        """Yields a shard's dialogues. Each agent turn carries its candidates through cleaning and splitting."""
+    def examples(self, name: str, files: dict[str, Any]) -> list[Example]:
         if self._files(name) != files:
             raise UserError(
                 f"The shard {name} of {self.folder} does not match its checksum. Delete candidates/{name} there, and "
-                "run the same `offrl generate` again."
+                "run the same `offrl generate` again. To filter a dataset, use `offrl export --where`."
             )
-        for example in self.shard(name).read():
-            messages = list(example.dialogue.messages)
-            for turn in example.generated():
-                stored = [
-                    {"text": c.text, "cut_off": c.cut_off, "bertscore": c.bertscore, "approximate": c.approximate}
-                    for c in turn
-                ]
-                message = messages[turn[0].turn]
-                messages[turn[0].turn] = replace(message, extra=message.extra | {STORED: stored})
-            yield replace(example.dialogue, messages=tuple(messages))
+        return self.shard(name).read()
+
+    def dialogues(self, name: str, files: dict[str, Any]) -> Iterator[Dialogue]:
+        return map(Example.carrying_candidates, self.examples(name, files))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -55,10 +56,25 @@ def _is_shown(value: Any) -> bool:
     )
 
 
-def _is_stored(value: Any) -> bool:
-    kinds = {"text": str, "cut_off": bool, "bertscore": float, "approximate": bool}
+def _is_scores(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(number, int | float) for number in value.values())
+
+
+def is_stored(value: Any) -> bool:
+    """Whether a value is a list of candidates, each with its `text`."""
+    kinds: dict[str, Any] = {
+        "text": str,
+        "cut_off": bool,
+        "bertscore": int | float,
+        "approximate": bool,
+        "scores": dict,
+    }
     return isinstance(value, list) and all(
-        isinstance(each, dict) and {key: type(item) for key, item in each.items()} == kinds for each in value
+        isinstance(each, dict)
+        and "text" in each
+        and all(isinstance(item, kinds.get(key, ())) for key, item in each.items())
+        and _is_scores(each.get("scores", {}))
+        for each in value
     )
 
 
@@ -68,7 +84,7 @@ MARKS: dict[str, Callable[[Any], bool]] = {
     PAIR: lambda value: isinstance(value, bool),
     REPEATED: lambda value: isinstance(value, bool),
     SHOWN: _is_shown,
-    STORED: _is_stored,
+    STORED: is_stored,
     UNSENT: lambda value: isinstance(value, bool),
 }
 """The keys of `Message.extra` that change how a message is used, and their valid values."""
@@ -196,6 +212,13 @@ class Dialogue:
             for rank, shown in enumerate(message.extra[SHOWN])
         ]
 
+    def stored(self, turn: int) -> list["Candidate"]:
+        """The candidates that came with an agent turn."""
+        return [
+            Candidate(turn, rank, **{"measures" if key == "scores" else key: value for key, value in each.items()})
+            for rank, each in enumerate(self.messages[turn].extra.get(STORED, ()))
+        ]
+
     def awaiting_reply(self) -> "Dialogue":
         """Adds a blank gold reply after a last customer message, and in place of a refused draft."""
         messages = [Message(ASSISTANT, "") if m.extra.get(UNSENT) else m for m in self.messages]
@@ -239,6 +262,12 @@ class Candidate:
     measures: dict[str, float] = field(default_factory=dict)
     """Every other number known about the reply, such as a reward function's value, by name."""
 
+    def as_stored(self) -> dict[str, Any]:
+        scores = {name: value for name, value in self.measures.items() if not math.isnan(value)}
+        stored = {"text": self.text, "cut_off": self.cut_off, "bertscore": self.bertscore}
+        stored |= {"approximate": self.approximate, "scores": scores or None}
+        return {key: value for key, value in stored.items() if value is not None}
+
 
 @dataclass(frozen=True)
 class Example:
@@ -263,6 +292,14 @@ class Example:
     def generated(self) -> list[list[Candidate]]:
         """Each turn's candidates, without the gold reply."""
         return [[candidate for candidate in turn if candidate.rank != GOLD] for turn in self.by_turn().values()]
+
+    def carrying_candidates(self) -> Dialogue:
+        """The dialogue with each turn's candidates on its message, where they last through cleaning and splitting."""
+        messages = list(self.dialogue.messages)
+        for turn, found in self.by_turn().items():
+            stored = [candidate.as_stored() for candidate in found if candidate.rank != GOLD]
+            messages[turn] = replace(messages[turn], extra=messages[turn].extra | {STORED: stored})
+        return replace(self.dialogue, messages=tuple(messages))
 
     def gold(self, candidate: Candidate) -> str:
         return self.dialogue.messages[candidate.turn].content

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from offrl.core.errors import UserError
 from offrl.data import limits
 from offrl.data.dialogue import Dialogue
-from offrl.data.files import SUFFIXES, Source, sources
+from offrl.data.files import SPLIT_NAMES, SUFFIXES, Source, sources
+from offrl.data.formats.candidates import with_candidates
 from offrl.data.formats.chats import chat_of, check_one_conversation, is_chat, message_keys
 from offrl.data.formats.examples import (
     QuestionTable,
@@ -98,6 +99,15 @@ def _under(header: list[str], records: Iterator[Record], reader: Reader) -> Iter
         yield record
 
 
+def _with_splits(records: Iterator[Record], source: Source) -> Iterator[Record]:
+    """A record may name its own split, unless its file does."""
+    is_named = bool(source.split)
+    for record in records:
+        named = record.value.get("split") if isinstance(record.value, dict) else None
+        split = SPLIT_NAMES.get(named.strip().lower()) if isinstance(named, str) and not is_named else None
+        yield record._replace(split=record.split or split) if split else record
+
+
 def _table(table: MessageTable | Feedback | QuestionTable, records: Iterator[Record], file: str) -> Found:
     for split, part in groupby(records, lambda record: record.split):
         yield from ((split, dialogue) for dialogue in table.dialogues(part, file))
@@ -152,7 +162,7 @@ def in_parts(source: Source, parts: int, options: "Reading") -> list[Source]:
 def _from_records(source: Source, reader: Reader) -> Found:
     records = _records(source, reader)
     if source.part[1] > 1:
-        return (yield from _whole_dialogues(records, source.name, reader))
+        return (yield from _whole_dialogues(_with_splits(records, source), source.name, reader))
     top = list(islice(records, 1))
     if not top:
         return
@@ -168,6 +178,8 @@ def _from_records(source: Source, reader: Reader) -> Found:
         top += islice(records, _HEADER_RECORDS)
     header = _header(top)
     records = chain(top, records)
+    if is_whole or not is_message_table(header, reader):  # whose conversations need not stand together
+        records = _with_splits(records, source)
     speakers = [first.get(key) for key in reader.matches(header, "speaker")] if isinstance(first, dict) else []
     if not is_whole and (desk_of(tuple(header)).name or any(isinstance(each, dict) for each in speakers)):
         header = _header(list(map(_flat, top)))
@@ -237,7 +249,7 @@ def _dialogues(source: Source, reader: Reader) -> Found:
     if is_tabbed(source, reader):
         reader.layouts["labelled responses, in Ubuntu V1's layout"] += 1
         return ((None, dialogue) for dialogue in grouped(tabbed_rows(source, reader), source, reader))
-    found = _from_records(source, reader)
+    found = ((split, with_candidates(dialogue)) for split, dialogue in _from_records(source, reader))
     return ((split, reader.with_opener(dialogue)) for split, dialogue in found) if reader.options.opener else found
 
 

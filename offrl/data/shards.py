@@ -76,13 +76,17 @@ def read_dialogues(folder: Folder, name: str) -> list[Dialogue]:
     ]
 
 
-def write_candidates(folder: Folder, name: str, examples: Sequence[Example]) -> None:
+def candidate_table(examples: Sequence[Example]) -> pa.Table:
     rows = [
         {"dialogue": index, "dialogue_id": example.dialogue.id, **vars(candidate)}
         for index, example in enumerate(examples)
         for candidate in example.candidates
     ]
-    folder.write_table(name, pa.Table.from_pylist(rows, CANDIDATES))
+    return pa.Table.from_pylist(rows, CANDIDATES)
+
+
+def write_candidates(folder: Folder, name: str, examples: Sequence[Example]) -> None:
+    folder.write_table(name, candidate_table(examples))
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,7 @@ class Shard:
         dialogues = read_dialogues(self.dialogues, self.name)
         pooled: list[list[Candidate]] = [[] for _ in dialogues]
         for index, folder in enumerate(self.candidates):
-            for row in folder.read_table(self.name).to_pylist():
+            for row in folder.read_table(self.name, CANDIDATES.names).to_pylist():
                 owner = row.pop("dialogue")
                 _ = row.pop("dialogue_id")
                 row["tokens"] = None if row["tokens"] is None else tuple(row["tokens"])

@@ -17,7 +17,7 @@ from offrl.data.forgotten import LEFT_OUT, is_forgotten
 from offrl.data.formats.names import Reader, plain
 from offrl.data.formats.times import aware, counts_days, day_first_readings, parse_time
 from offrl.data.public import read_named
-from offrl.data.reading import Found, read_corpus
+from offrl.data.reading import Found
 from offrl.data.text.cleaning import Cleaning
 
 _EMPTIED = "messages dropped as blank after cleaning"
@@ -127,6 +127,10 @@ class Splitter:
             return "test"
         return "dev" if "dev" not in given and place >= 1 - self._data.dev_share else "train"
 
+    def split_of(self, dialogue: Dialogue, given: str | None, named: set[str | None]) -> str:
+        """The split of one dialogue alone. `named` are those that the corpus gives."""
+        return given if given and given != "train" else self._cut(dialogue, named)
+
     def minimal(self, names: Collection[str]) -> "Splitter":
         """A splitter that gives each of `names` one dialogue, for a small corpus that left them empty."""
         shares = {"test": self._ends[0] + 1e-12, "dev": 1 - self._ends[1] + 1e-12}
@@ -167,11 +171,13 @@ class Splitter:
             if {None, "train"} <= named:
                 stray = next(source for source in files if source.split is None)
                 raise UserError(f"{stray.uri} lies beside files named after splits. Move it into train, dev or test.")
-            if any(source.suffix == ".json" and not source.split for source in files):  # its keys may name splits
-                named |= _inner_splits(data.path, Reader(data))
+        identities = []
+        for given, raw in self._raw():
+            named.add(given)  # a file's keys or records may name splits too
+            if not is_forgotten(raw.id, self._forgotten):
+                identities.append(Identity.of(raw))
         if data.days:
             self._count_back(data.days, named if data.path else set())
-        identities = [Identity.of(raw) for _, raw in self._raw() if not is_forgotten(raw.id, self._forgotten)]
         customers = Customers(identities)
         self.cleaning = replace(self.cleaning, keep=sorted({*self.cleaning.keep, *customers.team_contacts}))
         numbers = count()
@@ -196,12 +202,6 @@ class Splitter:
 def _of_customer(dialogue: Dialogue, customer: str | None) -> Dialogue:
     fields = {name: value for name, value in dialogue.fields.items() if name != CUSTOMER}
     return replace(dialogue, fields=fields | {CUSTOMER: customer} if customer else fields)
-
-
-def _inner_splits(place: str, reader: Reader) -> set[str | None]:
-    found = (split for split, _ in read_corpus(place, reader))
-    first = next(found, None)
-    return {first, *found} if first else set()
 
 
 def cleaning_of(job: Corpus) -> Cleaning:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from offrl.core.errors import UserError
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import fingerprint, stable_seed
-from offrl.data.dialogue import CUSTOMER, SPLITS, Dialogue
+from offrl.data.dialogue import CUSTOMER, SPLITS, STORED, Dialogue
 from offrl.data.reading import describe
 from offrl.data.shards import Shard, examples_of, write_dialogues
 from offrl.data.splits import Splitter
@@ -23,6 +23,7 @@ class Split:
     dialogues: int = 0
     turns: int = 0
     logged: int = 0
+    has_candidates: bool = False
     customers: str = ""
     """A fingerprint of which dialogues share a customer."""
     _waiting: list[Dialogue] = field(default_factory=list)
@@ -34,6 +35,7 @@ class Split:
             self.customers = fingerprint(self.customers, self.dialogues, dialogue.customer)
         self.turns += len(dialogue.agent_turns)
         self.logged += len(dialogue.logged)
+        self.has_candidates = self.has_candidates or any(STORED in message.extra for message in dialogue.messages)
         if len(self._waiting) == self.shard_size:
             self.close()
 

@@ -44,7 +44,7 @@ _DIALOGUES_AT_ONCE = 32
 
 
 def _scorer(reward: Reward, precision: str) -> "Scorer":
-    encoder = Encoder.named(reward.encoder, reward.layer, reward.baseline)
+    encoder = Encoder.of(reward)
     require_model(encoder.name, "encoder")
     from offrl.models.hardware import Hardware
     from offrl.rewards.scoring import Scorer

@@ -23,7 +23,7 @@ from offrl.models.mapped import Streamed, as_stored
 from offrl.models.network import ForwardRequest, Network, flat_forward, stock_logits, tree_forward
 from offrl.models.packed_weights import fuse_activations
 from offrl.models.text_encoder import first_position
-from offrl.models.tokens.chat import renderer_for
+from offrl.models.tokens.chat import renderer_for, template_to_save
 from offrl.models.tokens.prompt_format import PromptFormat, Renderer
 from offrl.models.tokens.tree import Sample, grow
 from offrl.models.tree_layout import layout_of
@@ -239,7 +239,12 @@ class LanguageModel:
             self.adapter.save(path, weights)
             weights = self.adapter.merged(weights)
         self.lm.save_pretrained(path, state_dict=weights)
-        self.tokenizer.save_pretrained(path)
+        own = self.tokenizer.chat_template
+        self.tokenizer.chat_template = template_to_save(self.renderer, own)
+        try:
+            self.tokenizer.save_pretrained(path)
+        finally:
+            self.tokenizer.chat_template = own
 
     def train_only_top(self, count: int) -> None:
         """Freeze all but the last `count` layers and what follows them. The backward pass then stops there."""

@@ -20,6 +20,7 @@ from offrl.models.hub import (
     require_unquantised,
     trusts_remote_code,
 )
+from offrl.models.tokens.exported_template import own_template
 
 POOLER = "pooler."
 _UNREADABLE = (OSError, ValueError, ImportError, EOFError, SafetensorError, pickle.UnpicklingError)
@@ -58,6 +59,8 @@ def load_tokenizer(source: str | Path, loader: Any = transformers.AutoTokenizer,
     tokenizer = _from_pretrained(loader, source, "tokenizer of", **options)
     if len(tokenizer) - len(tokenizer.added_tokens_decoder) < _FEWEST_TOKENS:
         raise UserError(f"{source} has no tokenizer. Save the model's own there, with tokenizer.save_pretrained.")
+    if isinstance(tokenizer.chat_template, str):
+        tokenizer.chat_template = own_template(tokenizer.chat_template)
     return tokenizer
 
 

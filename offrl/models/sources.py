@@ -28,6 +28,12 @@ def folder_of(name: str) -> Folder | None:
     return Folder.at(name) if "://" in name or Path(name).is_absolute() or Path(name).is_dir() else None
 
 
+def our_model(name: str) -> Folder | None:
+    """The folder that a model's name means, if offrl made that model."""
+    folder = folder_of(name)
+    return folder if folder and folder.is_folder() and folder.has(METADATA) else None
+
+
 def anchored(name: str) -> str:
     """A folder's whole path, since workers have another working directory. Any other name stays as it is."""
     return str(Path(name).resolve()) if Path(name).is_dir() else name

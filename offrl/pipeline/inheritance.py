@@ -4,15 +4,15 @@ from dataclasses import asdict
 from typing import Any
 
 from offrl.data.grounding.grounder import GROUNDING_FOLDER, Grounder
-from offrl.models.metadata import METADATA, ModelMetadata
-from offrl.models.sources import folder_of
+from offrl.models.metadata import ModelMetadata
+from offrl.models.sources import our_model
 from offrl.pipeline.job import Job
 
 
 def inherited_settings(job: Job) -> dict[str, Any]:
     """By dotted key, the parent model's value for each of those settings that the job leaves out."""
-    parent = folder_of(job.model)
-    if not (parent and parent.is_folder() and parent.has(METADATA)):
+    parent = our_model(job.model)
+    if not parent:
         return {}
     metadata = ModelMetadata.read(parent)
     shown = metadata.prompt_format

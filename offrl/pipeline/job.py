@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Union
 from pydantic import Field, field_serializer, field_validator, model_validator
 
 from offrl.core.config import plugins
-from offrl.core.config.data import Data
+from offrl.core.config.data import Clean, Data
 from offrl.core.config.labels import (
     BASE,
     BASELINES,
@@ -16,11 +16,13 @@ from offrl.core.config.labels import (
     NGRAM,
     REAL_DIALOGUES,
     SELECTOR,
+    TEACHER,
     TRACKER,
     VALUE,
     WORDS,
 )
 from offrl.core.config.parts import (
+    LABEL,
     Candidates,
     Compute,
     Context,
@@ -30,7 +32,9 @@ from offrl.core.config.parts import (
     HeldOut,
     Reward,
     Suggest,
+    Teacher,
     Tracker,
+    Writer,
 )
 from offrl.core.config.section import Fraction, Location, Section, suggestion
 from offrl.core.config.selection import ENCODER, STRATEGIES, Contender, Length, Negatives, Selector, SelectorTraining
@@ -47,6 +51,9 @@ if TYPE_CHECKING:
 else:
     MethodSettings = Union[*(METHODS[kind].settings for kind in KINDS)]
 _RESERVED = (BASE, *BASELINES, "random", "oracle", SELECTOR, TRACKER, REAL_DIALOGUES, EMPTY_STATE)
+SAMPLED = {"search": "sample"}
+"""How a model that is prompted writes its candidates, unless the job says. A server has no beam search."""
+NO_MODEL = "none"
 _MOST_POINTS = 256
 _Seed = Annotated[int, Field(ge=0, strict=True)]
 
@@ -68,7 +75,7 @@ def _labelled(given: Any, kinds: list[str]) -> Any:
         if str(label).lower() in _RESERVED:
             hint = " The base model's settings go under `base`." * (label == BASE)
             raise ValueError(f"the label `{label}` is reserved.{hint}")
-        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", str(label)):
+        if not re.fullmatch(LABEL, str(label)):
             raise ValueError(f"the label `{label}` names a folder: use up to 64 letters, digits, _ and -.")
         if isinstance(settings, dict | None):
             settings = {"kind": label, **(settings or {})}
@@ -121,6 +128,7 @@ class Job(Experiment):
     model: Location = "distilbert/distilgpt2"
     grounding: Grounding = Grounding()
     base: Base | None = Base()
+    teacher: Teacher | None = None
     candidates: Candidates = Candidates()
     reward: Reward = Reward()
     methods: dict[str, Annotated[MethodSettings, Field(discriminator="kind")]] = Field(
@@ -140,10 +148,22 @@ class Job(Experiment):
         )
         return {"methods": ["awr"]} | given if has_outcome else given
 
+    @model_validator(mode="before")
+    @classmethod
+    def _a_teacher_samples(cls, given: Any) -> Any:
+        if not (isinstance(given, dict) and given.get("teacher") and isinstance(given.get("candidates"), dict | None)):
+            return given
+        return given | {"candidates": SAMPLED | (given.get("candidates") or {})}
+
     @property
     def has_word_baseline(self) -> bool:
         predicts_clicks = any(spec_of(method).stages is Stages.CLICKS for method in self.methods.values())
         return predicts_clicks if self.evaluate.words is None else self.evaluate.words
+
+    @property
+    def prompted(self) -> dict[str, Writer]:
+        """The models that are rows of the report as they are, by label."""
+        return ({TEACHER: self.teacher} if self.teacher else {}) | self.evaluate.models
 
     @field_validator("base", mode="before")
     @classmethod
@@ -172,12 +192,8 @@ class Job(Experiment):
             raise ValueError("context.sliding would push an article out of the prompt. Leave it out.")
         if self.seeds and len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds: a seed is listed twice.")
-        if "bleurt" in self.reward.kind and not self.reward.bleurt:
-            raise ValueError("reward.bleurt: name the checkpoint that the reward `bleurt` is to use.")
         if "learned" in self.reward.kind and not self.selector:
             raise ValueError("reward.kind: `learned` needs a selector. Add `selector: {}` to train one.")
-        if ("judge" in self.reward.kind) != bool(self.reward.judge):
-            raise ValueError("reward: a judge needs both its `url` and `model` under `judge`, and `judge` in `kind`.")
         return self
 
     def _check_labels(self) -> None:
@@ -185,6 +201,9 @@ class Job(Experiment):
         for label in self.methods:
             if in_use.get(label.lower()):
                 raise ValueError(f"the label `{label}` is reserved in this job.")
+        for label in self.prompted:
+            if label in self.methods or label.lower() in _RESERVED or in_use.get(label.lower()):
+                raise ValueError(f"the label `{label}` is already taken in this job.")
         lists = {
             "evaluate.rankers": self.evaluate.rankers,
             "evaluate.typing": self.evaluate.typing,
@@ -234,18 +253,34 @@ class Selection(Experiment):
         return self
 
 
-class Regeneration(Section):
-    """A job that only generates and scores candidates. The model's metadata gives the window and the cleaning."""
+class Regeneration(Teacher):
+    """A job that only generates and scores candidates. One of our models brings its own context and cleaning."""
 
     task: Literal["generate"]
     out: Location
-    model: Location
     data: Data
     seed: _Seed = 0
+    clean: Clean = Clean()
+    grounding: Grounding = Grounding()
     candidates: Candidates = Candidates()
-    reward: Reward = Reward()
+    reward: Reward | None = Reward()
     compute: Compute = Compute()
     max_bad_share: Fraction = 0.05
+    max_unusable_share: Fraction = 0.9
+
+    @property
+    def imports(self) -> bool:
+        """Whether the candidates come with the chats."""
+        return self.model == NO_MODEL
+
+    @field_validator("reward", mode="before")
+    @classmethod
+    def _none_is_no_scoring(cls, given: Any) -> Any:
+        return None if isinstance(given, str) and given.lower() == "none" else {} if given is None else given
+
+    @field_serializer("reward", mode="wrap")
+    def _spell_none(self, reward: Reward | None, dump: Any) -> Any:
+        return dump(reward) if reward else "none"
 
     def sizes_left_out(self) -> Iterator[tuple[str, Section, str]]:
         if "shard_size" not in self.data.model_fields_set:
@@ -259,8 +294,8 @@ class Regeneration(Section):
             raise ValueError("candidates.search: this job writes a model's replies, so use beam or sample.")
         if self.data.days:
             raise ValueError("data.days: this job makes no splits. Give it in the job that trains on the dataset.")
-        if self.reward.kind.keys() - {"bertclick", "bertscore"} or self.reward.outcome:
-            raise ValueError("reward.kind: a dataset holds BERTScore. Name your reward in the job that trains on it.")
+        if self.reward and ("learned" in self.reward.kind or self.reward.outcome):
+            raise ValueError("reward: a selector and outcomes are learnt. Name them in the job that trains on it.")
         return self
 
 

@@ -57,9 +57,9 @@ def read_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequ
 
 def as_given(job: AnyJob) -> dict[str, Any]:
     """The job as plain values that load to an equal job."""
+    if isinstance(job, Regeneration):  # what is left out follows the model
+        return job.model_dump(mode="json", exclude_unset=True)
     given = job.model_dump(mode="json")
-    if isinstance(job, Regeneration):  # what is left out comes from the model's metadata
-        given["reward"] = job.reward.model_dump(mode="json", exclude_unset=True)
     if isinstance(job, Job):  # what is left out may be inherited
         given |= {name: getattr(job, name).model_dump(mode="json", exclude_unset=True) for name in _INHERITED}
     if isinstance(job, Job) and not job.reward.has_threshold:  # or the default would pass for a choice
@@ -86,7 +86,11 @@ def sweep_changes(job: Job | Selection) -> list[dict[str, Any]]:
 def dump_job(job: Job | Selection) -> str:
     content = job.model_dump(mode="json")
     reward = content.get("reward", {})
+    if isinstance(job, Job) and not job.reward.has_threshold:
+        del reward["threshold"]
+    writers = [content.get("teacher"), *content["evaluate"].get("models", {}).values()]
     places = [
+        *((writer["endpoint"], "url") for writer in writers if writer),
         (content.get("grounding"), "articles"),
         (content["evaluate"], "replay"),
         (reward.get("outcome"), "table"),

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from offrl.core.config.labels import BASE
+from offrl.core.config.parts import LABEL
 from offrl.core.config.selection import STRATEGIES
 from offrl.pipeline.job import KINDS, AnyJob
 
@@ -29,6 +30,11 @@ def job_schema() -> dict[str, Any]:
     _or(methods, {"type": "array", "items": {"enum": [BASE, *KINDS]}}, {"type": "null"})
     _or(keys["Selection"]["methods"], {"type": "array", "items": {"enum": STRATEGIES}})
     _or(keys["Job"]["base"], {"const": "none"})
+    _or(keys["Job"]["teacher"], {"type": "string"})
+    _or(keys["Evaluate"]["models"]["patternProperties"][LABEL], {"type": "string"})
+    for name in ("Writer", "Teacher", "Regeneration"):
+        _or(keys[name]["endpoint"], {"type": "string"})
+    _or(keys["Regeneration"]["reward"], {"const": "none"})
     _or(keys["Reward"]["kind"], {"type": "string"})
     _or(keys["Data"]["limit"], {"type": "integer", "minimum": 1})
     _or(keys["Data"]["agent"], {"type": ["string", "integer"]})

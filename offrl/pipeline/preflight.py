@@ -22,6 +22,7 @@ from offrl.pipeline.recipes.train import TrainPlan
 from offrl.pipeline.session import Session
 from offrl.pipeline.settings import rule_of
 from offrl.pipeline.stages.ingest import Data
+from offrl.pipeline.writers import check_keys
 from offrl.rewards.encoders import require_threshold
 from offrl.rewards.rule import FROM_BERTSCORE
 from offrl.training.methods.dt import Binned
@@ -48,8 +49,8 @@ def check_cluster(job: AnyJob) -> None:
 
     check_client()
     device = Session.of(job).resources.device
-    named = {"model": job.model}
-    if not isinstance(job, Selection):
+    named = {} if isinstance(job, Regeneration) and job.endpoint else {"model": job.model}
+    if not isinstance(job, Selection) and job.reward and job.reward.encoder:
         named["reward.encoder"] = job.reward.encoder
     files = {key: (folder, _marking_file(folder)) for key, name in named.items() if (folder := folder_of(name))}
     if not isinstance(job, Regeneration):
@@ -97,6 +98,7 @@ def check_models(job: Job | Selection, data: Data, plan: TrainPlan | SelectPlan)
         _check_reward(plan)
     if isinstance(job, Job):
         _check_settings_suit_models(job)
+        check_keys(job.prompted.values())
         if job.evaluate.replay:
             served_turns(job.evaluate.replay)  # a wrong log fails now, and not after the training
         if data.language != ENGLISH:

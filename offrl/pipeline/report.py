@@ -8,7 +8,7 @@ from importlib.metadata import version
 from itertools import accumulate, islice
 from typing import Any
 
-from offrl.core.config.labels import BASE, NGRAM
+from offrl.core.config.labels import BASE, NGRAM, PROMPTED
 from offrl.core.redaction import redacted
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import fingerprint, read_versioned
@@ -161,7 +161,10 @@ def _of_training(plan: TrainPlan, data: Data) -> tuple[Results, Turns]:
     setup = _setup(plan, data, turns)
     setup |= {"top_k": job.evaluate.top_k, "ranked": job.evaluate.ranked, "threshold": job.reward.threshold}
     setup["kinds"] = {label: model.spec.kind for label, model in plan.models.items()}
-    setup["encoder"] = asdict(plan.scoring.encoder)
+    setup["kinds"] |= dict.fromkeys(job.prompted, PROMPTED)
+    setup["models"] |= {label: writer.model for label, writer in job.prompted.items()}
+    if plan.scoring.any_encoder:
+        setup["encoder"] = asdict(plan.scoring.any_encoder)
     setup["models"] |= plan.scoring.metric_models()
     setup["scoring"] |= _scoring_versions(plan, turns) | {"threshold": job.reward.threshold}
     results["setup"] = setup

@@ -42,6 +42,10 @@ class Role:
         return f"{self.workers} × ({self.threads} threads{f', {self.gpus:g} GPU' if self.gpus else ''})"
 
 
+CALLER = Role(1, 1, beside_driver=True, stays_warm=False)
+"""The process that calls an endpoint."""
+
+
 @dataclass(frozen=True)
 class ResourcePlan:
     """How a job's cores and GPUs are shared among its roles."""
@@ -64,6 +68,9 @@ class ResourcePlan:
     def device(self) -> DeviceSpec:
         compute = self.compute
         return DeviceSpec(compute.precision, bool(self.pool.gpus), compute.rehearsal, compute.remote_code)
+
+    def device_of(self, role: Role) -> DeviceSpec:
+        return replace(self.device, holds_gpu=bool(role.gpus))
 
     @property
     def readers(self) -> Role:

@@ -63,7 +63,7 @@ def reply_results(
         {label: measured.columns() for label, measured in methods.items()},
         {label: measured.replies for label, measured in methods.items()},
     )
-    comparison = Comparison(main_metric(rule), BASE, replies.repeats, *resampling)
+    comparison = Comparison(main_metric(rule, bool(job.reward.encoder)), BASE, replies.repeats, *resampling)
     results = summarise(turns, comparison)
     rankers = {label: Measured.of(examples_of(shards), rule) for label, shards in replies.ranked.items()}
     results.update(_ranker_results(rankers, turns, comparison.bootstrap(turns)))
@@ -78,8 +78,9 @@ def reply_results(
         calibrations[label], results["suggestions"][label] = _suggestion_results(job, pools, methods[label])
         clicks = results["suggestions"][label]["calibration_clicks"]
         results["warnings"] += few_clicks(clicks, f"On dev, {label}'s suggestions", "their confidences mean little")
-    stock = ReplyBank(example.dialogue for example in islice(examples_of(train), _STOCK_DIALOGUES)).recurring
-    results["usefulness"] = usefulness(methods, stock, resampling)
+    if job.reward.encoder:
+        stock = ReplyBank(example.dialogue for example in islice(examples_of(train), _STOCK_DIALOGUES)).recurring
+        results["usefulness"] = usefulness(methods, stock, resampling)
     return results, turns, calibrations
 
 

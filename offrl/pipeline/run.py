@@ -54,7 +54,7 @@ def run_job(job: AnyJob, folders: tuple[str, ...], redo: Sequence[str] = ()) -> 
                 return dict(_run_experiment(job, folders, redo))
             if redo:
                 raise UserError("--redo names a model to train again, and this job trains none. Choose a new `out`.")
-            return run_regeneration(job)
+            return run_regeneration(job, folders)
         except OSError as error:
             raise storage_fault(error) from error
 

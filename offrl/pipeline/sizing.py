@@ -14,6 +14,7 @@ from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.train import TrainStage
 
 _GPU_SHARD = 256
+_ROUNDS_OF_CALLS = 4
 
 
 def learners_to_size_for(job: Job | Selection, resources: ResourcePlan) -> int:
@@ -35,10 +36,13 @@ def sized(job: Job | Selection, learners: int) -> Job | Selection:
 
 
 def with_shards_sized(job: Regeneration, resources: ResourcePlan) -> Regeneration:
-    """Enlarges the default shard for a GPU, which decodes one at once. The dataset's rows do not change."""
-    if not resources.device.holds_gpu or not any(job.sizes_left_out()):
+    """Enlarges the default shard for a GPU or an endpoint, to keep it busy. The dataset's rows do not change."""
+    if not any(job.sizes_left_out()):
         return job
-    return varied(job, {"data.shard_size": _GPU_SHARD}, "")
+    if job.endpoint:  # calls run short as each shard ends
+        size = max(job.data.shard_size, _ROUNDS_OF_CALLS * job.endpoint.concurrency)
+        return varied(job, {"data.shard_size": size}, "")
+    return varied(job, {"data.shard_size": _GPU_SHARD}, "") if resources.device.holds_gpu else job
 
 
 def idle_workers(stages: Sequence[Stage], data: Data, resources: ResourcePlan) -> Iterator[str]:

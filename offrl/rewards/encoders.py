@@ -25,6 +25,12 @@ class Encoder:
     baseline: float
 
     @classmethod
+    def of(cls, reward: "Reward") -> "Encoder":
+        if not reward.encoder:
+            raise UserError("BERTScore needs an encoder, and none is named.")
+        return cls.named(reward.encoder, reward.layer, reward.baseline)
+
+    @classmethod
     def named(cls, name: str, layer: int | None = None, baseline: float | None = None) -> "Encoder":
         """What is not given comes from the bert_score package's tables, by the name's last part or the whole."""
         from offrl.models.sources import anchored  # it needs pyarrow, and the GPU benchmark runs without
@@ -39,7 +45,7 @@ class Encoder:
 
 def missing_threshold(reward: "Reward") -> str | None:
     """Why no click can be told from its BERTScore. Raw scores of unrelated texts lie far above the default."""
-    if reward.has_threshold or Encoder.named(reward.encoder, reward.layer, reward.baseline).baseline:
+    if reward.has_threshold or Encoder.of(reward).baseline:
         return None
     return (
         f"The default threshold, {reward.threshold:g}, is for scores that a baseline has rescaled, and these are raw. "

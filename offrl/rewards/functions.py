@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from offrl.core.batching import batches
+from offrl.core.concurrent import awaited, bounded
 from offrl.core.errors import UserError
 from offrl.core.storage.stage import fingerprint
 from offrl.core.user_code import own_imports, pickled_imports, user_function
-from offrl.data.dialogue import GOLD, Candidate, Dialogue
+from offrl.data.dialogue import CUSTOMER, FIELDS, GOLD, GROUNDING, OUTCOME, Candidate, Dialogue
 from offrl.data.scrubbing import scrubbed, terms_in
-from offrl.rewards.concurrent import awaited, bounded
 from offrl.rewards.reply_metric import MetricFunction, Replies, ReplyMetric
 
 _BATCH = 256
@@ -74,9 +74,13 @@ class RewardFunction(ReplyMetric):
         function: Callable[..., Any] = (
             pickle.loads(self.pickled) if self.pickled else user_function(self.name, self.folders, "reward")
         )
-        if not (_takes(function, [], "", "") or _takes(function, batch=[])):
+        if not (_is_of_one(function) or _takes(function, batch=[], **_fields(function, []))):
             raise UserError(f"The reward {self.name} must be a function of (context, candidate, gold), or of (batch).")
         return function
+
+    @property
+    def reads_fields(self) -> bool:
+        return bool(_fields(self.load(), None))
 
     def sources(self) -> dict[str, Path]:
         """The source of its module and of the user's own modules that it imports, by name."""
@@ -102,7 +106,7 @@ class RewardFunction(ReplyMetric):
 
     def open(self, hardware: Any, stack: ExitStack) -> MetricFunction:
         function = self.load()
-        if not _takes(function, [], "", ""):
+        if not _is_of_one(function):
             return partial(self._of_batches, function)
         if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
             return lambda replies: awaited(bounded(partial(self._of_one_async, function), replies, self.concurrency))
@@ -110,13 +114,13 @@ class RewardFunction(ReplyMetric):
 
     def _of_one(self, function: Callable[..., Any], reply: Reply) -> float:
         with self._blaming(_place(reply), [reply]):
-            result = function(*_arguments(reply))
+            result = function(*_arguments(reply), **_fields(function, own_fields(reply[0])))
             result = awaited(result) if inspect.iscoroutine(result) else result
         return self._number(result, reply)
 
     async def _of_one_async(self, function: Callable[..., Any], reply: Reply) -> float:
         with self._blaming(_place(reply), [reply]):
-            result = await function(*_arguments(reply))
+            result = await function(*_arguments(reply), **_fields(function, own_fields(reply[0])))
         return self._number(result, reply)
 
     def _of_batches(self, function: Callable[..., Any], replies: Replies) -> list[float]:
@@ -124,7 +128,8 @@ class RewardFunction(ReplyMetric):
         for batch in batches(replies, _BATCH):
             place = f"the batch that starts at {_place(batch[0])}"
             with self._blaming(place, batch):
-                results = function(batch=list(map(_arguments, batch)))
+                fields = _fields(function, [own_fields(dialogue) for dialogue, _ in batch])
+                results = function(batch=list(map(_arguments, batch)), **fields)
                 results = list(awaited(results) if inspect.iscoroutine(results) else results)
             if len(results) != len(batch):
                 raise self._fault(place, f"returned {len(results)} values for {len(batch)} replies")
@@ -159,6 +164,19 @@ def _takes(function: Callable[..., Any], *arguments: Any, **named: Any) -> bool:
     except TypeError:
         return False
     return True
+
+
+def _fields(function: Callable[..., Any], value: Any) -> dict[str, Any]:
+    """The argument `fields`, for a function that has it."""
+    return {FIELDS: value} if callable(function) and FIELDS in inspect.signature(function).parameters else {}
+
+
+def _is_of_one(function: Callable[..., Any]) -> bool:
+    return _takes(function, [], "", "", **_fields(function, {}))
+
+
+def own_fields(dialogue: Dialogue) -> dict[str, Any]:
+    return {name: value for name, value in dialogue.fields.items() if name not in (CUSTOMER, GROUNDING, OUTCOME)}
 
 
 def _arguments(reply: Reply) -> tuple[list[dict[str, Any]], str, str]:

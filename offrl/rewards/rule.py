@@ -18,6 +18,12 @@ def is_unrated(candidate: Candidate) -> bool:
     return math.isnan(candidate.measures.get(JUDGE, 0.0))
 
 
+def named_scores(candidate: Candidate) -> dict[str, float]:
+    """The numbers that a reply has, by the name that a job gives each."""
+    scores = {} if candidate.bertscore is None else {"bertscore": candidate.bertscore}
+    return scores | {name: n for name, n in candidate.measures.items() if name != CONSISTENT and not math.isnan(n)}
+
+
 @dataclass(frozen=True)
 class RewardRule:
     """Turns a candidate's stored scores into its reward."""
@@ -27,6 +33,13 @@ class RewardRule:
     threshold: float
     returns: Returns | None = None
     """For the methods that learn from a whole conversation's outcome."""
+    has_own_scale: bool = False
+    """The reward is not BERTScore's and the job gave no threshold, so the click's says nothing of a good reply."""
+
+    @property
+    def cut(self) -> float | None:
+        """The score that a good reply is above. None leaves it to the candidates' own scores."""
+        return None if self.has_own_scale else self.threshold
 
     def _sum(self, candidate: Candidate, click: bool) -> float:
         if LOGGED in candidate.measures:

@@ -17,6 +17,7 @@ from offrl.models.hardware import Hardware
 from offrl.models.language_model import LanguageModel
 from offrl.models.metadata import CLICK_HEAD, CRITIC, LOG_PROBABILITY, SELECTOR, VALUE, ModelMetadata, scorer_of
 from offrl.models.network import ForwardRequest, KeepStates, Network, Outputs
+from offrl.models.outcome_words import OutcomeWords
 from offrl.models.packed_weights import pack_weights
 from offrl.models.tokens.packing import Pack
 from offrl.models.tokens.tree import Sample
@@ -112,15 +113,29 @@ class ValueScorer(_TreeScorer):
 
     def _load(self, path: Path, hardware: Hardware) -> tuple[LanguageModel, nn.Module | None]:
         model, _ = super()._load(path, hardware)
+        self._words = OutcomeWords.load(path / VALUE)
         head = OutcomeHead(model.hidden_size)
         head.load_state_dict(load_file(path / VALUE / VALUE_HEAD))
         return model, head.to(hardware.device, hardware.dtype)
 
     def _measures(self, pack: Pack, outputs: Outputs, candidates: Iterator[Candidate]) -> list[Measures]:
-        values = torch.stack(values_around(pack, outputs["values"]), 1).sigmoid().tolist()
-        return [
-            {VALUE_BEFORE: before, VALUE_AFTER: after, RANK_SCORE: after, CHANCE: after} for before, after in values
-        ]
+        logits = torch.stack(values_around(pack, outputs["values"]), 1).tolist()
+        return [{VALUE_BEFORE: before, VALUE_AFTER: after} for before, after in logits]
+
+    def rank(self, examples: Sequence[Example]) -> list[Example]:
+        return list(map(self._as_chances, super().rank(examples)))
+
+    def _as_chances(self, example: Example) -> Example:
+        """Adds the words' log-odds to the head's."""
+        replies = example.candidates
+        by_words = self._words.logits(example.dialogue, replies) if self._words else [(0.0, 0.0)] * len(replies)
+        valued = []
+        for reply, given in zip(replies, by_words, strict=True):
+            logits = torch.tensor([reply.measures[VALUE_BEFORE], reply.measures[VALUE_AFTER]]) + torch.tensor(given)
+            before, after = logits.sigmoid().tolist()
+            found = {VALUE_BEFORE: before, VALUE_AFTER: after, RANK_SCORE: after, CHANCE: after}
+            valued.append(replace(reply, measures=reply.measures | found))
+        return Example(example.dialogue, tuple(valued))
 
 
 class ClickHeadScorer(_TreeScorer):

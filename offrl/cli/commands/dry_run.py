@@ -48,7 +48,7 @@ def describe_job(source: JobSource, overrides: Sequence[str] = (), redo: Sequenc
     """Lists what a run would do. A job that asks for more than this machine has is planned for a cluster."""
     job = load_job(source, overrides)
     if isinstance(job, Regeneration):
-        return describe_regeneration(job, Session.supposed(job))
+        return describe_regeneration(job, module_folders(source), Session.supposed(job))
     points = points_of(job)
     folders = module_folders(source)
     with planned(job, folders) as (data, plan, session):

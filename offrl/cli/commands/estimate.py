@@ -143,9 +143,9 @@ class _Stamping(InProcess):
         self.stamps: list[tuple[float, int]] = []
 
     def pipe(self, pools: Sequence[Pool], items: Sequence[Any]) -> Iterator[Any]:
-        for name, entry in super().pipe(pools, items):
-            self.stamps.append((time.monotonic(), entry["counts"]["turns"]))
-            yield name, entry
+        for shard in super().pipe(pools, items):
+            self.stamps.append((time.monotonic(), shard.entry["counts"]["turns"]))
+            yield shard
 
 
 def _turns_to_answer(job: Regeneration) -> int:
@@ -159,11 +159,11 @@ def _turns_to_answer(job: Regeneration) -> int:
     return turns
 
 
-def _of_regeneration(job: Regeneration, out: str, dialogues: int) -> dict[str, float]:
+def _of_regeneration(job: Regeneration, folders: tuple[str, ...], out: str, dialogues: int) -> dict[str, float]:
     sample = varied(job, {"out": out, "data.limit": 2 * dialogues, "data.shard_size": dialogues}, "")
     runner = _Stamping()
     start = time.monotonic()
-    run_regeneration(sample, runner)
+    run_regeneration(sample, folders, runner)
     timed = runner.stamps
     if len(timed) > 1:  # the first shard also loads the models
         start = timed.pop(0)[0]
@@ -184,7 +184,7 @@ def estimate(source: JobSource, overrides: Sequence[str], dialogues: int) -> Est
     tune_process(torch.get_num_threads())  # or this process would be slower than the workers that it stands for
     with trusting(job), chat_scratch() as out:
         if isinstance(job, Regeneration):
-            return Estimate(_of_regeneration(job, out, dialogues), devices)
+            return Estimate(_of_regeneration(job, module_folders(source), out, dialogues), devices)
         small = _sampled(job, out, dialogues)
         folders = module_folders(source)
         with planned(job, folders) as (data, whole, _), planned(small, folders) as (small_data, _, session):

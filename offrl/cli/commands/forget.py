@@ -20,13 +20,14 @@ from offrl.core.storage.scratch import remove_abandoned_scratch
 from offrl.core.storage.stage import MANIFEST, RUN, StageFolder, read_versioned, write_versioned
 from offrl.data.dataset import StoredCandidates
 from offrl.data.dialogue import SHOWN, STORED, Dialogue
-from offrl.data.forgotten import conversation_names, digests_of
+from offrl.data.forgotten import conversation_names, digest_of, digests_of
 from offrl.data.guard_learning import learn_guard
 from offrl.data.scrubbing import scrubbed, terms_in
-from offrl.data.shards import dialogue_table, read_dialogues, write_candidates
+from offrl.data.shards import dialogue_table, read_dialogues
 from offrl.data.text.contacts import contacts_in
 from offrl.data.text.guard import Guard
 from offrl.evaluation.turns import RESULTS, TURNS
+from offrl.models.endpoint.cache import forget_replies
 from offrl.models.metadata import (
     CLICK_BANK,
     GUARD,
@@ -154,6 +155,7 @@ def _from_run(run: Folder, names: Collection[str]) -> Forgotten:
 def _from_shard(dataset: StoredCandidates, name: str, keep: list[bool], manifest: DatasetManifest) -> None:
     out = dataset.folder
     examples = dataset.shard(name).read() if out.has(f"candidates/{name}") else []
+    scores = dataset.scores(name) if examples else {}
     dialogues = out.read_table(f"dialogues/{name}").filter(pa.array(keep))
     manifest.shards.pop(name, None)
     for part in ("candidates", UNSCORED):  # their rows are tied to the dialogues by position
@@ -163,7 +165,7 @@ def _from_shard(dataset: StoredCandidates, name: str, keep: list[bool], manifest
     out.write_table(f"dialogues/{name}", dialogues)
     if examples:
         kept = [example for example, stays in zip(examples, keep, strict=True) if stays]
-        write_candidates(out / "candidates", name, kept)
+        dataset.write(name, kept, scores)
         manifest.shards[name] = dataset.entry(name, kept)
     return None
 
@@ -206,6 +208,7 @@ def forget(names: Collection[str], places: list[str]) -> list[Forgotten]:
     for place in places:
         _check(place)
     remove_abandoned_scratch()
+    forget_replies(list(map(digest_of, names)))
     logs = {place: log for place in places if (log := _log_at(place))}
     results = []
     for place in places:

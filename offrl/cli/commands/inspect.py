@@ -16,7 +16,7 @@ from offrl.evaluation.metrics.health import english_only
 from offrl.pipeline.settings import prompt_format_of
 
 _COMMONEST = 10
-_TRACKED_REPLIES = 500_000
+TRACKED_REPLIES = 500_000
 _SAMPLE_CHARACTERS = 1500
 _FIELDS = 100
 _IDENTIFIED = 5000
@@ -25,13 +25,13 @@ _CLEANINGS = {"handles": Cleaning(handles=True), "signatures": Cleaning(signatur
 _KINDS = {"email": "e-mail addresses", "card": "card numbers", "phone": "phone numbers"}
 
 
-def _quoted(text: str, limit: int) -> str:
+def quoted(text: str, limit: int) -> str:
     """Control characters in a chat must not reach the terminal."""
     shown = "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text[:limit])
     return shown + "…" * (len(text) > limit)
 
 
-def _spread(lengths: Counter[int]) -> str:
+def spread(lengths: Counter[int]) -> str:
     values = sorted(lengths)
     reached = list(zip(values, accumulate(lengths[value] for value in values), strict=True))
     median, high = (next(v for v, count in reached if count >= share * lengths.total()) for share in (0.5, 0.95))
@@ -68,8 +68,8 @@ class _Tally:
             self.masked.update(kind for kind in PERSONAL for _ in range(message.content.count(f"[{kind}]")))
             self.personal.update(kind for kind in PERSONAL for _ in personal_data(kind, message.content, self._region))
         self.replies.update(dialogue.messages[turn].content.strip() for turn in turns)
-        if len(self.replies) > _TRACKED_REPLIES:  # the rare ones cannot become the commonest
-            self.replies = Counter(dict(self.replies.most_common(_TRACKED_REPLIES // 10)))
+        if len(self.replies) > TRACKED_REPLIES:  # the rare ones cannot become the commonest
+            self.replies = Counter(dict(self.replies.most_common(TRACKED_REPLIES // 10)))
 
 
 def inspect_corpus(corpus: Corpus) -> str:
@@ -95,12 +95,12 @@ def inspect_corpus(corpus: Corpus) -> str:
         "Read": [f"{count:,} file(s) as {layout}" for layout, count in splitter.reader.layouts.items()]
         + [describe(Counter({name: counts[name] for name in kept}))]
         + [f"{count:,} {remark}" for remark, count in reader.remarks.items()],
-        "Warnings": [_quoted(warning, 500) for warning in warnings],
+        "Warnings": [quoted(warning, 500) for warning in warnings],
         "Dropped": [f"{count:,} {name}" for name, count in counts.items() if count and name not in kept],
         "Fields of each conversation, which are kept but not trained on": [
-            f"{_quoted(name, 60)}, in {count:,}" for name, count in tally.fields.items() if name != CUSTOMER
+            f"{quoted(name, 60)}, in {count:,}" for name, count in tally.fields.items() if name != CUSTOMER
         ],
-        "Unused columns and keys": [_quoted(name, 60) for name in reader.unused],
+        "Unused columns and keys": [quoted(name, 60) for name in reader.unused],
         f"Languages of {tally.languages.total():,} dialogues": [
             f"{n:,} {name}" for name, n in tally.languages.most_common()
         ],
@@ -109,16 +109,20 @@ def inspect_corpus(corpus: Corpus) -> str:
         ],
         "Duplicates": [f"{splitter.duplicates:,} dialogues repeat an earlier one"]
         + [f"{count:,} are in both {pair}" for pair, count in splitter.overlap.items()],
-        "Lengths": [f"{name}: {_spread(lengths)}" for name, lengths in tally.lengths.items()],
-        "Commonest replies": [f"{n:>6,}  {_quoted(text, 100)}" for text, n in tally.replies.most_common(_COMMONEST)],
+        "Lengths": [f"{name}: {spread(lengths)}" for name, lengths in tally.lengths.items()],
+        "Commonest replies": [f"{n:>6,}  {quoted(text, 100)}" for text, n in tally.replies.most_common(_COMMONEST)],
         "Suggested cleaning": [
             f"{count:,} messages have {option}; remove them with clean.{option}=true"
             for option, count in tally.cleanable.items()
             if count
         ],
         "Personal data (names and postal addresses are not looked for)": found,
-        f"Dialogue {_quoted(tally.sample.id, 60)} as the model will see it": [
-            _quoted(prompt_format_of(corpus).spelled(tally.sample.messages), _SAMPLE_CHARACTERS)
+        f"Dialogue {quoted(tally.sample.id, 60)} as the model will see it": [
+            quoted(prompt_format_of(corpus).spelled(tally.sample.messages), _SAMPLE_CHARACTERS)
         ],
     }
+    return as_sections(sections)
+
+
+def as_sections(sections: dict[str, list[str]]) -> str:
     return "\n\n".join("\n  ".join([title, *(lines or ["none"])]) for title, lines in sections.items())

@@ -12,6 +12,8 @@ from offrl.core.config.section import Section
 from offrl.core.errors import UserError
 
 _LITERAL = ("out", "model", "data.path", "data.key", "data.sheet", "data.agent", "clean.region", "reward.encoder")
+_SHORT_FOR = {"endpoint": "url", "teacher": "model"}
+"""The key that plain text stands for, in place of these sections."""
 _MOST_VALUES = 100_000
 S = TypeVar("S", bound=Section)
 
@@ -56,10 +58,14 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
 def assign(job: dict[str, Any], path: str, value: Any) -> None:
     *parents, last = path.split(".", 1) if path.startswith("sweep.") else path.split(".")
     for key in parents:
+        if isinstance(job.get(key), str) and key in _SHORT_FOR:
+            job[key] = {_SHORT_FOR[key]: job[key]}
         if not isinstance(job.get(key), dict | None):
             raise UserError(f"{path}: `{key}` holds a plain value here, so set it whole.")
         job[key] = dict(job.get(key) or {})
         job = job[key]
+    if isinstance(value, str) and last in _SHORT_FOR and isinstance(job.get(last), dict):
+        value = job[last] | {_SHORT_FOR[last]: value}
     job[last] = value
 
 
@@ -68,7 +74,9 @@ def override(job: dict[str, Any], assignment: str) -> None:
     if not equals or not path:
         raise UserError(f"`{assignment}` is not KEY=VALUE, such as base.epochs=2.")
     # A folder may be called 2025 or "a: b".
-    literal = path in _LITERAL or path.startswith(("data.columns.", "clean.patterns."))
+    is_prose = path.rpartition(".")[2] in ("system", "rubric") and not path.startswith(("data.", "sweep."))
+    is_prose = is_prose and not text.startswith(("'", '"'))
+    literal = is_prose or path in _LITERAL or path.startswith(("data.columns.", "clean.patterns."))
     value = text if literal else parse_yaml(text, assignment)
     if path == "data.agent":  # so that 007 and No stay names
         value = [name.strip().strip("\"'") for name in text.strip("[]").split(",")]

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
 from offrl.core.config import plugins
 from offrl.core.config.data import Clean, Data
@@ -20,6 +20,7 @@ from offrl.core.config.section import (
 )
 from offrl.core.config.training import Drawn, Optimising, SamplingSettings, SearchKind
 
+LABEL = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 _REWARDS = ("bertclick", "strict_click", "bertscore", "bleurt", "learned", "judge")
 _OUR_VLLM_OPTIONS = {
     "model": "The job's stages choose the model.",
@@ -29,6 +30,11 @@ _OUR_VLLM_OPTIONS = {
     "worker_extension_cls": "The weight sync needs offrl's own.",
     "quantization": "The engine must hold the learner's weights.",
 }
+
+
+Url = Annotated[Location, Field(pattern=r"^https?://")]
+Retries = Annotated[int, Field(ge=0, le=20, strict=True)]
+Concurrency = Annotated[Count, Field(le=1024)]
 
 
 class Context(Section):
@@ -67,10 +73,51 @@ class Candidates(Section):
     count: Drawn = 5
     search: SearchKind = "beam"
     temperature: Positive = 1.0
+    top_p: Share | None = None
     share: Share = 1.0
 
     def but(self, changes: SamplingSettings) -> "Candidates":
         return self.model_copy(update=changes.identity())
+
+
+class Endpoint(Section):
+    """An OpenAI-compatible server that writes replies."""
+
+    url: Url
+    key: Annotated[str, Field(pattern=r"^[A-Z][A-Z0-9_]*$")] = "OFFRL_ENDPOINT_KEY"
+    concurrency: Concurrency = 16
+    budget: Count | None = None
+    retries: Retries = 5
+
+    @model_validator(mode="before")
+    @classmethod
+    def _text_is_a_url(cls, given: Any) -> Any:
+        return {"url": given} if isinstance(given, str) else given
+
+
+class Writer(Section):
+    """Any model that writes replies as it is: one of ours, a hub's, a folder's or a server's."""
+
+    model: Location
+    endpoint: Endpoint | None = None
+    system: Text | None = None
+    context: Context = Context()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _text_is_a_model(cls, given: Any) -> Any:
+        return {"model": given} if isinstance(given, str) else given
+
+    @field_serializer("context")
+    def _as_given(self, context: Context) -> dict[str, Any]:
+        """What is left out follows the model."""
+        return context.model_dump(mode="json", exclude_unset=True)
+
+
+class Teacher(Writer):
+    """A model that writes the candidates."""
+
+    improve: bool = False
 
 
 class Outcome(Section):
@@ -98,10 +145,11 @@ class Outcome(Section):
 class Judge(Section):
     """A language model behind an OpenAI-compatible URL, which rates each reply."""
 
-    url: Annotated[Location, Field(pattern=r"^https?://")]
+    url: Url
     model: Text
     rubric: Text = "The reply is correct, answers what the customer needs now, and is polite and brief."
-    retries: Annotated[int, Field(ge=0, le=20, strict=True)] = 5
+    fields: Annotated[tuple[Text, ...], OneOrMore] = ()
+    retries: Retries = 5
     cache: Text = "~/.cache/offrl/judge.sqlite"
 
 
@@ -110,13 +158,13 @@ class Reward(Section):
 
     kind: dict[str, float] = Field(default={"bertclick": 1.0}, min_length=1)
     threshold: float = 0.6
-    encoder: Location = "FacebookAI/roberta-large"
+    encoder: Location | None = "FacebookAI/roberta-large"
     layer: Count | None = None
     baseline: Annotated[float, Field(lt=1)] | None = None
     bleurt: Location | None = None
     outcome: Outcome | None = None
     judge: Judge | None = None
-    concurrency: Annotated[Count, Field(le=1024)] = 16
+    concurrency: Concurrency = 16
 
     @model_validator(mode="before")
     @classmethod
@@ -134,6 +182,21 @@ class Reward(Section):
                 if term not in _REWARDS and not re.fullmatch(r"\w[\w.]*:\w+", str(term)):
                     raise ValueError(f"`{term}` is no reward. Use {', '.join([*_REWARDS, *added])} or module:function.")
         return terms
+
+    @field_validator("encoder", mode="before")
+    @classmethod
+    def _none_is_no_encoder(cls, given: Any) -> Any:
+        return None if str(given).lower() in ("none", "null") else given
+
+    @model_validator(mode="after")
+    def _has_its_parts(self) -> "Reward":
+        if not self.encoder and (needy := self.kind.keys() & (set(_REWARDS) - {"bleurt", "judge"})):
+            raise ValueError(f"`{min(needy)}` needs an `encoder`.")
+        if "bleurt" in self.kind and not self.bleurt:
+            raise ValueError("name the checkpoint that the reward `bleurt` is to use, with reward.bleurt.")
+        if ("judge" in self.kind) != bool(self.judge):
+            raise ValueError("a judge needs both its `url` and `model` under `judge`, and `judge` in `kind`.")
+        return self
 
     @property
     def has_threshold(self) -> bool:
@@ -163,6 +226,7 @@ class Evaluate(HeldOut):
     rankers: tuple[str, ...] | None = None
     ranked: Annotated[Count, Field(ge=2, le=64)] = 5
     perplexity: Location | None = "openai-community/gpt2"
+    models: dict[Annotated[str, Field(pattern=LABEL)], Writer] = Field(default={})
     words: bool | None = None
     typing: Annotated[tuple[str, ...], OneOrMore] = ()
     replay: Location | None = None

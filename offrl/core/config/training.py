@@ -1,6 +1,7 @@
 """The settings that training methods share. Each method's own are in its file."""
 
-from typing import Annotated, Literal
+import math
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,6 +11,12 @@ Drawn = Annotated[int, Field(ge=0, le=256, strict=True)]
 SearchKind = Literal["beam", "sample", "logs"]
 Aim = Literal["clicks", "keystrokes"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+
+_USUAL_PARAMETERS = 100e6
+_USUAL_STEPS = 200
+"""Each `usual_lr` was chosen for a model and a run that are no larger than these."""
+_LORA_GAIN = 10
+_MOST_LORA_LR = 1e-3
 
 
 class SamplingSettings(Section):
@@ -30,7 +37,9 @@ class Lora(Section):
 class Optimising(Section):
     """The optimiser and its schedule."""
 
-    lr: NotNegative = 1e-4
+    usual_lr: ClassVar[float] = 1e-4
+
+    lr: NotNegative | None = None
     batch: Count = 4
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     weight_decay: NotNegative = 0.0
@@ -52,6 +61,10 @@ class Optimising(Section):
 class Training(Optimising):
     """What any language model's training may set."""
 
+    narrows: ClassVar[bool] = False
+    """It learns from the model's own replies, so a long run at a high rate would leave few of them."""
+
+    lr_scale: Positive | None = None
     top_layers: Count | None = None
     lora: Lora | None = None
 
@@ -60,6 +73,21 @@ class Training(Optimising):
         if self.lora and self.top_layers:
             raise ValueError("give `lora` or `top_layers`, not both.")
         return self
+
+    def steps(self, dialogues: int) -> int:
+        """The updates of a whole run on that many training dialogues."""
+        return self.epoch_count * math.ceil(dialogues / self.batch)
+
+    def fitted(self, parameters: int, steps: int) -> Self:
+        """With the defaults that follow the model's size, LoRA and the run's length."""
+        rate = self.lr
+        if rate is None:
+            rate = self.usual_lr * min(1, math.sqrt(_USUAL_PARAMETERS / parameters))
+            if self.narrows:
+                rate *= min(1, math.sqrt(_USUAL_STEPS / max(1, steps)))
+            if self.lora:
+                rate = min(_MOST_LORA_LR, _LORA_GAIN * rate)
+        return self.model_copy(update={"lr": rate * (self.lr_scale or 1)})
 
     @property
     def needs_ref_model(self) -> bool:
@@ -91,6 +119,9 @@ class Supervised(Training):
 class Offline(InEpochs):
     """Training on stored candidates."""
 
+    narrows: ClassVar[bool] = True
+
+    warmup: Fraction = 0.1
     candidates: SamplingSettings = SamplingSettings()
     select: Literal["loss", "reward"] = "loss"
 
@@ -98,17 +129,29 @@ class Offline(InEpochs):
 class OnPolicy(Training):
     """Training on fresh rollouts each round."""
 
+    usual_lr: ClassVar[float] = 5e-5
+    narrows: ClassVar[bool] = True
+
     rounds: Count = 50
     dialogues: Count = 16
     samples: Count = 1
     passes: Count = 1
-    temperature: Positive = 1.0
+    temperature: Positive = 0.7
+    kl: NotNegative = 0.01
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     schedule: Literal["cosine", "linear", "constant"] = "constant"
     validate_every: Count = 10
     ratio_clip: Positive = 0.2
     continuous: bool = False
     overlap: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _overlap_samples_as_it_is(cls, given: Any) -> Any:
+        return {"temperature": 1.0} | given if isinstance(given, dict) and given.get("overlap") else given
+
+    def steps(self, dialogues: int) -> int:
+        return self.passes * super().steps(min(dialogues, self.dialogues))
 
     @model_validator(mode="after")
     def _sampler_is_known(self) -> "OnPolicy":

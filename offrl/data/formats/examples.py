@@ -8,6 +8,7 @@ from typing import Any
 from offrl.core.errors import UserError
 from offrl.core.storage.stage import fingerprint
 from offrl.data.dialogue import ASSISTANT, CONTEXT_ONLY, CUSTOMER, GROUP, PAIR, SHOWN, USER, Dialogue, Message
+from offrl.data.formats.candidates import as_context, given_scores, is_exported
 from offrl.data.formats.chats import message_keys, record_id, unpacked
 from offrl.data.formats.fields import record_fields
 from offrl.data.formats.json_files import Record
@@ -98,7 +99,11 @@ def pair_of(record: Record, file: str, reader: Reader) -> Dialogue:
         raise UserError(f"{where}: the pair has no prompt. Name its column with data.columns.question=NAME.")
     messages = [replace(m, extra=m.extra | ({CONTEXT_ONLY: True} if m.role == ASSISTANT else {})) for m in context]
     messages[0].extra[GROUP] = fingerprint([(message.role, message.content) for message in context])
-    shown = [{"text": text, "reward": reward} for text, reward in zip(replies, (1.0, 0.0), strict=True)]
+    shown: list[dict[str, Any]] = [
+        {"text": text, "reward": reward} for text, reward in zip(replies, (1.0, 0.0), strict=True)
+    ]
+    for reply, key in zip(shown, keys, strict=True):
+        reply |= given_scores(row.get(f"{key}_scores"))
     messages.append(Message(ASSISTANT, replies[0], {SHOWN: shown, PAIR: True}))
     return Dialogue(name, tuple(messages), record_fields(row, {*keys, *taken, id_key}, reader))
 
@@ -137,6 +142,7 @@ def as_feedback(
         reader.note_unused(name for name in dialogue.fields if name not in (label, CUSTOMER))
         *context, reply = (message.as_dict() for message in dialogue.messages)
         value = {"context": context, "suggestion": reply, label: dialogue.fields.get(label)}
+        value |= given_scores(record.value.get("scores"))
         if CUSTOMER in dialogue.fields:
             value[CUSTOMER] = dialogue.fields[CUSTOMER]
         return record._replace(value=value, name=dialogue.id)
@@ -164,6 +170,8 @@ class QuestionTable:
         if not isinstance(row, dict):
             raise UserError(f"{where}: expected an object with a question and its answer.")
         question, taken = _prompt(row, self._columns["question"], where, self._reader)
+        if is_exported(row):
+            question = as_context(question)
         answer = messages_in(row.get(self._columns["answer"]), ASSISTANT, where, self._reader)
         self._reader.counts["blank messages dropped"] += (not question) + (not answer)
         name, id_key = record_id(record, file)

@@ -7,6 +7,7 @@ from typing import Any
 from offrl.core.errors import UserError
 from offrl.core.storage.stage import fingerprint
 from offrl.data.dialogue import ASSISTANT, BLANK, FIELDS, GROUP, REPEATED, SHOWN, UNSENT, USER, Dialogue, Message
+from offrl.data.formats.candidates import as_context, given_scores, is_exported
 from offrl.data.formats.chats import unpacked
 from offrl.data.formats.customers import customer_field, customer_keys
 from offrl.data.formats.fields import flattened
@@ -117,12 +118,14 @@ class Feedback:
             self._reader.counts[f"suggestions with no {'outcome' if text.strip() else 'text'} dropped"] += 1
         if not judged and not sent.strip():
             return None
-        shown = [{"text": text, "reward": reward}] if judged else []
+        shown = [{"text": text, "reward": reward, **given_scores(row.get("scores"))}] if judged else []
         reply = Message(ASSISTANT, sent, {SHOWN: shown})
         if not sent.strip():
             reply = Message(ASSISTANT, text, {SHOWN: shown, UNSENT: True})
         name = exact_id(cells["conversation"], where)
         context = self._context(cells["context"], where)
+        if is_exported(row):
+            context = as_context(context)
         if self._columns.get("time"):
             reply.extra["time"] = cells["time"]
         fields = flattened(row[FIELDS]) if is_our_log and isinstance(row.get(FIELDS), dict) else {}

@@ -30,7 +30,7 @@ def record_fields(record: Mapping[str, Any], taken: Collection[str], reader: Rea
     own = rest.pop(FIELDS) if isinstance(rest.get(FIELDS), dict) else {}  # as `offrl convert` writes them
     fields = {}
     for name, value in flattened(rest | own).items():
-        if isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
+        if name != "candidates" and isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
             reader.note_unused([name])
         elif not _is_blank(value):
             fields[name] = value

@@ -21,7 +21,7 @@ _AS_WRITTEN = ("content", "value", "parts")
 """Under OpenAI's, ShareGPT's and Gemini's keys, HTML is what someone typed."""
 _TRAINED_KEYS = ("weight", "loss", "train", "training")
 """Where one of these is 0 or false, the message is only context."""
-_READ_LATER = ("time", "author", "addressee", "state", "macro", *_TRAINED_KEYS)
+_READ_LATER = ("time", "author", "addressee", "state", "macro", "candidates", *_TRAINED_KEYS)
 _CALL_PARTS = {"functioncall", "functionresponse", "tooluse", "toolresult"}
 _THOUGHT_TYPES = ("thinking", "redacted_thinking", "thought", "reasoning", "reasoning_text", "summary_text")
 _OPENING_MESSAGES = 5

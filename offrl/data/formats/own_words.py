@@ -68,13 +68,17 @@ def _without_quotes(text: str) -> str:
     return "\n".join([text[: min(starts)].rstrip(), *answers]).strip()
 
 
+def without_thoughts(text: str) -> str:
+    return _THOUGHT_END.split(_THOUGHT.sub("", text))[-1]
+
+
 def own_words(role: str, text: str, reader: Reader) -> tuple[str, list[str]]:
     """What was said, and the tool calls that were written into it."""
     if role in ("system", "tool") or not may_hold_more(text):
         return text, []
     calls = []
     if role == ASSISTANT:
-        spoken = _THOUGHT_END.split(_THOUGHT.sub("", text))[-1]
+        spoken = without_thoughts(text)
         if spoken != text:
             reader.counts[THOUGHTS] += 1
         calls = [(call[2] or call[3] or "").strip() for call in _CALL.finditer(spoken)]

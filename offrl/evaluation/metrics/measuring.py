@@ -13,9 +13,9 @@ from offrl.evaluation.statistics import MetricColumns, Values
 from offrl.rewards.rule import JUDGE, LEARNED, RewardRule
 
 
-def main_metric(rule: RewardRule) -> str:
+def main_metric(rule: RewardRule, has_bertscore: bool = True) -> str:
     """What decides the verdict: the job's reward, unless a selector or a judge, which can be gamed, has a part."""
-    if LEARNED in rule.terms or JUDGE in rule.terms:
+    if has_bertscore and (LEARNED in rule.terms or JUDGE in rule.terms):
         return "bertclick"
     return next((name for name in NAMES if rule.terms == {name: 1}), "reward")
 
@@ -48,15 +48,18 @@ class Measured:
     @cached_property
     def scores(self) -> MetricColumns:
         """[turns, candidates] for each metric that the candidates have."""
+        scores = {} if self.candidates[0][0].bertscore is None else self._by_bertscore()
+        if main_metric(self.rule) == "reward" or JUDGE in self.rule.terms:
+            scores["reward"] = self.grid(self.rule.reward)
+        return scores | {name: self.measure(name) for name in NAMES if name in self.candidates[0][0].measures}
+
+    def _by_bertscore(self) -> MetricColumns:
         bertscore = self.grid(lambda candidate: candidate.bertscore)
         clicks = (bertscore > self.rule.threshold).astype(float)
         strict = clicks.copy()
         for turn, rank in np.argwhere(clicks):
             strict[turn, rank] = not contradiction(self.candidates[turn][rank].text, self.gold[turn])
-        scores = {"bertclick": clicks, "strict_click": strict, "bertscore": bertscore}
-        if main_metric(self.rule) == "reward" or JUDGE in self.rule.terms:
-            scores["reward"] = self.grid(self.rule.reward)
-        return scores | {name: self.measure(name) for name in NAMES if name in self.candidates[0][0].measures}
+        return {"bertclick": clicks, "strict_click": strict, "bertscore": bertscore}
 
     def columns(self) -> MetricColumns:
         """The first candidate's metrics, and as `metric@k` the best among the first k."""

@@ -51,9 +51,10 @@ def _chart(name: str, title: str, panels: dict[str, str]) -> list[Chart]:
 
 def top_k(results: Results) -> list[Chart]:
     counts = list(range(1, results["setup"].get("top_k", 1) + 1))
-    entries = results["methods"]
+    entries = {label: entry for label, entry in results["methods"].items() if any("@" in name for name in entry)}
+    listed = [name for name in NAMES if all({name, f"{name}@2"} <= entry.keys() for entry in entries.values())]
     panels = {}
-    for metric in (name for name in NAMES if all({name, f"{name}@2"} <= entry.keys() for entry in entries.values())):
+    for metric in listed if entries else []:
         keys = [f"{metric}@{k}" if k > 1 else metric for k in counts]
         lines: Lines = {label: (counts, [entry[key]["mean"] for key in keys]) for label, entry in entries.items()}
         panels[f"top-k-{metric}"] = _panel("Suggestions shown, k", f"Best {NAMES[metric]} among k", lines)

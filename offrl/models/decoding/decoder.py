@@ -49,11 +49,12 @@ class Decoder:
     _fixed_steps: dict[int, bool] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, path: Path, hardware: Hardware) -> "Decoder":
-        metadata = ModelMetadata.read(path)
+    def load(cls, path: Path | str, hardware: Hardware, metadata: ModelMetadata | None = None) -> "Decoder":
+        """`metadata` takes the place of the folder's own. With it, `path` may be a hub's name."""
+        metadata = metadata or ModelMetadata.read(Path(path))
         policy = LanguageModel.load(path, metadata.prompt_format, hardware)
         eta = metadata.guide.eta if metadata.guide else 0
-        critic = Critic.load(path, metadata.prompt_format, hardware) if eta else None
+        critic = Critic.load(Path(path), metadata.prompt_format, hardware) if eta else None
         network = Network(policy.lm, policy.flat)
         banned = torch.tensor(policy.renderer.banned(policy.vocabulary), dtype=torch.long, device=hardware.device)
         loaded = cls(policy, critic, eta, vocabulary_for(policy.vocabulary, banned, network.output.weight), network)

@@ -11,6 +11,7 @@ from offrl.models.decoding.interface import TREE, EngineConfig, InferenceEngine,
 from offrl.models.decoding.tree_decoder import TreeDecoder
 from offrl.models.decoding.vllm_engine import VllmEngine
 from offrl.models.hardware import Hardware
+from offrl.models.hub import adapter_base
 from offrl.models.language_model import stock_logprobs
 from offrl.models.metadata import ModelMetadata
 from offrl.models.tokens.tree import Sample
@@ -21,20 +22,29 @@ _running: list[VllmEngine] = []
 """This process's vLLM, if it has one. It takes minutes to start on a GPU, and seconds to load other weights."""
 
 
-def open_engine(path: Path, config: EngineConfig, hardware: Hardware) -> InferenceEngine:
-    """Opens a model, reusing this process's vLLM if it can. Engines opened earlier must no longer be used."""
+def open_engine(
+    source: Path | str, config: EngineConfig, hardware: Hardware, metadata: ModelMetadata | None = None
+) -> InferenceEngine:
+    """Opens a model, reusing this process's vLLM if it can. Engines opened earlier must no longer be used.
+
+    `metadata` takes the place of a folder's own. With it, `source` may be a hub's name.
+    """
     if config.kind == TREE:
-        return TreeDecoder(path, hardware)
-    if ModelMetadata.read(path).is_guided and not config.kind.runs_critics:
-        log.info("%s cannot run a critic, so this ILQL model uses the tree decoder", config.kind.label)
-        return TreeDecoder(path, hardware)
-    if _running and _running[0].can_run(path, hardware, config) and _goes_on_to(_running[0], path, hardware):
+        return TreeDecoder(source, hardware, metadata=metadata)
+    path = Path(source)
+    if adapter_base(source) or (metadata or ModelMetadata.read(path)).is_guided:
+        log.info(
+            "%s cannot run a critic or an unmerged adapter, so this model uses the tree decoder", config.kind.label
+        )
+        return TreeDecoder(source, hardware, metadata=metadata)
+    may_reuse = _running and not metadata and _running[0].can_run(path, hardware, config)
+    if may_reuse and _goes_on_to(_running[0], path, hardware):
         return _running[0]
     if _running:
         _running.pop().close()
     gc.collect()  # an old engine that ended later would take the new one's process groups with it
     log.info("Starting vLLM")
-    _running.append(VllmEngine(path, hardware, config))
+    _running.append(VllmEngine(source, hardware, config, metadata))
     return _running[0]
 
 

@@ -1,7 +1,7 @@
 """What to ask of an engine, and what it answers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -21,6 +21,11 @@ class SamplingParams:
     count: int = 1
     temperature: float = 1.0
     seed: int = 0
+    top_p: float | None = None
+
+    def identity(self) -> dict[str, Any]:
+        """What goes into a fingerprint."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -33,14 +38,11 @@ class EngineKind:
     reserves_memory: bool
     """It takes its share of a GPU at the start and holds it until its process ends, so a process has only one."""
     splits_models: bool
-    runs_critics: bool
     is_fast_at_beams: bool
 
 
-TREE = EngineKind(
-    "tree", "the tree decoder", reserves_memory=False, splits_models=False, runs_critics=True, is_fast_at_beams=True
-)
-VLLM = EngineKind("vllm", "vLLM", reserves_memory=True, splits_models=True, runs_critics=False, is_fast_at_beams=False)
+TREE = EngineKind("tree", "the tree decoder", reserves_memory=False, splits_models=False, is_fast_at_beams=True)
+VLLM = EngineKind("vllm", "vLLM", reserves_memory=True, splits_models=True, is_fast_at_beams=False)
 
 
 @dataclass(frozen=True)

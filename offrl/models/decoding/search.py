@@ -82,6 +82,14 @@ class Search(ABC):
         return self.step[:, None, None].expand(-1, count, 1)
 
 
+def nucleus(logits: Tensor, temperature: float, share: float) -> Tensor:
+    """Keeps the fewest likeliest tokens that hold `share` of the probability (Holtzman et al. 2020)."""
+    ordered = logits.sort(1, descending=True).values
+    chances = (ordered.float() / temperature).softmax(1)
+    kept = (chances.cumsum(1) - chances < share).sum(1, keepdim=True)
+    return logits.masked_fill(logits < ordered.gather(1, kept - 1), -torch.inf)
+
+
 class IndependentSearch(Search):
     """Greedy replies or samples, where no row affects another."""
 
@@ -106,6 +114,8 @@ class IndependentSearch(Search):
             if self.limits.top:
                 least = logits.gather(1, vocabulary.best(logits, self.limits.top)[1]).amin(1, keepdim=True)
                 logits = logits.masked_fill(logits < least, -torch.inf)
+            if self.sampling.top_p:
+                logits = nucleus(logits, self.sampling.temperature, self.sampling.top_p)
             uniforms = self._uniforms.gather(2, self._at_step(self.sampling.count)).flatten(0, 1)[rows]
             tokens = vocabulary.draw(logits, uniforms, self.sampling.temperature)
         return torch.zeros_like(tokens, dtype=torch.float32), tokens

@@ -20,6 +20,7 @@ from offrl.models.decoding.seats import Prefill, Seats
 from offrl.models.fast_paths import has_kernels
 from offrl.models.hardware import Hardware
 from offrl.models.memory import in_halves
+from offrl.models.metadata import ModelMetadata
 from offrl.models.network import ForwardRequest
 from offrl.models.packed_weights import held_weights
 from offrl.models.tokens.packing import on_device
@@ -73,15 +74,21 @@ def _rounded_up(count: int) -> int:
 class TreeDecoder:
     """The built-in inference engine, which computes each shared prefix once."""
 
-    def __init__(self, path: Path, hardware: Hardware, cache_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        path: Path | str,
+        hardware: Hardware,
+        cache_bytes: int | None = None,
+        metadata: ModelMetadata | None = None,
+    ) -> None:
         self._hardware = hardware
         self._cache_bytes = cache_bytes
-        self.load_weights(path)
+        self.load_weights(path, metadata)
 
-    def load_weights(self, path: Path) -> None:
+    def load_weights(self, path: Path | str, metadata: ModelMetadata | None = None) -> None:
         self._kept: dict[_Size, tuple[NodeCache, list[Seats]]] = {}
         """On a GPU, the last call's cache and seats, with their graphs."""
-        self.decoder = Decoder.load(path, self._hardware)
+        self.decoder = Decoder.load(path, self._hardware, metadata)
         self.renderer = self.decoder.policy.renderer
         length = self.renderer.prompt_format.max_new_tokens
         top = _GUIDED_TOP if self.decoder.critic else None

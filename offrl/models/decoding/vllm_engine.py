@@ -18,7 +18,7 @@ from offrl.models.decoding.interface import EngineConfig, Prompt, SamplingParams
 from offrl.models.decoding.search import Choices, Search, SearchLimits, search_over
 from offrl.models.decoding.vllm_worker import WorkerExtension
 from offrl.models.hardware import Hardware
-from offrl.models.hub import trusts_remote_code
+from offrl.models.hub import name_and_revision, trusts_remote_code
 from offrl.models.language_model import positions_of, require_loadable
 from offrl.models.loading import load_config, load_tokenizer
 from offrl.models.memory import vllm_share
@@ -97,8 +97,8 @@ def _architecture(config: Any) -> dict[str, Any]:
     return described
 
 
-def _described(path: Path) -> tuple[Any, PromptFormat]:
-    return load_config(path), ModelMetadata.read(path).prompt_format
+def _described(path: Path | str, metadata: ModelMetadata | None = None) -> tuple[Any, PromptFormat]:
+    return load_config(path), (metadata or ModelMetadata.read(Path(path))).prompt_format
 
 
 def _of_tokens(found: Sequence[Any], tokens: Sequence[int]) -> list[float]:
@@ -108,7 +108,9 @@ def _of_tokens(found: Sequence[Any], tokens: Sequence[int]) -> list[float]:
 class VllmEngine:
     """A model folder served by vLLM inside this process. It can go on to any like it with no larger a vocabulary."""
 
-    def __init__(self, path: Path, hardware: Hardware, engine: EngineConfig) -> None:
+    def __init__(
+        self, path: Path | str, hardware: Hardware, engine: EngineConfig, metadata: ModelMetadata | None = None
+    ) -> None:
         os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # an engine never spans nodes
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
@@ -120,7 +122,7 @@ class VllmEngine:
         from vllm.distributed import destroy_model_parallel
 
         destroy_model_parallel()  # it would keep the groups of an earlier engine, which may not suit this one
-        config, prompt_format = _described(path)
+        config, prompt_format = _described(path, metadata)
         require_loadable(path)
         self._config = config
         self._setup = hardware, engine
@@ -132,17 +134,19 @@ class VllmEngine:
         self._sampling = vllm.SamplingParams
         length = min(positions_of(config), 2 * sum(self._lengths))
         gpu_bytes = torch.cuda.mem_get_info(hardware.device)[1] if hardware.is_gpu else 0
+        name, revision = name_and_revision(path)
+        options = {"revision": revision} | launch_options(config, length, hardware, engine, gpu_bytes)
         try:
-            self._llm = vllm.LLM(str(path), **launch_options(config, length, hardware, engine, gpu_bytes))
+            self._llm = vllm.LLM(str(name), **options)
         except (TypeError, ValueError) as error:
             raise UserError(
                 f"vLLM cannot start: {error} Check compute.vllm and compute.vllm_memory, or set compute.engine=tree."
             ) from error
-        self._read_vocabulary(path)
+        self._read_vocabulary(path, metadata)
 
-    def _read_vocabulary(self, path: Path) -> None:
+    def _read_vocabulary(self, path: Path | str, metadata: ModelMetadata | None = None) -> None:
         self.source = path
-        config, prompt_format = _described(path)
+        config, prompt_format = _described(path, metadata)
         self.renderer = renderer_for(load_tokenizer(path), prompt_format, positions_of(config))
         self.vocabulary: int = config.get_text_config().vocab_size
         self.banned = set(self.renderer.banned(self.vocabulary))
@@ -178,6 +182,7 @@ class VllmEngine:
             [stable_seed(sampling.seed, prompt.id) for prompt in prompts] if sampled else None,
             n=sampling.count,
             temperature=sampling.temperature if sampled else 0,
+            top_p=sampling.top_p or 1.0,
             max_tokens=limits.length,
             stop_token_ids=[limits.end],
             logit_bias=self._bias,

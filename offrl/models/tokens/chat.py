@@ -10,7 +10,9 @@ from jinja2 import TemplateError
 
 from offrl.core.errors import UserError
 from offrl.data.dialogue import ARTICLE, ASSISTANT, TICKET, UNGROUNDED, USER, Grounding, Message
+from offrl.models.tokens.exported_template import marker_template, with_reward_token
 from offrl.models.tokens.prompt_format import PromptFormat, Renderer, plain_tokenizer
+from offrl.models.tokens.transcript import ForeignFormat, TranscriptRenderer
 from offrl.models.tokens.tree import Ids, Sample, shared_length
 
 
@@ -194,4 +196,18 @@ class ChatRenderer(Renderer):
 
 
 def renderer_for(tokenizer: Any, prompt_format: PromptFormat, positions: int) -> Renderer:
+    if isinstance(prompt_format, ForeignFormat):
+        has_template = tokenizer.chat_template and prompt_format.template is not False
+        return (ChatRenderer if has_template else TranscriptRenderer)(tokenizer, prompt_format, positions)
     return (ChatRenderer if prompt_format.template else Renderer)(tokenizer, prompt_format, positions)
+
+
+def template_to_save(renderer: Renderer, own: Any) -> Any:
+    """The chat template for a model's folder, given the one that it came with."""
+    if not isinstance(renderer, ChatRenderer):
+        return marker_template(renderer.prompt_format)
+    if not renderer.rewards:
+        return own
+    best = renderer.prompt_format.reward_markers[-1]
+    usual = own["default"] if isinstance(own, dict) else own
+    return with_reward_token(usual, renderer._asking, renderer._answering + best)

@@ -46,9 +46,14 @@ class PromptFormat:
     def reward_markers(self) -> list[str]:
         return [f"<_reward_{('zero', 'one')[index] if index < 2 else index}_>" for index in range(self.bins)]
 
+    @staticmethod
+    def edges(role: str) -> tuple[str, str]:
+        """The markers before and after a message."""
+        return f"<_{_SPEAKERS[role]}_start_>", f"<_{_SPEAKERS[role]}_end_>"
+
     @property
     def markers(self) -> list[str]:
-        edges = [f"<_{_SPEAKERS[role]}_{edge}_>" for role in self.roles for edge in ("start", "end")]
+        edges = [edge for role in self.roles for edge in self.edges(role)]
         return self.reward_markers if self.template else [_START, *edges, *self.reward_markers]
 
     def spelled(self, messages: Sequence[Message]) -> str:
@@ -98,9 +103,7 @@ class Renderer:
         """What comes between a context and a reply, and what ends the reply."""
         ids = tokenizer.convert_tokens_to_ids
         self._start: int = ids(_START)
-        self._edges = {
-            r: ids([f"<_{_SPEAKERS[r]}_start_>", f"<_{_SPEAKERS[r]}_end_>"]) for r in self.prompt_format.roles
-        }
+        self._edges = {role: ids(list(PromptFormat.edges(role))) for role in self.prompt_format.roles}
         return (self._edges[ASSISTANT][0],), self._edges[ASSISTANT][1]
 
     def encode(self, text: str) -> Ids:
@@ -115,6 +118,10 @@ class Renderer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._text.decode(list(ids), skip_special_tokens=True))
+
+    def written(self, ids: Ids) -> tuple[str, bool]:
+        """A generated reply's text, and whether it was cut off."""
+        return self.decode(ids), ids[-1] != self.end
 
     def token_texts(self) -> list[str]:
         """What each token adds to a reply. It is decoded after another, since a leading space may be dropped."""

@@ -25,8 +25,8 @@ from offrl.data.files import sources
 from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
 from offrl.pipeline.job_file import as_given, sweep_changes, varied
 from offrl.pipeline.ray.startup import SUBMISSION
+from offrl.pipeline.settings import rule_for
 from offrl.rewards.functions import RewardFunction
-from offrl.rewards.rule import RewardRule
 
 _MOST_BYTES = 64 << 20
 _MOST_ARCHIVE_BYTES = 99 << 20
@@ -34,6 +34,7 @@ _MOST_ARCHIVE_BYTES = 99 << 20
 _DATA = "offrl-data"
 _MAYBE_PATHS = (
     "model",
+    "teacher.model",
     "reward.encoder",
     "reward.bleurt",
     "evaluate.perplexity",
@@ -58,11 +59,13 @@ class Package:
 
 def _own_modules(job: AnyJob, roots: list[Path]) -> dict[str, Path]:
     """Finds the user's own modules that the reward functions and the retriever need."""
-    if not isinstance(job, Job):
+    if isinstance(job, Selection):
         return {}
-    jobs = [job, *(varied(job, changes, "sweep") for changes in sweep_changes(job))]
+    jobs: list[Job | Regeneration] = [job]
+    if isinstance(job, Job):
+        jobs += [varied(job, changes, "sweep") for changes in sweep_changes(job)]
     folders = tuple(map(str, roots))
-    names = {name for each in jobs for name in RewardRule(each.reward.kind, each.reward.threshold).functions}
+    names = {name for each in jobs if each.reward for name in rule_for(each.reward).functions}
     functions = [RewardFunction(name, folders) for name in names]
     retrievers = {each.grounding.retriever for each in jobs if each.grounding.retriever}
     if not functions and not retrievers:
@@ -108,12 +111,17 @@ def _data_files(place: str | None) -> dict[str, Path]:
     return files if sum(path.stat().st_size for path in files.values()) <= _MOST_BYTES else {}
 
 
+def _section(job: dict[str, Any], path: Sequence[str]) -> dict[str, Any]:
+    """The section at a path, or an empty one if the job leaves it out or gives `none`."""
+    return reduce(lambda outer, part: outer[part] if isinstance(outer.get(part), dict) else {}, path, job)
+
+
 def _side_files(job: dict[str, Any]) -> dict[str, Path]:
     """Finds small local files of macros, articles and outcomes, and points the job at their shipped copies."""
     files = {}
     for key in _SIDE_FILES:
         *parents, name = key.split(".")
-        section = reduce(lambda outer, part: outer.get(part) or {}, parents, job)
+        section = _section(job, parents)
         path = Path(section.get(name) or "").expanduser()
         if path.is_file() and path.stat().st_size <= _MOST_BYTES:
             section[name] = f"offrl-{name}/{path.name}"
@@ -127,10 +135,12 @@ def _places(job: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     if job["data"].get("path") and job["data"]["path"].split("/")[0] != _DATA:
         yield f"data.path (too large to ship, at over {_MOST_BYTES >> 20} MB, or a dataset)", job["data"], "path"
     yield from (("reuse", job["reuse"], index) for index in range(len(job.get("reuse", ()))))
-    for key in _MAYBE_PATHS:
-        parent, _, name = key.rpartition(".")
-        section = (job.get(parent) or {}) if parent else job
-        if section.get(name) and Path(section[name]).expanduser().exists():  # otherwise a hub's name
+    rows = [f"evaluate.models.{label}.model" for label in _section(job, ["evaluate", "models"])]
+    for key in (*_MAYBE_PATHS, *rows):
+        *parents, name = key.split(".")
+        section = _section(job, parents)
+        is_here = section.get(name) and Path(section[name]).expanduser().exists()  # otherwise a hub's name
+        if is_here and not section.get("endpoint"):
             yield key, section, name
 
 

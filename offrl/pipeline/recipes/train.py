@@ -3,6 +3,7 @@
 from typing import Any
 
 from offrl.core.config.labels import BASE, BASELINES, SELECTOR, TRACKER, VALUE, WORDS
+from offrl.models.decoding.interface import SamplingParams
 from offrl.models.metadata import CRITIC
 from offrl.pipeline.graph import Graph
 from offrl.pipeline.job import Job
@@ -36,7 +37,8 @@ class TrainPlan:
         self.outcomes = OutcomeStages(source) if job.reward.outcome else None
         self._add_methods(source)
         self._add_evaluation(source)
-        served = [BASE, *job.methods] if job.suggest.models is None else job.suggest.models
+        calibrated = [BASE, *job.methods] if job.reward.encoder else []  # a confidence is a chance of a click
+        served = calibrated if job.suggest.models is None else job.suggest.models
         self.suggestions = {label: prepare_suggestions(source, label, self.models[label]) for label in served}
         self.guard = source.guard
         self.macros = learn_picks(self.graph, data, job.seed) if data.macros else None
@@ -61,6 +63,8 @@ class TrainPlan:
         split = job.evaluate.split
         replies = {label: held_out_replies(source, label, model) for label, model in self.models.items()}
         measured = replies | {name: source.retrieved(name) for name in BASELINES}
+        for label, writer in job.prompted.items():
+            measured[label] = source.written(f"{label} on {split}", writer, SamplingParams(), split, is_row=True)
         if job.has_word_baseline:
             measured[WORDS] = word_replies(source)
         self.evaluated = {label: self.scoring.measured(f"{label} on {split}", each) for label, each in measured.items()}
@@ -90,6 +94,9 @@ class TrainPlan:
         """The pretrained models that the job needs, by the key that names each."""
         job = self.job
         names = {"model": job.model, **self.scoring.reward_models()}
+        for label, writer in job.prompted.items():
+            if not writer.endpoint:
+                names[label if writer is job.teacher else f"evaluate.models.{label}"] = writer.model
         if job.selector and not job.selector.trained:
             names["selector.model"] = job.selector.model
         if job.tracker:

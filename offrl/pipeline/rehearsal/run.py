@@ -10,11 +10,11 @@ from offrl.core.errors import UserError
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.scratch import chat_scratch
 from offrl.models.loading import load_config
-from offrl.models.metadata import ModelMetadata
 from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
 from offrl.pipeline.job_file import load_job, varied
 from offrl.pipeline.preflight import check_folders
 from offrl.pipeline.ray.startup import require_training_extra
+from offrl.pipeline.recipes.generate import reward_of
 from offrl.pipeline.recipes.sweep import points_of
 from offrl.pipeline.rehearsal.fit import check_memory, describe_memory
 from offrl.pipeline.rehearsal.memory_plan import GB, MemoryPlan, ModelShape, encoder_weights, supposed_resources
@@ -22,6 +22,8 @@ from offrl.pipeline.rehearsal.scaling import ScaledJob
 from offrl.pipeline.rehearsal.tiny_models import without_weights
 from offrl.pipeline.run import JobSource, module_folders, run_job
 from offrl.pipeline.session import trusting
+from offrl.pipeline.settings import rule_for
+from offrl.pipeline.writers import prompt_format_for
 from offrl.rewards.encoders import Encoder
 
 log = logging.getLogger(__name__)
@@ -50,17 +52,20 @@ def _with_gpu_count(job: AnyJob) -> AnyJob:
     return varied(job, {"compute.gpus": gpus}, "")
 
 
-def _reward(job: Job | Regeneration) -> Reward:
-    return job.reward if isinstance(job, Job) else job.reward.over(ModelMetadata.read(Folder.at(job.model)).reward)
+def _reward(job: Job | Regeneration) -> Reward | None:
+    """The job's reward, if it loads an encoder."""
+    reward = job.reward if isinstance(job, Job) else reward_of(job)
+    loads_encoder = reward and reward.encoder and (isinstance(job, Job) or rule_for(reward).needs_encoder)
+    return reward if loads_encoder else None
 
 
 def _memory_plan(job: Job | Regeneration, gpu_memory: float, gpus_per_node: int, scratch: Path) -> MemoryPlan:
-    reward = _reward(job)
-    encoder = Encoder.named(reward.encoder, reward.layer, reward.baseline)
+    weights = 0
+    if reward := _reward(job):
+        encoder = Encoder.of(reward)
+        weights = encoder_weights(load_config(without_weights(encoder.name, "reward.encoder", scratch)), encoder.layer)
     model_config = load_config(without_weights(job.model, "model", scratch))
-    encoder_config = load_config(without_weights(encoder.name, "reward.encoder", scratch))
-    lengths = job.context if isinstance(job, Job) else ModelMetadata.read(Folder.at(job.model)).prompt_format
-    weights = encoder_weights(encoder_config, encoder.layer)
+    lengths = job.context if isinstance(job, Job) else prompt_format_for(job)
     longest_row = lengths.window + lengths.max_new_tokens
     return MemoryPlan(job, ModelShape(model_config), weights, longest_row, round(gpu_memory * GB), gpus_per_node)
 
@@ -89,6 +94,8 @@ def rehearse(
 ) -> None:
     """Plans the memory and runs the job small. `gpu_memory` is in GB; `show` gets the report part by part."""
     job = _with_gpu_count(load_job(source, overrides))
+    if isinstance(job, Regeneration) and (job.endpoint or job.imports):
+        raise UserError("This job loads no language model, so it has no GPU plan. Run it with data.limit=8 to try it.")
     require_training_extra()
     resources = supposed_resources(job)
     if not isinstance(job, Regeneration):

@@ -19,7 +19,9 @@ from offrl.data.public import read_named, schema_of
 from offrl.models.decoding.interface import VLLM
 from offrl.models.hardware import CPU
 from offrl.models.metadata import ModelMetadata
+from offrl.models.sources import our_model
 from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
+from offrl.pipeline.job_file import as_given
 from offrl.pipeline.rehearsal.tiny_models import LAYERS, without_weights, write_tiny
 from offrl.pipeline.resources import ResourcePlan, vllm_runs_on_cpu
 from offrl.rewards.bertscore import BertScore
@@ -44,6 +46,8 @@ class ScaledJob:
         self._real = job
         self._scratch = scratch
         self._settings: Settings = job.model_dump(mode="json") | {"out": str(scratch / "run")}
+        if isinstance(job, Regeneration):
+            self._settings = as_given(job) | {key: self._settings[key] for key in ("out", "compute")}
         self.scaled_down: list[str] = []
         self.not_tried = ["CUDA, NCCL, real GPU memory, and the network between nodes"]
         dialogues = self._sample_data()
@@ -105,27 +109,32 @@ class ScaledJob:
         }
         for key, other_loader in others.items():
             parent, name = key.split(".")
-            section = settings.get(parent) or {}
-            if section.get(name) and not section.get("trained"):
+            section = settings.get(parent)
+            if isinstance(section, dict) and section.get(name) and not section.get("trained"):
                 section[name] = self._tiny(section[name], key, other_loader)
-        if isinstance(self._real, Regeneration):
-            metadata = ModelMetadata.read(Path(settings["model"]))
-            tokens = min(_MOST_TOKENS, metadata.prompt_format.max_new_tokens)
-            prompt_format = replace(metadata.prompt_format, max_new_tokens=tokens)
-            replace(metadata, prompt_format=prompt_format, guide=None).write(Path(settings["model"]))
+        if isinstance(self._real, Regeneration) and our_model(settings["model"]):
+            replace(ModelMetadata.read(Path(settings["model"])), guide=None).write(Path(settings["model"]))
+        if isinstance(self._real, Job) and self._real.prompted:
+            settings["teacher"] = None
+            settings["evaluate"]["models"] = {}
+            self.not_tried.append("the teacher and evaluate.models, and their memory")
 
     def _shrink_encoder(self, reward: Reward, dialogues: list[Dialogue]) -> None:
         """Swaps in a tiny encoder, and moves the threshold to the median of its scores."""
-        layer = min(LAYERS, Encoder.named(reward.encoder, reward.layer, reward.baseline).layer)
-        encoder = Encoder(self._tiny(reward.encoder, "reward.encoder", transformers.AutoModel), layer, 0.0)
+        layer = min(LAYERS, Encoder.of(reward).layer)
+        encoder = Encoder(self._tiny(str(reward.encoder), "reward.encoder", transformers.AutoModel), layer, 0.0)
         texts = [message.content for dialogue in dialogues for message in dialogue.messages]
         threshold = min(0.99, statistics.median(BertScore(encoder, CPU)(list(pairwise([*texts, ""])))))
-        self._settings["reward"] |= {"encoder": encoder.name, "layer": layer, "baseline": 0.0, "threshold": threshold}
+        scale = {"encoder": encoder.name, "layer": layer, "baseline": 0.0, "threshold": threshold}
+        self._settings["reward"] = self._settings.get("reward", {}) | scale
 
     def _shorten_training(self) -> None:
         settings = self._settings
         _cap(settings.get("candidates"), count=_MOST_REPLIES)
         if isinstance(self._real, Regeneration):
+            settings.setdefault("candidates", {}).setdefault("count", _MOST_REPLIES)
+            settings.setdefault("context", {})["max_new_tokens"] = _MOST_TOKENS
+            settings["max_unusable_share"] = 1
             self.scaled_down.append(f"replies, to {_MOST_REPLIES} of {_MOST_TOKENS} tokens")
             return
         if settings["sweep"] or settings.get("seeds"):
@@ -142,8 +151,9 @@ class ScaledJob:
         settings["candidates"]["share"] = 1
         _cap(settings["context"], max_new_tokens=_MOST_TOKENS)
         _cap(settings["evaluate"], top_k=_MOST_REPLIES, ranked=_MOST_REPLIES, resamples=1000)
+        usual = ["tf", *settings["methods"]] if settings["reward"]["encoder"] else []
         indexed = settings["suggest"]["models"]
-        settings["suggest"]["models"] = (["tf", *settings["methods"]] if indexed is None else indexed)[-1:]
+        settings["suggest"]["models"] = (usual if indexed is None else indexed)[-1:]
         for method in settings["methods"].values():
             _shorten_method(method)
         self.scaled_down.append(f"training, to one epoch or {_MOST_ROUNDS} rounds, with filters that any reply passes")

@@ -1,11 +1,12 @@
 """Where the scored candidates that methods train on come from."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from offrl.core.config.data import Clean
-from offrl.core.config.parts import Candidates
+from offrl.core.config.parts import Candidates, Teacher, Writer
 from offrl.core.errors import UserError
+from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import fingerprint
 from offrl.core.versions import versioned
 from offrl.data.dataset import StoredCandidates
@@ -17,12 +18,13 @@ from offrl.pipeline.graph import Graph
 from offrl.pipeline.job import Job
 from offrl.pipeline.settings import rule_of
 from offrl.pipeline.stages.call import CallStage
-from offrl.pipeline.stages.generate import Generate, LoadCandidates, MineReplies, Retrieve, ScoreBank
+from offrl.pipeline.stages.generate import AskEndpoint, Generate, LoadCandidates, MineReplies, Retrieve, ScoreBank
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.privacy import guard_of
 from offrl.pipeline.stages.score import Scoring
 from offrl.pipeline.stages.train import TrainStage
+from offrl.pipeline.writers import step_identity, writer_identity, writing_step
 from offrl.training.methods.method import sampling_of
 
 
@@ -44,8 +46,21 @@ class CandidateSource:
     def generated(
         self, title: str, model: TrainStage, samplings: tuple[SamplingParams, ...], shards: list[Shard]
     ) -> MapStage:
-        identity = [model.key, list(map(asdict, samplings)), self.job.compute.engine]
+        identity = [model.key, [each.identity() for each in samplings], self.job.compute.engine]
         return add_map(self.graph, title, Generate(model.store, samplings), identity, shards, needs=[model])
+
+    def written(self, title: str, writer: Writer, sampling: SamplingParams, split: str, is_row: bool) -> MapStage:
+        """The replies of a model that is used as it is: for a row of the report, or as a teacher's candidates."""
+        job = self.job
+        improves = isinstance(writer, Teacher) and writer.improve and split == "train" and not is_row
+        step = writing_step(writer, sampling, Folder.at(job.out).uri, job.context.include, improves)
+        if isinstance(step, AskEndpoint):
+            step = replace(step, answers_all=is_row)
+            model = writer_identity(writer)
+        else:
+            model = [writer_identity(writer, self.graph.revisions.identity(writer.model)), job.compute.engine]
+        shards = self.data.shards(split) if is_row else self.data.sampled_shards(split)
+        return add_map(self.graph, title, step, [model, step_identity(step), is_row], shards)
 
     def retrieved(self, baseline: str) -> MapStage:
         data = self.data
@@ -78,16 +93,20 @@ class CandidateSource:
         """A title for the stages that follow, and the last stage so far."""
         if wanted.search == "logs":
             return self._mined(split, wanted.count)
-        dataset = StoredCandidates.at(self.job.data.path) if self.job.data.path else None
-        if dataset:
-            return self._loaded(split, wanted.count, dataset, needs_bertscore)
         title = f"{wanted.count} {wanted.search}s a turn for {split}"
-        stage = self.generated(title, self.base, (sampling_of(wanted, self.job.seed),), self.data.sampled_shards(split))
+        sampling = sampling_of(wanted, self.job.seed)
+        if self.job.teacher:
+            stage = self.written(f"the teacher's {title}", self.job.teacher, sampling, split, is_row=False)
+        elif self.data.splits["train"].has_candidates:
+            return self._loaded(split, wanted.count, needs_bertscore)
+        else:
+            stage = self.generated(title, self.base, (sampling,), self.data.sampled_shards(split))
         return title, self.scoring.with_bertscore(title, stage) if needs_bertscore else stage
 
-    def _loaded(self, split: str, count: int, dataset: StoredCandidates, needs_bertscore: bool) -> tuple[str, MapStage]:
-        manifest = dataset.manifest()
-        held = manifest["settings"]["count"]
+    def _loaded(self, split: str, count: int, needs_bertscore: bool) -> tuple[str, MapStage]:
+        dataset = StoredCandidates.at(self.job.data.path) if self.job.data.path else None
+        manifest = dataset.manifest() if dataset else {}
+        held = manifest.get("settings", {}).get("count", count)
         if count > held:
             raise UserError(
                 f"{self.job.data.path} holds {held} candidates a turn. Set candidates.count to at most that."
@@ -96,6 +115,8 @@ class CandidateSource:
         stage = add_map(self.graph, title, LoadCandidates(count), [count], self.data.sampled_shards(split))
         if not needs_bertscore:
             return title, stage
+        if not (manifest.get("encoder") and self.scoring.any_encoder):
+            return title, self.scoring.with_bertscore(title, stage)
         model, layer, baseline = self.scoring.versions["encoder"]
         stored = [manifest["encoder"][key] for key in ("fingerprint", "layer", "baseline")]
         same_encoder = [fingerprint(model), layer, baseline] == stored

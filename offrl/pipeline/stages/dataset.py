@@ -14,44 +14,39 @@ from offrl.core.progress import Progress
 from offrl.core.storage.folder import Folder
 from offrl.data.dataset import StoredCandidates
 from offrl.data.files import Source
+from offrl.data.text.guard import Guard
+from offrl.evaluation.metrics.dataset_health import Glance
 from offrl.models.decoding.interface import EngineConfig
 from offrl.models.devices import DeviceSpec
 from offrl.pipeline.graph import Stage
 from offrl.pipeline.job import Regeneration
-from offrl.pipeline.resources import ResourcePlan
+from offrl.pipeline.resources import CALLER, ResourcePlan, Role
 from offrl.pipeline.runner import Lost, Pool, Runner
 from offrl.pipeline.stages.dataset_manifest import UNSCORED, DatasetManifest
-from offrl.pipeline.stages.generate import Generate
+from offrl.pipeline.stages.dataset_scores import DatasetScoring, ShardScorer
 from offrl.pipeline.stages.ingest_dataset import AllRead, Sharder
 from offrl.pipeline.stages.read_ahead import readers_of
-from offrl.pipeline.stages.read_chats import BadRows, ChatReader, Chunk, PartRead
+from offrl.pipeline.stages.read_chats import BadRows, ChatReader, Chunk, PartRead, Preparation
 from offrl.pipeline.stages.step import ShardWorker, Step
+from offrl.rewards.bleurt import Bleurt
 
 log = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_SAMPLES = 30
 
-def _generator(out: Folder, step: Step, device: DeviceSpec, engine: EngineConfig) -> Callable[[str], str]:
+
+def _generator(
+    out: Folder, for_train: Step, for_others: Step, device: DeviceSpec, engine: EngineConfig
+) -> Callable[[str], str]:
     worker = ShardWorker(device, engine)
 
     def generate(name: str) -> str:
-        if not (out / UNSCORED).has(name):
+        if not (out.has(f"{UNSCORED}/{name}") or out.has(f"candidates/{name}")):
+            step = for_train if name.startswith("train/") else for_others
             worker.process(step, [StoredCandidates(out).shard(name).only()], out / UNSCORED)
         return name
 
     return generate
-
-
-def _scorer(out: Folder, step: Step, device: DeviceSpec) -> Callable[[str], tuple[str, dict[str, Any]]]:
-    worker = ShardWorker(device, EngineConfig())
-
-    def score(name: str) -> tuple[str, dict[str, Any]]:
-        dataset = StoredCandidates(out)
-        if not out.has(f"candidates/{name}"):  # or else an actor died before it could say so
-            worker.process(step, [dataset.shard(name).only(out / UNSCORED)], out / "candidates")
-        (out / UNSCORED).remove(name)
-        return name, dataset.entry(name, dataset.shard(name).read())
-
-    return score
 
 
 def _only_for(kinds: Any, build: Callable[..., Any], *arguments: Any) -> Callable[[Any], Any]:
@@ -66,8 +61,12 @@ class DatasetStage(Stage):
 
     job: Regeneration
     manifest: DatasetManifest
-    generate: Generate
-    score: Step
+    preparation: Preparation
+    for_train: Step
+    for_others: Step
+    """The steps that write replies: for the training split, and for held-out chats and those with no split."""
+    scoring: DatasetScoring
+    guard: Guard | None
     parts: Sequence[Source] = ()
 
     def _left(self) -> list[str]:
@@ -77,7 +76,20 @@ class DatasetStage(Stage):
         return self.manifest.quarantined is not None and not self._left()
 
     def engine(self, resources: ResourcePlan) -> EngineConfig:
-        return resources.engine_of(resources.overlapped[0], self.generate.samplings)
+        return resources.engine_of(self.roles(resources)[0], self.for_train.engine_samplings())
+
+    def roles(self, resources: ResourcePlan) -> tuple[Role, Role]:
+        """The generators and the scorers. A pool that runs no model leaves its devices to the other."""
+        generators, scorers = resources.overlapped
+        if not self.for_train.engine_samplings():
+            generators = CALLER
+            scorers = scorers if resources.compute.scorers else resources.pool
+        if not (self.scoring.encoder or any(isinstance(reward, Bleurt) for reward in self.scoring.rewards)):
+            scorers = Role(resources.compute.scorers or 1, 1, beside_driver=not resources.compute.scorers)
+            if generators != CALLER and resources.compute.tensor_parallel == 1:
+                generators = resources.generating
+            scorers = replace(scorers, takes_turns=True)
+        return generators, scorers
 
     @property
     def _forgotten(self) -> set[str]:
@@ -88,7 +100,9 @@ class DatasetStage(Stage):
         manifest = self.manifest
         manifest.survey()
         try:
-            for found in chain.from_iterable(map(Sharder(self.job, 1), ChatReader(self.job, self._forgotten)(None))):
+            for found in chain.from_iterable(
+                map(Sharder(self.job, 1), ChatReader(self.job, self.preparation, self._forgotten)(None))
+            ):
                 if isinstance(found, AllRead):
                     manifest.quarantined = found.quarantined
         except UserError:
@@ -98,16 +112,18 @@ class DatasetStage(Stage):
         log.info("%d shards are already done, and %d are left", len(manifest.shards), len(manifest.unfinished))
 
     def reading_pools(self, resources: ResourcePlan) -> list[Pool]:
-        read = partial(_only_for, Source, ChatReader, self.job, self._forgotten)
+        read = partial(_only_for, Source, ChatReader, self.job, self.preparation, self._forgotten)
         shard = partial(_only_for, Chunk | BadRows | PartRead, Sharder, self.job, len(self.parts))
         readers = readers_of(self.parts, resources.readers)
         return [(readers, read), (replace(readers, workers=1), shard)]
 
     def _working_pools(self, resources: ResourcePlan) -> list[Pool]:
         out = self.manifest.out
-        generate = partial(_only_for, str, _generator, out, self.generate, resources.device, self.engine(resources))
-        score = partial(_only_for, str, _scorer, out, self.score, resources.device)
-        return list(zip(resources.overlapped, (generate, score), strict=True))
+        generators, scorers = self.roles(resources)
+        writing = self.for_train, self.for_others, resources.device_of(generators), self.engine(resources)
+        generate = partial(_only_for, str, _generator, out, *writing)
+        score = partial(_only_for, str, ShardScorer, out, self.scoring, resources.device_of(scorers), self.guard)
+        return [(generators, generate), (scorers, score)]
 
     @classmethod
     def run(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:
@@ -138,13 +154,24 @@ class DatasetStage(Stage):
         total = math.inf if self.parts else len(manifest.shards) + len(self._left())
         Progress(self.title, len(manifest.shards), total, "shards").report()
         written_at = time.monotonic()
+        shown_at = -math.inf
+        seen = Glance()
         for found in runner.pipe(pools, [*self._left(), *self.parts]):
             if isinstance(found, AllRead):
                 manifest.quarantined = found.quarantined
                 continue
-            name, entry = found
-            manifest.shards[name] = entry
+            manifest.shards[found.name] = found.entry
+            seen.add(found.glance)
+            is_last = len(manifest.shards) == total
+            if is_last or time.monotonic() - shown_at > _SECONDS_BETWEEN_SAMPLES:
+                log.info("%s", seen.summary())
+                shown_at = time.monotonic()
+            if not is_last and (reason := seen.reason_to_stop(self.job.max_unusable_share)):
+                manifest.write(complete=False)
+                raise UserError(f"Stopped early: {reason} To go on as it is, set max_unusable_share=1.")
             Progress(self.title, len(manifest.shards), total, "shards").report()
             if time.monotonic() - written_at > resources.compute.checkpoint_seconds:
                 manifest.write(complete=False)  # spares the next run from reading these again
                 written_at = time.monotonic()
+        if warning := seen.warning():
+            log.warning("%s", warning)

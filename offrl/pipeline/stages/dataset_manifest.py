@@ -9,7 +9,7 @@ from typing import Any
 from offrl.core.errors import UserError
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import MANIFEST, write_versioned
-from offrl.data.dataset import StoredCandidates
+from offrl.data.dataset import BERTSCORE_ALONE, StoredCandidates
 from offrl.data.dialogue import Example
 from offrl.pipeline.stages.ingest_dataset import IDENTITY
 
@@ -28,6 +28,8 @@ class DatasetManifest:
     unfinished: list[str] = field(default_factory=list)
     quarantined: int | None = None
     """None until all of the input has been read."""
+    wanted: dict[str, str] = field(default_factory=dict)
+    """The version of each score that a finished shard has."""
 
     def write(self, complete: bool, **counts: int) -> dict[str, Any]:
         totals = sum((Counter(entry["counts"]) for entry in self.shards.values()), Counter())
@@ -68,12 +70,16 @@ class DatasetManifest:
                 continue
             files = listed.get(name, {}).get("files", {})
             if files and all(sizes.get(f"{part}/{name}") == file["bytes"] for part, file in files.items()):
-                self.shards[name] = listed[name]
+                entry = listed[name]
             elif f"candidates/{name}" in sizes and (examples := self._readable(name, "candidates")):
-                self.shards[name] = dataset.entry(name, examples)
+                entry = dataset.entry(name, examples)
             else:
+                entry = None
                 if f"{UNSCORED}/{name}" in sizes:
                     self._readable(name, UNSCORED)
+            if entry and self.wanted.items() <= entry.get("scores", BERTSCORE_ALONE).items():
+                self.shards[name] = entry
+            else:
                 self.unfinished.append(name)
 
     def _has_dialogues(self, name: str) -> bool:

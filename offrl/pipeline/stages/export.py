@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
+import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from offrl.core.config.labels import BASE, SELECTOR, TRACKER, VALUE
@@ -15,6 +17,7 @@ from offrl.data.grounding.grounder import GROUNDING_FOLDER, Grounder
 from offrl.data.shards import examples_of
 from offrl.evaluation.metrics.catalogue import NAMES
 from offrl.evaluation.schema import Results
+from offrl.models.hub import name_and_revision
 from offrl.models.metadata import (
     CHECKSUMS,
     CRITIC,
@@ -47,8 +50,19 @@ def _model_card(label: str, kind: str, results: Results) -> str:
     entry = {NAMES[name]: value for name, value in results["methods"].get(label, {}).items() if name in NAMES}
     setup = results["setup"]
     start = setup["models"].get(kind, setup["model"])
+    about: dict[str, Any] = {"library_name": "transformers", "tags": ["offrl", "customer-service", kind]}
+    if kind not in (SELECTOR, TRACKER, VALUE):
+        about["pipeline_tag"] = "text-generation"
+    if not folder_of(start):
+        about["base_model"] = name_and_revision(start)[0]
     return pages.get_template("model_card.md").render(
-        label=label, kind=kind, start=start, setup=setup, entry=entry, verdict=results["verdict"]["text"]
+        about=yaml.safe_dump(about),
+        label=label,
+        kind=kind,
+        start=start,
+        setup=setup,
+        entry=entry,
+        verdict=results["verdict"]["text"],
     )
 
 
@@ -124,9 +138,10 @@ def export_selectors(plan: SelectPlan, data: Data, results: Results) -> None:
 def export_models(plan: TrainPlan, data: Data, calibrations: dict[str, Calibration], results: Results) -> None:
     job = plan.job
     out = Folder.at(job.out)
-    encoder = plan.scoring.encoder
-    reward = {"encoder": encoder.name, "layer": encoder.layer, "baseline": encoder.baseline}
-    reward["threshold"] = job.reward.threshold
+    reward: dict[str, Any] = {}
+    if encoder := plan.scoring.any_encoder:
+        reward = {"encoder": encoder.name, "layer": encoder.layer, "baseline": encoder.baseline}
+        reward["threshold"] = job.reward.threshold
     learnt = _learnt(job, data)
     for label, stage in plan.models.items():
         _share_with_base(stage, plan.models[BASE])

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from offrl.core.config.data import Reading
 from offrl.core.config.loading import checked
 from offrl.core.config.macros import Macro, MacroList
+from offrl.core.config.parts import Grounding
 from offrl.core.errors import UserError
 from offrl.core.storage.checksums import checksums, damaged_files
 from offrl.core.storage.folder import Folder
@@ -26,13 +27,15 @@ from offrl.data.splits import Read, Splitter, cleaning_of
 from offrl.data.storing import Split, store_splits
 from offrl.data.text.cleaning import Cleaning
 from offrl.data.text.words import main_language
-from offrl.models.metadata import METADATA
-from offrl.models.sources import folder_of
+from offrl.models.sources import our_model
 from offrl.pipeline.job import Job, Selection
 from offrl.pipeline.settings import rule_of
+from offrl.rewards.functions import RewardFunction
 from offrl.suggest.macros.templates import as_cleaned, fields_used_by
 
 log = logging.getLogger(__name__)
+
+Finish = Callable[[Dialogue], Dialogue]
 
 
 @dataclass(frozen=True)
@@ -90,20 +93,31 @@ def _macros(job: Job | Selection) -> tuple[Macro, ...]:
     return tuple(as_cleaned(macro, cleaning_of(job)) for macro in listed)
 
 
-def _side_reader(job: Job) -> Reader:
-    return Reader(Reading(encoding=job.data.encoding))
+def _side_reader(data: Reading) -> Reader:
+    return Reader(Reading(encoding=data.encoding))
 
 
-def _grounder(job: Job | Selection, folders: tuple[str, ...]) -> Grounder:
-    if not isinstance(job, Job):
-        return Grounder()
-    settings = job.grounding
+def grounder_of(settings: Grounding, data: Reading, folders: tuple[str, ...]) -> Grounder:
     articles: Sequence[Article] = ()
-    if settings.articles and (model := folder_of(settings.articles)) and model.is_folder() and model.has(METADATA):
+    if settings.articles and (model := our_model(settings.articles)):
         articles = Grounder.of_model(model).articles
     elif settings.articles:
-        articles = read_articles(settings.articles, _side_reader(job))
+        articles = read_articles(settings.articles, _side_reader(data))
     return Grounder(settings.fields, articles, settings.retriever, settings.count, settings.words, folders)
+
+
+def _finisher(job: Job | Selection, grounder: Grounder, folders: tuple[str, ...]) -> tuple[set[str] | None, Finish]:
+    """The plain names of the fields that reach `finish`, or None for all; and `finish`, which grounds a dialogue."""
+    shown = set(map(plain, grounder.fields))
+    if not isinstance(job, Job):
+        return shown, grounder.grounded
+    if any(RewardFunction.named(name, folders, 1).reads_fields for name in rule_of(job).functions):
+        hidden = plain(job.reward.outcome.field) if job.reward.outcome else None
+        return None, lambda dialogue: grounder.grounded(
+            dialogue, {plain(n) for n in dialogue.fields if plain(n) != hidden}
+        )
+    judged = set(map(plain, job.reward.judge.fields if job.reward.judge else ()))
+    return shown | judged, partial(grounder.grounded, keep=judged)
 
 
 def _check_grounding(grounder: Grounder, train: Split) -> None:
@@ -123,7 +137,7 @@ def _check_grounding(grounder: Grounder, train: Split) -> None:
     raise UserError("grounding: no article was retrieved for any training dialogue.")
 
 
-def _with_outcome(dialogue: Dialogue, outcomes: Outcomes | None, finish: Callable[[Dialogue], Dialogue]) -> Dialogue:
+def _with_outcome(dialogue: Dialogue, outcomes: Outcomes | None, finish: Finish) -> Dialogue:
     outcome = outcomes.of(dialogue) if outcomes else None
     finished = finish(dialogue)
     return finished if outcome is None else replace(finished, fields=finished.fields | {OUTCOME: outcome})
@@ -133,12 +147,12 @@ def _with_outcome(dialogue: Dialogue, outcomes: Outcomes | None, finish: Callabl
 def ingest(job: Job | Selection, folders: tuple[str, ...], read: Read | None = None) -> Iterator[Data]:
     """`folders` may hold the module of a retriever. `read` gives the chats, if they have been read already."""
     macros = _macros(job)
-    grounder = _grounder(job, folders)
+    grounder = grounder_of(job.grounding, job.data, folders) if isinstance(job, Job) else Grounder()
     outcome = job.reward.outcome if isinstance(job, Job) else None
-    outcomes = Outcomes(outcome, _side_reader(job)) if isinstance(job, Job) and outcome else None
+    outcomes = Outcomes(outcome, _side_reader(job.data)) if isinstance(job, Job) and outcome else None
     forgotten = {digest for home in (job.out, *job.reuse) for digest in RunFile.read(Folder.at(home)).forgotten}
     shown = set(map(plain, grounder.fields))
-    splitter = Splitter(job.data, cleaning_of(job), forgotten, shown, grounder.grounded, read)
+    splitter = Splitter(job.data, cleaning_of(job), forgotten, *_finisher(job, grounder, folders), read)
     keeps_unanswered = isinstance(job, Job) and not rule_of(job).needs_gold
     with chat_scratch() as scratch:
         limits = job.data.limit.identity()

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from offrl.core.batching import batches
 from offrl.core.errors import UserError
@@ -15,11 +15,11 @@ from offrl.core.progress import Progress
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import MANIFEST
 from offrl.data.shards import Shard
-from offrl.models.metadata import ModelMetadata
 from offrl.pipeline.graph import Graph, Stage
-from offrl.pipeline.resources import ResourcePlan, Role
+from offrl.pipeline.resources import CALLER, ResourcePlan, Role
 from offrl.pipeline.runner import Runner
-from offrl.pipeline.stages.step import ShardResult, ShardTask, ShardWorker, Step, model_folder
+from offrl.pipeline.stages.generate import Generate
+from offrl.pipeline.stages.step import ShardResult, ShardTask, ShardWorker, Step
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,9 @@ class MapStage(Stage):
         return manifest.seconds * sum(shard.size for shard in self.inputs) / max(1, manifest.timed_dialogues)
 
     def role(self, resources: ResourcePlan) -> Hashable:
-        """Whether it runs vLLM, which then goes from model to model in one pool of actors."""
+        """Whether it runs vLLM, which goes from model to model in one pool of actors, or calls a server."""
+        if self.step.is_remote:
+            return CALLER
         samplings = self.step.engine_samplings()
         return bool(samplings) and resources.engine_of(resources.generating, samplings).kind.reserves_memory
 
@@ -84,10 +86,10 @@ class MapStage(Stage):
 
     @classmethod
     def run(cls, stages: Sequence[Self], resources: ResourcePlan, runner: Runner) -> None:
-        if not stages[0].role(resources):
+        if stages[0].role(resources) is not True:
             _run_in_one_pool(stages, resources, runner)
             return
-        models = {stage: ModelMetadata.read(model_folder(stage.step.tool)) for stage in stages}
+        models = {stage: cast(Generate, stage.step).model_metadata() for stage in stages}
         # Reward tokens first, since an engine's vocabulary cannot grow. A critic needs the memory that vLLM would hold.
         ordered = sorted(stages, key=lambda stage: -models[stage].prompt_format.bins)
         for is_guided in (False, True):
@@ -186,7 +188,8 @@ def _waves(stages: Sequence[MapStage], role: Role) -> list[_Wave]:
 
 def _run_in_one_pool(stages: Sequence[MapStage], resources: ResourcePlan, runner: Runner) -> None:
     """Runs the waves in order on one pool, and publishes each as it ends."""
-    waves = _waves(stages, resources.pool)
+    pool = CALLER if stages[0].step.is_remote else resources.pool
+    waves = _waves(stages, pool)
     results = _results(stages, [item for wave in waves for item in wave.items], resources, runner)
     wave_of = {(task.folder, task.shard.name): wave for wave in waves for item in wave.items for task in item}
     for wave in waves:
@@ -196,7 +199,7 @@ def _run_in_one_pool(stages: Sequence[MapStage], resources: ResourcePlan, runner
             wave_of[result.folder, result.name].add(result)
         if wave.items:
             wave.report()
-        wave.publish(resources.pool.workers)
+        wave.publish(pool.workers)
     list(results)  # lets the pool end
 
 
@@ -209,11 +212,13 @@ def _results(
     role = resources.generating if samplings else resources.pool
     engine = resources.engine_of(role, samplings)
     role = replace(role, stays_warm=not engine.kind.reserves_memory)
+    if steps[0].is_remote:
+        role = CALLER
     if samplings and items:
         log.info("Generating with %s", engine.kind.label)
     while items:
         done = set()
-        for found in runner.pipe([(role, partial(ShardWorker, resources.device, engine, steps))], items):
+        for found in runner.pipe([(role, partial(ShardWorker, resources.device_of(role), engine, steps))], items):
             done |= {(result.folder, result.name) for result in found}
             yield from found
         left = [[task for task in item if (task.folder, task.shard.name) not in done] for item in items]

@@ -13,8 +13,7 @@ from offrl.data.shards import Shard, examples_of
 from offrl.data.text.guard import Guard
 from offrl.evaluation.metrics.leaks import count_leaks, leak_probes
 from offrl.models.devices import DeviceSpec
-from offrl.models.metadata import METADATA
-from offrl.models.sources import folder_of
+from offrl.models.sources import our_model
 from offrl.pipeline.graph import Graph, Stage
 from offrl.pipeline.job import Job
 from offrl.pipeline.stages.call import CallStage
@@ -34,8 +33,8 @@ def _learn(train: Sequence[Shard], inherited: Guard | None, store: StageFolder, 
 
 def guard_of(graph: Graph, job: Job, data: Data) -> CallStage:
     """Adds the stage. A job that starts from one of our models keeps what that model was allowed to say."""
-    parent = folder_of(job.model)
-    inherited = stored_guard(parent) if parent and parent.has(METADATA) else None
+    parent = our_model(job.model)
+    inherited = stored_guard(parent) if parent else None
     train = data.splits["train"]
     known = inherited and fingerprint(inherited.allowed, sorted(inherited.common or ()))
     identity = versioned("guard", [train.key, train.customers, known])

@@ -13,7 +13,7 @@ import pyarrow as pa
 from offrl.core.errors import UserError
 from offrl.core.redaction import redacted
 from offrl.core.storage.folder import Folder
-from offrl.data.dialogue import CUSTOMER, Dialogue
+from offrl.data.dialogue import STORED, Dialogue
 from offrl.data.files import Source, sources
 from offrl.data.forgotten import LEFT_OUT, is_forgotten
 from offrl.data.formats.names import Reader, plain
@@ -21,8 +21,8 @@ from offrl.data.grounding.grounder import Grounder
 from offrl.data.public import read_named
 from offrl.data.reading import Found, in_parts, read_source
 from offrl.data.shards import dialogue_table
-from offrl.data.splits import cleaned
-from offrl.models.metadata import ModelMetadata
+from offrl.data.splits import Splitter, cleaned
+from offrl.data.text.cleaning import Cleaning
 from offrl.pipeline.job import AnyJob, Regeneration
 
 _CHUNK_DIALOGUES = 1024
@@ -67,14 +67,27 @@ def parts_to_stream(job: AnyJob, readers: Callable[[], int]) -> list[Source]:
     return [part for file in files for part in in_parts(file, -(-readers() // len(files)), job.data)]
 
 
+@dataclass(frozen=True)
+class Preparation:
+    """What is done to each chat before a model sees it."""
+
+    cleaning: Cleaning
+    grounder: Grounder
+    named_splits: set[str | None] | None
+    """Those that the input gives, if every chat's split must be fixed now. Otherwise a training job cuts them."""
+
+
 class ChatReader:
     """Reads one part at each call, or with None all that the job names."""
 
-    def __init__(self, job: Regeneration, forgotten: Collection[str]) -> None:
+    def __init__(self, job: Regeneration, preparation: Preparation, forgotten: Collection[str]) -> None:
         self._data = job.data
+        self._imports = job.imports
         self._forgotten = forgotten
-        self._cleaning = ModelMetadata.read(Folder.at(job.model)).cleaning
-        self._grounder = Grounder.of_model(Folder.at(job.model))
+        self._cleaning = preparation.cleaning
+        self._grounder = preparation.grounder
+        self._named_splits = preparation.named_splits
+        self._splitter = Splitter(job.data, preparation.cleaning)
 
     def __call__(self, part: Source | None) -> Iterator[Chunk | BadRows | PartRead]:
         sent = 0
@@ -103,7 +116,11 @@ class ChatReader:
                 counts[LEFT_OUT] += 1
                 continue
             dialogue = cleaned(read, self._cleaning, counts)
-            if dialogue.agent_turns and taken[split] != limits.get(split or "train"):
+            if self._named_splits is not None and dialogue.messages:
+                split = self._splitter.split_of(dialogue, split, self._named_splits)
+            if self._imports and not any(map(dialogue.stored, dialogue.agent_turns)):
+                counts["dialogues with no `candidates` dropped"] += 1
+            elif dialogue.agent_turns and taken[split] != limits.get(split or "train"):
                 taken[split] += 1
                 yield split, dialogue
 
@@ -116,6 +133,10 @@ class ChatReader:
         yield from (self._chunk(split, dialogues) for split, dialogues in waiting.items())
 
     def _chunk(self, split: str | None, dialogues: list[Dialogue]) -> Chunk:
-        fields = set(map(plain, [*self._grounder.fields, CUSTOMER]))
-        table = dialogue_table([self._grounder.grounded(dialogue, fields) for dialogue in dialogues])
-        return Chunk(split, table, [(dialogue.key, dialogue.agent_turns) for dialogue in dialogues])
+        grounded = [self._grounder.grounded(each, set(map(plain, each.fields))) for each in dialogues]
+        return Chunk(split, dialogue_table(grounded), [(each.key, self._turns(each)) for each in dialogues])
+
+    def _turns(self, dialogue: Dialogue) -> list[Any]:
+        """What is to be answered. Other imported replies make another dialogue of the same chat."""
+        turns = dialogue.agent_turns
+        return [[turn, dialogue.messages[turn].extra.get(STORED)] for turn in turns] if self._imports else [*turns]

@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
+from offrl.core.config.parts import Reward
 from offrl.core.errors import MetricUnavailable, UserError
 from offrl.core.versions import versioned
 from offrl.data.dialogue import ASSISTANT, USER, Example
 from offrl.data.shards import examples_of
 from offrl.evaluation.metrics.catalogue import OVERLAPS, SETTINGS, Perplexity, optional_metrics
-from offrl.models.sources import model_identity
+from offrl.models.sources import anchored, model_identity
 from offrl.pipeline.graph import Graph, Stage
 from offrl.pipeline.job import Job
-from offrl.pipeline.settings import rule_of
+from offrl.pipeline.settings import rule_for
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.step import Step, Transform, Worker
 from offrl.rewards.bleurt import Bleurt
@@ -27,7 +28,7 @@ from offrl.rewards.strict_click import Consistency
 
 _JUDGE_IS_A_PARTY = (
     "The judge's ratings are what the models were trained on, so a higher `reward` may only mean that a model pleases "
-    "it. The verdict is by BERTClick, in which the judge has no part."
+    "it."
 )
 
 
@@ -67,20 +68,6 @@ class Rescore(Step):
 
 
 @dataclass(frozen=True)
-class ScoreClicks(Step):
-    """`Score` and `Rescore` at once, for a dataset, whose threshold is fixed."""
-
-    name: ClassVar[str] = "clicks"
-    encoder: Encoder
-    threshold: float
-
-    def open(self, worker: Worker) -> Transform:
-        from offrl.rewards.scoring import Scorer
-
-        return partial(Scorer(self.encoder, worker.hardware).score_clicks, threshold=self.threshold)
-
-
-@dataclass(frozen=True)
 class ApplyRewards(Step):
     """The parts of the reward other than BERTScore."""
 
@@ -114,6 +101,19 @@ class Measure(Step):
         return examples
 
 
+def reward_parts(reward: Reward, roles: tuple[str, ...], folders: tuple[str, ...]) -> list[ReplyMetric]:
+    """The parts of a reward other than BERTScore and a selector. A judge is sent the messages of `roles`."""
+    functions = rule_for(reward).functions
+    parts: list[ReplyMetric] = [RewardFunction.named(name, folders, reward.concurrency) for name in functions]
+    if reward.judge:
+        parts.append(JudgeReward(**reward.judge.model_dump(), concurrency=reward.concurrency, roles=roles))
+    if "strict_click" in reward.kind:
+        parts.append(Consistency())
+    if reward.bleurt and "bleurt" in reward.kind:
+        parts.append(Bleurt(anchored(reward.bleurt)))
+    return parts
+
+
 class Scoring:
     """A job's encoder, reward functions and metrics. Its methods add the stages that apply them."""
 
@@ -121,31 +121,35 @@ class Scoring:
         """`folders` may hold the modules of reward functions. `missing` has the metrics that cannot run."""
         self._graph = graph
         self._job = job
-        self.encoder = Encoder.named(job.reward.encoder, job.reward.layer, job.reward.baseline)
-        self.rewards: list[ReplyMetric] = [
-            RewardFunction.named(name, folders, job.reward.concurrency) for name in rule_of(job).functions
-        ]
+        reward = job.reward
+        self.any_encoder = Encoder.of(reward) if reward.encoder else None
+        self.rewards = reward_parts(reward, (USER, ASSISTANT, *job.context.include), folders)
         """The reward's parts other than BERTScore."""
         self.reward_stages: list[Stage] = []
         """What must be trained before the reward can be computed."""
         self.metrics: list[ReplyMetric] = [*OVERLAPS]
         self.missing: dict[str, str] = {}
-        if job.reward.judge:
-            roles = (USER, ASSISTANT, *job.context.include)
-            judge = JudgeReward(**job.reward.judge.model_dump(), concurrency=job.reward.concurrency, roles=roles)
-            self.rewards.append(judge)
-        if "strict_click" in job.reward.kind:
-            self.rewards.append(Consistency())
         for name, metric in optional_metrics(job.evaluate.perplexity, job.reward.bleurt).items():
-            if metric and name in job.reward.kind:
-                self.rewards.append(metric)
-            elif metric and name not in missing:
+            if name in reward.kind:
+                continue
+            if metric and name not in missing:
                 self.metrics.append(metric)
             else:
                 self.missing[name] = missing.get(name, f"{SETTINGS[name]} names no model for it.")
         self.versions: dict[str, Any] = {each.name: self._version(each) for each in [*self.rewards, *self.metrics]}
-        encoder_version = versioned("bertscore", model_identity(graph.revisions.identity(self.encoder.name)))
-        self.versions["encoder"] = [encoder_version, self.encoder.layer, self.encoder.baseline]
+        self.versions["encoder"] = None
+        if encoder := self.any_encoder:
+            version = versioned("bertscore", model_identity(graph.revisions.identity(encoder.name)))
+            self.versions["encoder"] = [version, encoder.layer, encoder.baseline]
+
+    @property
+    def encoder(self) -> Encoder:
+        if not self.any_encoder:
+            raise UserError(
+                "reward.encoder: `click`, stock replies, a selector, the word baseline and `suggest.models` all "
+                "need one. Leave those out, or name an encoder."
+            )
+        return self.any_encoder
 
     def _version(self, metric: ReplyMetric) -> Any:
         if isinstance(metric, Perplexity | Bleurt):
@@ -161,7 +165,7 @@ class Scoring:
     def reward_models(self) -> dict[str, str]:
         """The reward's models, by the key that names each."""
         models = {SETTINGS[each.name]: each.source for each in self.rewards if isinstance(each, Bleurt)}
-        return {"reward.encoder": self.encoder.name, **models}
+        return ({"reward.encoder": self.any_encoder.name} if self.any_encoder else {}) | models
 
     def metric_models(self) -> dict[str, str]:
         return {each.name: each.source for each in self.metrics if isinstance(each, Perplexity | Bleurt)}
@@ -170,7 +174,8 @@ class Scoring:
         """What a finished job's report must say of its judge."""
         if not self._job.reward.judge:
             return []
-        found = [_JUDGE_IS_A_PARTY] if self._job.methods else []
+        verdict = "by BERTClick, in which the judge has no part" if self.any_encoder else "the judge's own"
+        found = [f"{_JUDGE_IS_A_PARTY} The verdict is {verdict}."] if self._job.methods else []
         stages = [
             each for each in self._graph.stages if isinstance(each, MapStage) and isinstance(each.step, ApplyRewards)
         ]
@@ -203,7 +208,7 @@ class Scoring:
         return add_map(self._graph, title, step, [self.identity(self.rewards)], replies, self.reward_stages)
 
     def scored(self, title: str, replies: MapStage) -> MapStage:
-        return self.with_rewards(title, self.with_bertscore(title, replies))
+        return self.with_rewards(title, self.with_bertscore(title, replies) if self.any_encoder else replies)
 
     def measured(self, title: str, replies: MapStage) -> MapStage:
         step = Measure(tuple(self.metrics))

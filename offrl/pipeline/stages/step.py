@@ -46,6 +46,8 @@ class Step(ABC):
     """What the terminal calls it, if not by its name."""
     reuses_texts: ClassVar[bool] = False
     """It caches by text, so the stages of one shard should go to one worker."""
+    is_remote: ClassVar[bool] = False
+    """It calls a server. One process beside the driver does that, so its limits and its cache hold for the job."""
 
     @property
     def title(self) -> str:

@@ -50,7 +50,7 @@ class TrainStage(Stage):
         spec = self.spec
         if not spec.settings or not isinstance(spec.task, LanguageTask):
             return ()
-        return METHODS[spec.kind].method.cuts(spec.settings, spec.task.rule.threshold)
+        return METHODS[spec.kind].method.cuts(spec.settings, spec.task.rule.cut)
 
     def warnings(self) -> list[str]:
         """Whether those cuts miss its candidates altogether."""

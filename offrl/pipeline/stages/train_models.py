@@ -86,12 +86,14 @@ def train_on_replies(source: CandidateSource, label: str, settings: Any, seed: i
         job.reward.identity("encoder", "bleurt", "outcome", "judge", "concurrency"),
         scoring.versions["encoder"],
         scoring.identity(scoring.rewards),
-        asdict(sampling) if sampling else None,
+        sampling.identity() if sampling else None,
         *record.method.code_identity(settings),
         *(stage.key for stage in scored[:1]),
     ]
+    if rule_of(job).has_own_scale:
+        identity.append("own scale")
     needs: list[Stage] = [source.base, *scoring.reward_stages, *scored]
-    rollouts = RolloutSpec(sampling, scoring.encoder, tuple(scoring.rewards)) if sampling else None
+    rollouts = RolloutSpec(sampling, scoring.any_encoder, tuple(scoring.rewards)) if sampling else None
     task = LanguageTask(prompt_format_of(job), rule_of(job), rollouts)
     if record.stages is Stages.CLICKS:
         banks = [source.bank_scores(split, settings.bank) for split in ("train", "dev")]

@@ -21,7 +21,7 @@ class RolloutSpec:
     """How the RL loop draws new replies and scores them."""
 
     sampling: SamplingParams
-    encoder: Encoder
+    encoder: Encoder | None
     rewards: tuple[ReplyMetric, ...]
 
 

@@ -19,13 +19,14 @@ from offrl.core.storage.stage import StageFolder
 from offrl.models.checksum import share_changed_in_bf16
 from offrl.models.hardware import CPU, Hardware
 from offrl.models.language_model import LanguageModel, place
+from offrl.models.loading import load_config
 from offrl.models.lora import Unadapted
 from offrl.models.mapped import Streamed
 from offrl.models.memory import pack_budget
 from offrl.models.metadata import CRITIC, METADATA, ModelMetadata
 from offrl.models.network import Network
 from offrl.models.sources import local_source
-from offrl.models.stock_layers import recompute_layers
+from offrl.models.stock_layers import parameter_count, recompute_layers
 from offrl.models.utilisation import peak_flops, training_flops
 from offrl.pipeline.resources import ResourcePlan
 from offrl.pipeline.stages.step import model_folder
@@ -86,6 +87,10 @@ class TrainWorker:
         settings = spec.settings
         if settings is None:
             return self._workers.lead(partial(self._keep_pretrained, store, spec, source))
+        if isinstance(settings, config.Training):
+            steps = settings.steps(sum(shard.size for shard in spec.train))
+            settings = settings.fitted(parameter_count(load_config(source)), steps)
+            spec = replace(spec, settings=settings)
         torch.manual_seed(spec.seed)
         build = self.method_task if isinstance(spec.task, LanguageTask) else self._encoder_task
         task: MethodTask | EncoderTask = build(spec, source)
@@ -103,7 +108,7 @@ class TrainWorker:
             RlLoop(task, trainer, pool, spec.rollouts.sampling, store.folder / "rounds").run()
         else:
             trainer.fit(task)
-        is_fine_tuned = isinstance(spec.start, StageFolder) and settings.lr > 0
+        is_fine_tuned = isinstance(spec.start, StageFolder) and bool(settings.lr)
         if is_fine_tuned and self._workers.is_first and self._hardware.dtype == torch.bfloat16:
             _warn_if_rounded_away(store, Path(source))
         return task.learner.backend.close()
@@ -150,8 +155,9 @@ class TrainWorker:
         return EncoderTask(objective, learner, spec.train, spec.dev)
 
     def optimisation(self, settings: config.Optimising) -> Optimisation:
+        rate = settings.usual_lr if settings.lr is None else settings.lr
         return Optimisation(
-            settings.lr, settings.betas, settings.weight_decay, settings.schedule, settings.warmup, settings.clip
+            rate, settings.betas, settings.weight_decay, settings.schedule, settings.warmup, settings.clip
         )
 
     def learner(

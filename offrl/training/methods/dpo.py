@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import product
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from offrl.core.config.section import Count, NotNegative, Positive
+from offrl.core.config.section import Count, Positive
 from offrl.core.config.training import Offline
 from offrl.core.errors import UserError
 from offrl.data.dialogue import GOLD, PAIR, Candidate, Example
@@ -27,11 +27,13 @@ def dpo_loss(log_ratios: Tensor, beta: float) -> Tensor:
 class Dpo(Offline):
     """Direct preference optimisation."""
 
+    usual_lr: ClassVar[float] = 2e-5
+
     kind: Literal["dpo"] = "dpo"
-    lr: NotNegative = 1e-6
+    epochs: Count = 1
     beta: Positive = 0.1
     pairs: Count = 4
-    gold: bool | None = None
+    gold: bool | None = False
     threshold: float | None = None
 
     @property
@@ -45,12 +47,15 @@ class DpoMethod(Method[Dpo]):
     needs_ref_logprobs = True
 
     @classmethod
-    def cuts(cls, settings: Dpo, threshold: float) -> tuple[float, ...]:
-        return (threshold if settings.threshold is None else settings.threshold,)
+    def cuts(cls, settings: Dpo, threshold: float | None) -> tuple[float, ...]:
+        threshold = threshold if settings.threshold is None else settings.threshold
+        return () if threshold is None else (threshold,)
 
     def prepare(self, shards: Sequence[Shard]) -> None:
+        cut = self._cut = self.cut(shards)
+        if not self.uses_gold and not any(map(self.groups, examples_of(shards))):
+            self.fall_back_on_gold()
         if not any(map(self.groups, examples_of(shards))):
-            (cut,) = self.cuts(self.settings, self.rule.threshold)
             raise UserError(
                 f"There is nothing to train on: no turn has both a better reply and one that scores {cut:g} or less. "
                 "Give the method a `threshold` within the reward's range, or raise candidates.count."
@@ -65,9 +70,8 @@ class DpoMethod(Method[Dpo]):
     def _pairs(self, candidates: list[Candidate]) -> list[tuple[Candidate, Candidate]]:
         """The chosen and rejected pairs with the widest gaps in score."""
         score = self.rule.score
-        (cut,) = self.cuts(self.settings, self.rule.threshold)
         distinct = {c.text.strip(): c for c in reversed(candidates)}.values()
-        chosen = [c for c in distinct if c.rank == GOLD or score(c) > cut]
+        chosen = [c for c in distinct if c.rank == GOLD or score(c) > self._cut]
         rejected = [c for c in distinct if c not in chosen]
         pairs = [(better, worse) for better, worse in product(chosen, rejected) if score(better) > score(worse)]
         pairs.sort(key=lambda pair: score(pair[1]) - score(pair[0]))

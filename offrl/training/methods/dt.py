@@ -3,9 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-import numpy as np
 from pydantic import Field
 
 from offrl.core.config.section import Count
@@ -18,12 +17,14 @@ from offrl.models.tokens.packing import SampleGroup
 from offrl.models.tokens.prompt_format import PromptFormat
 from offrl.models.tokens.tree import Ids
 from offrl.training.methods.method import Method
-from offrl.training.methods.samples import measure_all
+from offrl.training.methods.samples import measure_all, quantile_edges
 from offrl.training.methods.spec import MethodSpec
 
 
 class Binned(Supervised):
     """Training that conditions on a reward bin."""
+
+    usual_lr: ClassVar[float] = 3e-4
 
     bins: Annotated[Count, Field(ge=2, le=64)] = 2
     edges: Literal["fixed", "quantile"] = "fixed"
@@ -35,19 +36,10 @@ class Dt(Binned, Offline):
     """Decision Transformer."""
 
     kind: Literal["dt"] = "dt"
-    gold: bool | None = None
+    gold: bool | None = False
 
 
 Settings = TypeVar("Settings", bound=Binned)
-
-
-def quantile_edges(scores: Sequence[float], bins: int) -> tuple[float, ...]:
-    """Bin edges at quantiles. One at the maximum moves down a score, or the top bin would be empty."""
-    distinct = np.unique(scores)
-    if len(distinct) < 2:
-        raise UserError("Every reply has the same score, so there is nothing to tell reward bins apart by.")
-    edges = np.quantile(scores, np.arange(1, bins) / bins)
-    return tuple(np.unique(np.where(edges == distinct[-1], distinct[-2], edges)).tolist())
 
 
 def bin_of(score: float, edges: Sequence[float]) -> int:
@@ -62,24 +54,33 @@ class DtMethod(Method[Settings]):
         return replace(base, bins=settings.bins, mark_history=settings.mark_history)
 
     @classmethod
-    def cuts(cls, settings: Binned, threshold: float) -> tuple[float, ...]:
-        if settings.edges == "quantile":
+    def cuts(cls, settings: Binned, threshold: float | None) -> tuple[float, ...]:
+        threshold = threshold if settings.threshold is None else settings.threshold
+        if settings.edges == "quantile" or threshold is None:
             return ()
         if settings.bins == 2:
-            return (threshold if settings.threshold is None else settings.threshold,)
+            return (threshold,)
         return tuple(index / settings.bins for index in range(1, settings.bins))
 
     def prepare(self, shards: Sequence[Shard]) -> None:
         bins = self.settings.bins
-        self.edges = self.cuts(self.settings, self.rule.threshold)
+        if bins == 2 and self.settings.edges == "fixed":
+            self.edges: tuple[float, ...] = (self.cut(shards),)
+        else:
+            self.edges = self.cuts(self.settings, self.rule.cut)
         if not self.edges:
             self.edges = quantile_edges(measure_all(shards, self.uses, self.rule.score), bins)
-        scores = (score for shard in shards for score in measure_all([shard], self.uses, self.rule.score))
-        if not any(score > self.edges[-1] for score in scores):
+        if not self.uses_gold and not self._fills_top_bin(shards):
+            self.fall_back_on_gold()
+        if not self._fills_top_bin(shards):
             raise UserError(
                 f"No reply scores above {self.edges[-1]:g}, so the top reward token would never be trained. "
                 f"Lower `{'threshold' if bins == 2 else 'bins'}`, or set `edges: quantile`."
             )
+
+    def _fills_top_bin(self, shards: Sequence[Shard]) -> bool:
+        scores = (score for shard in shards for score in measure_all([shard], self.uses, self.rule.score))
+        return any(score > self.edges[-1] for score in scores)
 
     def _bin_from_top(self, candidate: Candidate) -> int:
         """The bin as a negative index, so that the best has the top token even when equal edges have merged."""

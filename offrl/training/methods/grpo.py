@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 from torch import Tensor
 
-from offrl.core.config.section import Count, NotNegative
+from offrl.core.config.section import Count
 from offrl.core.config.training import OnPolicy
 from offrl.training.methods.on_policy import Advantages, OnPolicyMethod, RolloutGroup
 from offrl.training.methods.spec import MethodSpec, Stages
@@ -33,9 +33,8 @@ class Grpo(OnPolicy):
     """Group relative policy optimisation."""
 
     kind: Literal["grpo"] = "grpo"
-    lr: NotNegative = 1e-6
-    samples: Annotated[Count, Field(ge=2)] = 8
-    kl: NotNegative = 0.04
+    batch: Count = 2
+    samples: Annotated[Count, Field(ge=2)] = 4
 
 
 class GrpoMethod(OnPolicyMethod[Grpo]):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, pstdev
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field
@@ -29,26 +29,36 @@ from offrl.training.methods.task import MethodTask
 from offrl.training.objective import Gathered, Loss, LossInputs, Predictions
 from offrl.training.trainer import Evaluation
 
+_TARGET_LAGS = 50
+"""How often the target heads must catch up in a run, since a reward moves back by about a token each time."""
+
 
 class Ilql(Supervised, InEpochs):
     """Implicit language Q-learning."""
 
+    usual_lr: ClassVar[float] = 2e-4
+
     kind: Literal["ilql"] = "ilql"
     candidates: SamplingSettings = SamplingSettings()
+    warmup: Fraction = 0.1
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     tau: Annotated[float, Field(gt=0, lt=1)] = 0.7
-    gamma: Fraction = 0.99
-    alpha: NotNegative = 0.05
-    eta: NotNegative = 1.0
-    polyak: Share = 0.005
+    gamma: Fraction = 1.0
+    alpha: NotNegative = 0.0
+    eta: NotNegative = 4.0
+    polyak: Share | None = None
     regulariser: Literal["kl", "soft_cql", "cql"] = "kl"
     rank_by: Literal["v", "q"] = "v"
     standardise: bool = False
-    gold: bool | None = None
+    gold: bool | None = False
 
     @property
     def needs_ref_model(self) -> bool:
-        return self.regulariser != "cql"
+        return bool(self.alpha) and self.regulariser != "cql"
+
+    def fitted(self, parameters: int, steps: int) -> Self:
+        polyak = self.polyak or min(0.5, max(0.005, _TARGET_LAGS / max(1, steps)))
+        return super().fitted(parameters, steps).model_copy(update={"polyak": polyak})
 
 
 def q_loss(q: Tensor, values: Tensor, rewards: Tensor, last: Tensor, gamma: float) -> Tensor:
@@ -88,6 +98,8 @@ class IlqlMethod(Method[Ilql]):
         self._scale = pstdev(rewards) or 1.0
 
     def request(self, pack: Pack, vocab_sample: VocabSample | None, ref_model: Network | None) -> ForwardRequest:
+        if not self.settings.alpha:
+            return ForwardRequest(logprobs=False)
         log_weights = 0 if vocab_sample is None else vocab_sample.log_weights
         ref_logits_at = ref_model.logits_of(pack, vocab_sample) if ref_model else None
 
@@ -108,6 +120,8 @@ class IlqlMethod(Method[Ilql]):
         rewards = (pack.rewards[pack.sample] - self._centre) / self._scale
         of_q = q_loss(predictions.q, predictions.values, rewards, pack.last, settings.gamma)
         of_v = expectile_loss(self._target_q(pack, predictions), predictions.values, settings.tau)
+        if not settings.alpha:
+            return Loss(of_q + of_v, {"q_loss": of_q, "v_loss": of_v})
         penalties = predictions.regulariser
         if settings.regulariser == "cql":
             penalties = penalties - predictions.q
@@ -116,6 +130,7 @@ class IlqlMethod(Method[Ilql]):
 
     @torch.no_grad()
     def after_step(self, gathered: Gathered) -> None:
+        assert self.settings.polyak
         for target, online in zip(self.targets.parameters(), self.head.q.parameters(), strict=True):
             with gathered([online]):
                 target.lerp_(online.float(), self.settings.polyak)

@@ -1,5 +1,6 @@
 """What a method is. The defaults are those of supervised training on every scored reply."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -17,18 +18,20 @@ from offrl.models.tokens.packing import SampleGroup
 from offrl.models.tokens.prompt_format import PromptFormat
 from offrl.models.tokens.tree import Ids
 from offrl.rewards.rule import RewardRule
-from offrl.training.methods.samples import SampleBuilder
+from offrl.training.methods.samples import SampleBuilder, measure_all, quantile_edges
 from offrl.training.objective import Loss, LossInputs, Objective
 
 if TYPE_CHECKING:
     from offrl.models.language_model import LanguageModel
+log = logging.getLogger(__name__)
+
 Settings = TypeVar("Settings")
 
 
 def sampling_of(wanted: Candidates, seed: int) -> SamplingParams:
     if wanted.search == "beam":
         return SamplingParams("beam", wanted.count)
-    return SamplingParams("sample", wanted.count, wanted.temperature, seed)
+    return SamplingParams("sample", wanted.count, wanted.temperature, seed, wanted.top_p)
 
 
 class Method(Objective, Generic[Settings]):
@@ -43,6 +46,7 @@ class Method(Objective, Generic[Settings]):
         self.rule = rule
         self.builder = SampleBuilder(model.renderer)
         self.model = model
+        self.uses_gold = getattr(settings, "gold", None) is not False
 
     @classmethod
     def check(cls, settings: Any, candidates: Candidates, reward: Reward) -> None:
@@ -54,9 +58,24 @@ class Method(Objective, Generic[Settings]):
         return SamplingParams() if isinstance(settings, Offline) and settings.select == "reward" else None
 
     @classmethod
-    def cuts(cls, settings: Any, threshold: float) -> tuple[float, ...]:
-        """The scores, fixed beforehand, at which it parts better replies from worse. `threshold` is the reward's."""
+    def cuts(cls, settings: Any, threshold: float | None) -> tuple[float, ...]:
+        """The scores, fixed beforehand, at which it parts better replies from worse. `threshold` is the rule's cut."""
         return ()
+
+    def cut(self, shards: Sequence[Shard]) -> float:
+        """The score that a good reply is above: a fixed one, or else that of the candidates' best quarter."""
+        fixed = self.cuts(self.settings, self.rule.cut)
+        if fixed:
+            return fixed[0]
+        scores = measure_all(shards, lambda candidate: candidate.rank != GOLD, self.rule.score)
+        if len(set(scores)) < 2:
+            scores = measure_all(shards, lambda _: True, self.rule.score)
+        return quantile_edges(scores, 4)[-1]
+
+    def fall_back_on_gold(self) -> None:
+        """For candidates of which none is good."""
+        log.warning("No candidate scores above the threshold, so the agents' replies stand in as the good ones")
+        self.uses_gold = True
 
     @classmethod
     def code_identity(cls, settings: Any) -> list[str]:
@@ -79,7 +98,7 @@ class Method(Objective, Generic[Settings]):
 
     def uses(self, candidate: Candidate) -> bool:
         """Whether to train on a candidate. `gold: false` leaves out the agents' own replies."""
-        return candidate.rank != GOLD or getattr(self.settings, "gold", None) is not False
+        return candidate.rank != GOLD or self.uses_gold
 
     def groups(self, example: Example) -> list[SampleGroup]:
         """A group of samples for each agent turn that has something to train on."""

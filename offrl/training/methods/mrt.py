@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from offrl.core.config.section import Fraction, NotNegative, Positive
+from offrl.core.config.section import Count, Fraction, NotNegative, Positive
 from offrl.core.config.training import Offline, Supervised
 from offrl.data.dialogue import GOLD, Candidate
 from offrl.models.tokens.packing import Pack, SampleGroup
@@ -25,7 +25,10 @@ def expected_reward(logprobs: Tensor, rewards: Tensor, sharpness: float) -> Tens
 
 @dataclass(frozen=True)
 class _Anchor(Sample):
-    """The gold reply, whose likelihood keeps the model fluent. It takes no part in the expected reward."""
+    """The reply whose likelihood is raised. It takes no part in the expected reward.
+
+    That reward is relative to the list, so alone it lets probability drain to replies that are on no list.
+    """
 
 
 def _anchor_weights(sample: Sample) -> list[float]:
@@ -42,10 +45,10 @@ class Mrt(Supervised, Offline):
     """Minimum risk training."""
 
     kind: Literal["mrt"] = "mrt"
-    lr: NotNegative = 5e-5
+    epochs: Count = 1
     sharpness: Positive = 0.3
     blend: Fraction = 0.5
-    anchor: NotNegative = 0.05
+    anchor: NotNegative = 0.5
 
 
 class MrtMethod(Method[Mrt]):
@@ -59,13 +62,14 @@ class MrtMethod(Method[Mrt]):
         return self.builder.group(self.builder.sample(context, *pair) for pair in zip(candidates, rewards, strict=True))
 
     def samples(self, context: Ids, candidates: list[Candidate]) -> SampleGroup:
-        """The turn's distinct generated replies, and then its gold reply as the anchor."""
-        distinct = {c.text.strip(): c for c in reversed(candidates) if c.rank != GOLD}
-        listed = self._blended(context, list(distinct.values()))
-        gold = self._blended(context, [c for c in candidates if c.rank == GOLD])
+        """The turn's distinct generated replies, and then its anchor: the best of them, unless the gold is better."""
+        distinct = list({c.text.strip(): c for c in reversed(candidates) if c.rank != GOLD}.values())
+        listed = self._blended(context, distinct)
         if not listed:
             return []
-        return [*listed, *(_Anchor(sample.prompt, sample.reply, sample.reward) for sample in gold)]
+        best = max(candidates, key=lambda c: (self.rule.reward(c), c.rank != GOLD, self.rule.score(c)))
+        anchor = self._blended(context, [best])
+        return [*listed, *(_Anchor(sample.prompt, sample.reply, sample.reward) for sample in anchor)]
 
     def loss(self, inputs: LossInputs) -> Loss:
         pack = inputs.pack
@@ -74,12 +78,18 @@ class MrtMethod(Method[Mrt]):
         listed = pack.sample_sums(logprobs).masked_fill(pack.sample_sums(anchor_weights) > 0, -torch.inf)
         rewards = _by_group(pack, pack.rewards)
         reward = expected_reward(_by_group(pack, listed, -torch.inf), rewards, self.settings.sharpness)
-        gold_loss = _by_group(pack, pack.sample_sums(-logprobs * anchor_weights)).sum(1)
-        return Loss(self.settings.anchor * gold_loss - reward, {"expected_reward": reward, "gold_loss": gold_loss})
+        anchor_loss = _by_group(pack, pack.sample_sums(-logprobs * anchor_weights)).sum(1)
+        return Loss(
+            self.settings.anchor * anchor_loss - reward, {"expected_reward": reward, "anchor_loss": anchor_loss}
+        )
 
 
 SPECS = [
     MethodSpec(
-        "mrt", Mrt, MrtMethod, "minimum risk training, which raises the expected reward over a turn's candidates."
+        "mrt",
+        Mrt,
+        MrtMethod,
+        "minimum risk training, which raises the expected reward over a turn's candidates.",
+        version=2,
     ),
 ]

@@ -1,12 +1,12 @@
 """A method that another package adds: a loss over one turn's replies."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import Field
 
-from offrl.core.config.section import FunctionName, NotNegative
+from offrl.core.config.section import FunctionName
 from offrl.core.config.training import Offline
 from offrl.core.errors import UserError
 from offrl.core.user_code import source_digest, user_function
@@ -22,8 +22,9 @@ from offrl.training.objective import Loss, LossInputs
 class Plugin(Offline):
     """A loss from an installed package, over each turn's replies."""
 
+    usual_lr: ClassVar[float] = 1e-5
+
     kind: Literal["plugin"] = "plugin"
-    lr: NotNegative = 1e-5
     loss: FunctionName
     options: dict[str, Any] = Field(default={})
 

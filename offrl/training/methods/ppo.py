@@ -58,16 +58,13 @@ class Ppo(OnPolicy):
     """Proximal policy optimisation."""
 
     kind: Literal["ppo"] = "ppo"
-    lr: NotNegative = 5e-7
-    batch: Count = 2
+    samples: Count = 2
     weight_decay: NotNegative = 1e-6
-    passes: Count = 4
     gamma: Fraction = 1.0
     lam: Fraction = 0.95
-    value_weight: NotNegative = 2.3
+    value_weight: NotNegative = 0.5
     value_clip: Positive = 0.2
-    kl: NotNegative = 0.2
-    kl_target: Positive | None = 6.0
+    kl_target: Positive | None = None
     kl_horizon: Count = 10_000
 
 

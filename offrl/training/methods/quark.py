@@ -1,13 +1,13 @@
 """Quark (Lu et al. 2022): DT on a pool that the model itself refills each round."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from offrl.core.config.parts import Candidates, Reward
-from offrl.core.config.section import Count, NotNegative
+from offrl.core.config.section import Count, Fraction, NotNegative
 from offrl.core.config.training import SamplingSettings
 from offrl.core.storage.folder import Folder
 from offrl.data.shards import Shard
@@ -26,12 +26,15 @@ from offrl.training.objective import Loss, LossInputs
 class Quark(Binned):
     """Quark: a Decision Transformer that samples new candidates each round."""
 
+    narrows: ClassVar[bool] = True
+
     kind: Literal["quark"] = "quark"
     rounds: Count = 5
+    warmup: Fraction = 0.1
     candidates: SamplingSettings = SamplingSettings()
     collect: SamplingSettings = SamplingSettings()
     pool: Literal["grow", "replace"] = "grow"
-    gold: bool = True
+    gold: bool = False
     kl: NotNegative = 0.0
     entropy: NotNegative = 0.0
 

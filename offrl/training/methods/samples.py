@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
+from offrl.core.errors import UserError
 from offrl.data.dialogue import Candidate, Dialogue
 from offrl.data.shards import Shard, examples_of
 from offrl.models.tokens.packing import SampleGroup
@@ -39,3 +42,12 @@ def measure_all(
     """A number for every stored or logged candidate that a method uses."""
     candidates = (candidate for example in examples_of(shards) for candidate in example.with_logged().candidates)
     return [measure(candidate) for candidate in candidates if uses(candidate)]
+
+
+def quantile_edges(scores: Sequence[float], bins: int) -> tuple[float, ...]:
+    """Bin edges at quantiles. One at the maximum moves down a score, or the top bin would be empty."""
+    distinct = np.unique(scores)
+    if len(distinct) < 2:
+        raise UserError("Every reply has the same score, so there is nothing to tell good ones from bad by.")
+    edges = np.quantile(scores, np.arange(1, bins) / bins)
+    return tuple(np.unique(np.where(edges == distinct[-1], distinct[-2], edges)).tolist())

@@ -1,12 +1,12 @@
 """Teacher forcing (TF), which is supervised fine-tuning, and its uses on scored candidates (Sodhi et al. 2023)."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from offrl.core.config.parts import Candidates, Reward
-from offrl.core.config.section import Count, Fraction, NotNegative
+from offrl.core.config.section import Count, Fraction
 from offrl.core.config.training import InEpochs, Offline, Supervised
 from offrl.data.dialogue import GOLD, Candidate, Example
 from offrl.data.shards import Shard
@@ -20,12 +20,15 @@ from offrl.training.methods.spec import MethodSpec, Stages
 class Base(Supervised, InEpochs):
     """The base model: teacher forcing on the whole dialogues."""
 
+    usual_lr: ClassVar[float] = 5e-4
+
     epochs: Count = 3
-    lr: NotNegative = 5e-4
 
 
 class Control(Supervised, InEpochs):
     """More teacher forcing, on the gold replies of every training dialogue."""
+
+    usual_lr: ClassVar[float] = 2e-4
 
     kind: Literal["control"] = "control"
     epochs: Count = 1
@@ -37,12 +40,14 @@ class TfAll(Supervised, Offline):
     """Teacher forcing on every candidate."""
 
     kind: Literal["tf_all"] = "tf_all"
+    epochs: Count = 1
 
 
 class TfTop(Supervised, Offline):
     """Teacher forcing on the candidates with a high reward."""
 
     kind: Literal["tf_top"] = "tf_top"
+    epochs: Count = 1
     threshold: float | None = None
     quantile: Fraction | None = None
     gold: bool = True
@@ -74,14 +79,13 @@ class TfTopMethod(Method[TfTop]):
             raise ValueError("give `threshold` or `quantile`, not both.")
 
     @classmethod
-    def cuts(cls, settings: TfTop, threshold: float) -> tuple[float, ...]:
-        if settings.quantile is not None:
-            return ()
-        return (threshold if settings.threshold is None else settings.threshold,)
+    def cuts(cls, settings: TfTop, threshold: float | None) -> tuple[float, ...]:
+        threshold = threshold if settings.threshold is None else settings.threshold
+        return () if settings.quantile is not None or threshold is None else (threshold,)
 
     def prepare(self, shards: Sequence[Shard]) -> None:
         if self.settings.quantile is None:
-            (self._cut,) = self.cuts(self.settings, self.rule.threshold)
+            self._cut = self.cut(shards)
         else:
             self._cut = float(np.quantile(measure_all(shards, self.uses, self.rule.score), self.settings.quantile))
 

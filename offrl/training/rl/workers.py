@@ -134,11 +134,13 @@ class GeneratorWorker:
 class ScorerWorker:
     """Computes each part of the reward."""
 
-    def __init__(self, device: DeviceSpec, rule: RewardRule, encoder: Encoder, rewards: Sequence[ReplyMetric]) -> None:
+    def __init__(
+        self, device: DeviceSpec, rule: RewardRule, encoder: Encoder | None, rewards: Sequence[ReplyMetric]
+    ) -> None:
         self._hardware = device.open()
         self._threshold = rule.threshold
         self._rewards = rewards
-        self._scorer = Scorer(encoder, self._hardware) if rule.needs_encoder else None
+        self._scorer = Scorer(encoder, self._hardware) if encoder and rule.needs_encoder else None
 
     @cached_property
     def _reward_functions(self) -> MetricSet:
