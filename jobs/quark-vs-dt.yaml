@@ -1,19 +1,20 @@
-# Quark against DT, sized for two cores. Add reuse=[runs/abcd-cpu] to share that job's base model and candidates,
-# and seeds=[0,1,2] for the spread over seeds.
+# Is Quark better than DT? Each is tuned on dev with the same number of trials, trained on three seeds, and tested once.
+# Sized for about an hour and a half of one core. On a GPU, set data.limit={} candidates.share=1 search.trials=8.
 out: runs/quark-vs-dt
-data: {name: abcd, limit: {train: 1604, dev: 150, test: 250}}
+data: {name: abcd, limit: {train: 800, dev: 150, test: 250}}
 model: distilbert/distilgpt2
-base: {epochs: 2, lr: 5.0e-4, batch: 4, warmup: 0.03, schedule: linear, softmax_sample: 4096}
-candidates: {count: 1, search: beam, share: 0.2}
+base: {epochs: 1, lr: 5.0e-4, batch: 4, warmup: 0.03, schedule: linear, softmax_sample: 4096}
+candidates: {count: 1, search: beam, share: 0.08, dev_share: 0.25}
 methods:
-  # One candidate a turn from the base model, then two more of its own before each later round: five in all.
-  quark:
-    <<: &training {lr: 3.0e-4, warmup: 0.05, top_layers: 2, mark_history: true, softmax_sample: 4096}
-    rounds: 3
-    collect: {count: 2}
-  # Quark's first candidate alone.
-  dt: {<<: *training, epochs: 3, select: reward}
+  # One candidate a turn from the base model, and one more of its own before each later round: five in all.
+  quark: {rounds: 5, softmax_sample: 4096}
   # As many candidates as Quark ends with, all from the base model.
-  dt_equal: {<<: *training, kind: dt, epochs: 3, select: reward, candidates: {count: 5}}
-evaluate: {top_k: 1}
+  dt: {epochs: 5, candidates: {count: 5}, softmax_sample: 4096}
+search:
+  trials: 2
+  space:
+    quark: &space {lr: [1.0e-4]}
+    dt: *space
+seeds: [0, 1, 2]
+evaluate: {top_k: 1, perplexity: null}
 suggest: {models: []}

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from offrl.cli.arguments import JobFile, Overrides
+from offrl.cli.output import printable
 from offrl.core.errors import UserError
 from offrl.core.redaction import redacted
 
@@ -148,8 +149,18 @@ def doctor(
         raise typer.Exit(1)
 
 
-def status(address: Address, name: Annotated[str | None, typer.Argument(metavar="[ID]")] = None) -> None:
-    """Print the state of one submitted job, or of all."""
+def status(
+    name: Annotated[str | None, typer.Argument(metavar="[RUN|ID]")] = None,
+    address: Annotated[str | None, _ADDRESS] = None,
+) -> None:
+    """Print the progress of a run or a dataset, local or on S3. With --address, the state of submitted jobs."""
+    from offrl.cli.commands.status import describe_status, is_run
+
+    if name and is_run(name):
+        print(printable(describe_status(name)))
+        return
+    if not address:
+        raise UserError("Name a run folder or a dataset, or give --address for a cluster's jobs.")
     api = _api(address)
     for job in [api.job(name)] if name else api.jobs():
         print(f"{job.id}  {job.status:<9}  {job.started}  {job.out}")

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from typing import Any
 
 log = logging.getLogger("offrl.core.progress")
 
@@ -16,6 +17,8 @@ class Progress:
     unit: str
     step: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    """Replies that are safe to log, each with its `text` and `rewards`."""
 
     def report(self) -> None:
         log.debug("%s", self.title, extra={"progress": self})

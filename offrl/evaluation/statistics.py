@@ -13,7 +13,7 @@ Values = NDArray[np.float64]
 """One for each turn; NaN where a turn has none."""
 MetricColumns = dict[str, Values]
 LEVEL = 0.05
-_POWER = 0.8
+POWER = 0.8
 _CELLS = 1 << 22
 
 
@@ -69,7 +69,7 @@ def _interval(values: Values, means: Values) -> Interval:
 
 def _detectable(gaps: Values, means: Values) -> float:
     """The smallest detectable gap. For clicks it has a floor, as a gain d on n turns has an error of √(d / n)."""
-    errors = float(stats.norm.ppf(1 - LEVEL / 2) + stats.norm.ppf(_POWER))
+    errors = float(stats.norm.ppf(1 - LEVEL / 2) + stats.norm.ppf(POWER))
     known = gaps[~np.isnan(gaps)]
     least = min(1.0, errors**2 / len(known)) if np.isin(known, (-1, 0, 1)).all() else 0.0
     return max(least, errors * float(means.std()))

@@ -40,6 +40,10 @@ class Stage(ABC):
         """Time spent working, without Ray's start-up."""
         return float(self.store.manifest()["seconds"])
 
+    def outline(self) -> dict[str, Any]:
+        """What `offrl status` needs to tell how far it is."""
+        return {"title": self.title, "folder": self.store.folder.uri, "shard": None, "epochs": None}
+
     def role(self, resources: ResourcePlan) -> Hashable:
         """A value that is equal for stages of one class that can share processes."""
         return None

@@ -3,9 +3,10 @@
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Union
 
-from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic import Field, ValidationError, field_serializer, field_validator, model_validator
 
 from offrl.core.config import plugins
 from offrl.core.config.data import Clean, Data
@@ -36,13 +37,15 @@ from offrl.core.config.parts import (
     Tracker,
     Writer,
 )
+from offrl.core.config.search import Search
 from offrl.core.config.section import Fraction, Location, Section, suggestion
 from offrl.core.config.selection import ENCODER, STRATEGIES, Contender, Length, Negatives, Selector, SelectorTraining
-from offrl.core.config.training import OnPolicy, Optimising, Training
-from offrl.training.methods.dt import Dt
+from offrl.core.config.training import Offline, OnPolicy, Optimising, Training
+from offrl.rewards.rule import FROM_BERTSCORE
+from offrl.training.methods.click_loss import Click
 from offrl.training.methods.registry import METHODS, spec_of
 from offrl.training.methods.spec import Stages
-from offrl.training.methods.tf import Base, TfAll, TfTop
+from offrl.training.methods.tf import Base, Control, TfTop
 from offrl.training.methods.value import Value
 
 KINDS = [kind for kind, spec in METHODS.items() if spec.stages is not Stages.OWN_SECTION]
@@ -110,7 +113,7 @@ class Experiment(Corpus):
     @field_validator("sweep")
     @classmethod
     def _can_be_swept(cls, sweep: dict[str, tuple[Any, ...]]) -> dict[str, tuple[Any, ...]]:
-        if fixed := [key for key in sweep if key.split(".")[0] in ("out", "reuse", "sweep", "task")]:
+        if fixed := [key for key in sweep if key.split(".")[0] in ("out", "reuse", "sweep", "search", "task")]:
             raise ValueError(f"`{fixed[0]}` cannot be swept.")
         points = math.prod(map(len, sweep.values()))
         if points > _MOST_POINTS:
@@ -132,8 +135,9 @@ class Job(Experiment):
     candidates: Candidates = Candidates()
     reward: Reward = Reward()
     methods: dict[str, Annotated[MethodSettings, Field(discriminator="kind")]] = Field(
-        {"tf_all": TfAll(), "tf_top": TfTop(), "dt": Dt()}
+        {"control": Control(), "tf_top": TfTop(), "click": Click()}
     )
+    search: Search | None = None
     value: Value = Value()
     selector: Selector | None = None
     tracker: Tracker | None = None
@@ -142,11 +146,29 @@ class Job(Experiment):
 
     @model_validator(mode="before")
     @classmethod
-    def _outcomes_call_for_awr(cls, given: Any) -> Any:
-        has_outcome = (
-            isinstance(given, dict) and isinstance(given.get("reward"), dict) and given["reward"].get("outcome")
-        )
-        return {"methods": ["awr"]} | given if has_outcome else given
+    def _recommended_methods(cls, given: Any) -> Any:
+        """Those that suit the reward, with the control that shows what further training gains alone."""
+        if not isinstance(given, dict) or "methods" in given:
+            return given
+        with suppress(ValidationError):  # which the field itself then reports
+            reward = Reward.model_validate(given.get("reward"))
+            if reward.outcome:
+                return given | {"methods": ["control", "awr"]}
+            if not reward.kind.keys() <= FROM_BERTSCORE or given.get("teacher"):
+                return given | {"methods": ["control", "tf_top"]}
+        return given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_search_selects_by_reward(cls, given: Any) -> Any:
+        """Losses under two settings cannot be compared."""
+        if not (isinstance(given, dict) and given.get("search") is not None and "methods" in given):
+            return given
+        methods = _labelled(given["methods"], KINDS)
+        for label, settings in methods.items() if isinstance(methods, dict) else ():
+            if isinstance(settings, dict) and issubclass(METHODS[settings["kind"]].settings, Offline):
+                methods[label] = {"select": "reward"} | settings
+        return given | {"methods": methods}
 
     @model_validator(mode="before")
     @classmethod
@@ -188,6 +210,7 @@ class Job(Experiment):
                 raise ValueError(f"methods.{label}: {error}") from error
         self._check_labels()
         self._check_outcome()
+        self._check_search()
         if self.grounding.retrieves and self.context.sliding:
             raise ValueError("context.sliding would push an article out of the prompt. Leave it out.")
         if self.seeds and len(set(self.seeds)) < len(self.seeds):
@@ -216,6 +239,14 @@ class Job(Experiment):
             unknown = [label for label in listed or () if label not in labels]
             if unknown:
                 raise ValueError(f"{key}: the job has no method `{unknown[0]}`. {suggestion(unknown[0], labels)}")
+
+    def _check_search(self) -> None:
+        if not self.search:
+            return
+        if self.sweep or not self.methods:
+            raise ValueError("search: it tunes `methods`, so it needs some, and takes the place of a `sweep`.")
+        for label in self.search.space.keys() - self.methods.keys():
+            raise ValueError(f"search.space: the job has no method `{label}`. {suggestion(label, list(self.methods))}")
 
     def _check_outcome(self) -> None:
         outcome = self.reward.outcome

@@ -1,5 +1,6 @@
 """Where a job's curves go: TensorBoard, and W&B or MLflow if the job names them."""
 
+import json
 import os
 import re
 import tempfile
@@ -15,7 +16,11 @@ from offrl.core.errors import UserError
 from offrl.core.storage.folder import Folder
 
 _UPLOAD_SECONDS = 30.0
+_MOST_WRITERS = 64
 _PROJECT = "offrl"
+
+
+Samples = Sequence[Mapping[str, Any]]
 
 
 class MetricStore(Protocol):
@@ -23,20 +28,30 @@ class MetricStore(Protocol):
 
     def add(self, title: str, step: int, metrics: Mapping[str, float]) -> None: ...
 
+    def add_samples(self, title: str, step: int, samples: Samples) -> None: ...
+
 
 class _TensorBoard:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._writers: dict[str, Any] = {}
 
-    def add(self, title: str, step: int, metrics: Mapping[str, float]) -> None:
+    def _writer(self, title: str) -> Any:
         from torch.utils.tensorboard import SummaryWriter
 
         if title not in self._writers:
-            self.close()
+            if len(self._writers) == _MOST_WRITERS:
+                self._writers.pop(next(iter(self._writers))).close()
             self._writers[title] = SummaryWriter(str(self._path / title), flush_secs=10)
+        return self._writers[title]
+
+    def add_samples(self, title: str, step: int, samples: Samples) -> None:
+        as_code = "\n".join(f"    {json.dumps(sample, ensure_ascii=False)}" for sample in samples)  # not as Markdown
+        self._writer(title).add_text("samples", as_code, step)
+
+    def add(self, title: str, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
-            self._writers[title].add_scalar(name, value, step)
+            self._writer(title).add_scalar(name, value, step)
 
     def close(self) -> None:
         while self._writers:
@@ -92,6 +107,13 @@ class _Wandb:
             self._run.define_metric(f"{title}/*", step_metric=f"{title}/step")
         self._run.log({f"{title}/{name}": value for name, value in {**metrics, "step": step}.items()})
 
+    def add_samples(self, title: str, step: int, samples: Samples) -> None:
+        import wandb
+
+        rows = [[sample["from"], sample["text"], *sample["rewards"].values()] for sample in samples]
+        table = wandb.Table(["from", "text", *samples[0]["rewards"]], rows)
+        self._run.log({f"{title}/samples": table, f"{title}/step": step})
+
 
 def _mlflow_name(name: str) -> str:
     """MLflow takes letters, digits, spaces and _-./, and no path that could be shortened."""
@@ -115,6 +137,10 @@ class _Mlflow:
     def add(self, title: str, step: int, metrics: Mapping[str, float]) -> None:
         named = {_mlflow_name(f"{title}/{name}"): value for name, value in metrics.items()}
         self._mlflow.log_metrics(named, step, synchronous=False, run_id=self._id)
+
+    def add_samples(self, title: str, step: int, samples: Samples) -> None:
+        name = _mlflow_name(f"samples/{title}/{step}.json")
+        self._mlflow.log_dict({"samples": list(samples)}, name, run_id=self._id)
 
 
 _SERVICES: dict[str, Callable[[Folder, ExitStack], MetricStore]] = {"wandb": _Wandb, "mlflow": _Mlflow}

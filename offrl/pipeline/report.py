@@ -23,6 +23,7 @@ from offrl.evaluation.online.replay import learnt_conversations, read_draws, rep
 from offrl.evaluation.report.page import write_report
 from offrl.evaluation.schema import Results
 from offrl.evaluation.turns import Turns
+from offrl.pipeline.dev_check import dev_check
 from offrl.pipeline.job import Job
 from offrl.pipeline.recipes.select import SelectPlan
 from offrl.pipeline.recipes.train import TrainPlan
@@ -60,7 +61,7 @@ def _outputs(stages: dict[str, MapStage]) -> dict[str, list[Shard]]:
 
 def _history(model: TrainStage, candidates: Sequence[MapStage] = ()) -> list[dict[str, float]]:
     """Compute counts the method's candidates and its training, and leaves out validation."""
-    history = model.store.manifest()["history"]
+    history = model.history()
     before = sum(stage.seconds() for stage in candidates)
     validating = accumulate(point.get("validation_seconds", 0) for point in history)
     return [
@@ -155,6 +156,9 @@ def _of_training(plan: TrainPlan, data: Data) -> tuple[Results, Turns]:
         logging.getLogger(__name__).info(_LEAKS, label, counts["turns"], counts["written"], counts["shown"])
         if counts["shown"]:
             results["warnings"].append(f"{label} showed a rare word from its training chats. See the leak check.")
+    results["dev"] = dev_check(plan, results["verdict"]["metric"])
+    results["verdict"]["text"] = " ".join([results["verdict"]["text"], *results["dev"]["remarks"].values()])
+    results["samples"] = {label: found for label in plan.repeats if (found := plan.models[label].last_samples())}
     results["missing"] = plan.scoring.missing
     results["seconds"] = {stage.title: stage.seconds() for stage in plan.graph.stages}
     results["training"] = {label: _history(model, model.candidate_stages()) for label, model in plan.models.items()}

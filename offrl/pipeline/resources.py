@@ -63,6 +63,9 @@ class ResourcePlan:
     overlapped: tuple[Role, Role]
     """Generators and scorers that work at the same time, in `offrl generate`."""
     compute: Compute
+    lanes: int = 1
+    lane: "ResourcePlan | None" = None
+    """If several models are trained at once, the plan of each."""
 
     @property
     def device(self) -> DeviceSpec:
@@ -229,6 +232,22 @@ def _tensor_parallel(planned: ResourcePlan, regenerates: bool) -> ResourcePlan:
     # In the shared layout the actor loop has one whole model on each GPU.
     generator = widened(planned.generator) if planned.compute.layout == "separate" else planned.generator
     return replace(planned, generating=widened(planned.generating), generator=generator)
+
+
+def with_lanes(planned: ResourcePlan, cluster: ClusterResources, wanted: int | None) -> ResourcePlan:
+    """Splits the cluster for a search. By default it takes the GPUs, or else the nodes, that training leaves idle."""
+    compute = planned.compute
+    gpus = cluster.gpus if compute.gpus is None else compute.gpus
+    room = (gpus or len(cluster.cores)) // planned.learner.workers
+    lanes = wanted or (room if compute.runner == "ray" and compute.layout == "shared" else 1)
+    if lanes <= 1:
+        return planned
+    if lanes > (gpus or sum(cluster.cores)) or compute.runner != "ray":
+        raise UserError(f"search.parallel={lanes} needs compute.runner=ray, and a GPU or a core for each trial.")
+    cores = max(1, sum(cluster.cores) * (gpus // lanes) // cluster.gpus) if gpus else cluster.threads(lanes)
+    own = compute.model_copy(update={"gpus": gpus // lanes, "actors": None, "scorers": None})
+    lane = plan_resources(own, replace(cluster, cores=(cores,), gpus=gpus // lanes))
+    return replace(planned, lanes=lanes, lane=lane)
 
 
 def local_resources(compute: Compute) -> ClusterResources:

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +12,23 @@ from offrl.core.config.section import suggestion
 from offrl.core.errors import MetricUnavailable, UserError, storage_fault
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.lease import lease
-from offrl.core.storage.run_file import RunFile, Usage
+from offrl.core.storage.run_file import PLAN, RunFile, Usage
+from offrl.core.storage.stage import write_versioned
 from offrl.data.splits import cleaning_of
 from offrl.evaluation.metrics.catalogue import NAMES
 from offrl.evaluation.schema import Results
 from offrl.pipeline import preflight
+from offrl.pipeline.graph import Stage
 from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
 from offrl.pipeline.job_file import dump_job, load_job
 from offrl.pipeline.leftovers import leftovers
 from offrl.pipeline.ray.startup import announce_accepted, is_submitted, require_training_extra
 from offrl.pipeline.recipes.generate import run_regeneration
+from offrl.pipeline.recipes.search import SearchPlan
 from offrl.pipeline.recipes.select import SelectPlan
-from offrl.pipeline.recipes.sweep import Point, points_of, summarise_sweep
+from offrl.pipeline.recipes.sweep import Point, chosen_job, points_of, summarise_sweep
 from offrl.pipeline.recipes.train import TrainPlan
+from offrl.pipeline.runner import Runner
 from offrl.pipeline.scheduler import run_stages
 from offrl.pipeline.session import Session, trusting
 from offrl.pipeline.sizing import idle_workers, learners_to_size_for, sized
@@ -62,22 +66,35 @@ def run_job(job: AnyJob, folders: tuple[str, ...], redo: Sequence[str] = ()) -> 
 def _run_experiment(job: Job | Selection, folders: tuple[str, ...], redo: Sequence[str] = ()) -> Results:
     out = Folder.at(job.out)
     points = points_of(job)
-    with planned(job, folders, Session.of, in_parallel=True) as (data, plan, session):
-        redone = stages_to_redo(plan, redo)
-        missing = preflight.check_models(job, data, plan) if redone or not plan.graph.finished() else {}
-        with lease(out):
-            announce_accepted()
-            _begin_run(plan.job, data, redone, learners_to_size_for(job, session.resources))
-            plan = execute(plan.job, data, folders, missing, session)
-            from offrl.pipeline.report import report
+    with ExitStack() as stack:
+        data, plan, session = stack.enter_context(planned(job, folders, Session.of, in_parallel=True))
+        search = SearchPlan(plan.job, data, folders) if isinstance(plan, TrainPlan) and plan.job.search else None
+        has_work = stages_to_redo(plan, redo) or not plan.graph.finished()
+        missing = preflight.check_models(job, data, plan) if has_work else {}
+        stack.enter_context(lease(out))
+        announce_accepted()
+        _begin_run(plan.job, data, learners_to_size_for(job, session.resources))
+        found = [(point, _run_experiment(point.job, folders)) for point in points]
+        if found:
+            data, plan, session = stack.enter_context(planned(chosen_job(job, found), folders, Session.of, True))
+        working = stack.enter_context(ExitStack())
+        runner = cache(lambda: working.enter_context(session.runner(out)))  # Ray starts only if there is work
+        if search:
+            tuned, trials = search.run(partial(_run_stages, plan, data, session, runner))
+            plan = make_plan(tuned, data, folders, {})
+        _mark_to_redo(out, stages_to_redo(plan, redo))
+        plan = execute(plan.job, data, folders, missing, session, runner)
+        working.close()
 
-            results, write = report(plan, data)
-            write(results)
-            if points:
-                found = [(point, _run_experiment(point.job, folders)) for point in points]
-                results["sweep"] = summarise_sweep(job, results["verdict"]["metric"], found)
-                write(results)
-            _finish_run(plan, data, points)
+        from offrl.pipeline.report import report
+
+        results, write = report(plan, data)
+        if search:
+            results["search"] = trials
+        if found:
+            results["sweep"] = summarise_sweep(job, results["verdict"]["metric"], found)
+        write(results)
+        _finish_run(plan, data, points, search.stages if search else ())
     for warning in results["warnings"]:
         log.warning("%s", warning)
     log.info("The report is %s/report.html, and the models are in %s/models", out, out)
@@ -120,26 +137,36 @@ def _read_ahead(job: Job | Selection, session: Callable[[], Session]) -> ReadAhe
         return ReadAhead(job.data, cleaning_of(job), parts, readers_of(parts, session().resources.readers), runner)
 
 
-def execute(
-    job: Job | Selection, data: Data, folders: tuple[str, ...], missing: dict[str, str], session: Session
-) -> Plan:
-    """Runs every stage that is not stored. Returns the plan that it ended with."""
-    plan = make_plan(job, data, folders, missing)
+def _run_stages(
+    plan: Plan, data: Data, session: Session, runner: Callable[[], Runner], stages: Sequence[Stage]
+) -> None:
+    """Runs those of `stages` that are not stored."""
     plan.graph.revisions.record()
     data.store()
-    done = sum(stage.finished() for stage in plan.graph.stages)
-    log.info("%d of %d stages are already done", done, len(plan.graph.stages))
-    if done == len(plan.graph.stages):
-        return plan
-    with session.runner(Folder.at(job.out)) as runner:
-        while True:
-            try:
-                run_stages(plan.graph.stages, session.resources, runner)
-                return plan
-            except MetricUnavailable as error:
-                log.warning("%s is missing: %s", NAMES[error.metric], error.reason)
-                missing = missing | {error.metric: error.reason}
-                plan = make_plan(job, data, folders, missing)
+    write_versioned(Folder.at(plan.job.out), PLAN, {"stages": [stage.outline() for stage in stages]})
+    done = sum(stage.finished() for stage in stages)
+    log.info("%d of %d stages are already done", done, len(stages))
+    if done < len(stages):
+        run_stages(stages, session.resources, runner())
+
+
+def execute(
+    job: Job | Selection,
+    data: Data,
+    folders: tuple[str, ...],
+    missing: dict[str, str],
+    session: Session,
+    runner: Callable[[], Runner],
+) -> Plan:
+    """Runs every stage that is not stored. Returns the plan that it ended with."""
+    while True:
+        plan = make_plan(job, data, folders, missing)
+        try:
+            _run_stages(plan, data, session, runner, plan.graph.stages)
+            return plan
+        except MetricUnavailable as error:
+            log.warning("%s is missing: %s", NAMES[error.metric], error.reason)
+            missing = missing | {error.metric: error.reason}
 
 
 def stages_to_redo(plan: Plan, labels: Sequence[str]) -> list[str]:
@@ -154,23 +181,28 @@ def stages_to_redo(plan: Plan, labels: Sequence[str]) -> list[str]:
     return keys
 
 
-def _begin_run(job: Job | Selection, data: Data, redone: Sequence[str], sized_for: int) -> None:
+def _begin_run(job: Job | Selection, data: Data, sized_for: int) -> None:
     out = Folder.at(job.out)
     data.log_reading()
     run_file = RunFile.read(out)
     run_file.usage = None
     run_file.sized_for = sized_for
-    for key in redone:
-        run_file.redo(key)
     run_file.write(out)
     out.write("job.yaml", dump_job(job))
 
 
-def _finish_run(plan: Plan, data: Data, points: Sequence[Point]) -> None:
+def _mark_to_redo(out: Folder, keys: Sequence[str]) -> None:
+    run_file = RunFile.read(out)
+    for key in keys:
+        run_file.redo(key)
+    run_file.write(out)
+
+
+def _finish_run(plan: Plan, data: Data, points: Sequence[Point], searched: Sequence[Stage]) -> None:
     out = Folder.at(plan.job.out)
     run_file = RunFile.read(out)
     run_file.usage = Usage(
-        stages=[stage.key for stage in plan.graph.stages],
+        stages=[stage.key for stage in (*plan.graph.stages, *searched)],
         train=data.shard_names("train"),
         held_out=data.shard_names("dev") + data.shard_names("test"),
         models=list(plan.trained()),

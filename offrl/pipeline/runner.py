@@ -72,6 +72,9 @@ class Runner(Protocol):
 
     def actors(self, role: Role, build: Callable[[], Any]) -> AbstractContextManager[list["Remote"]]: ...
 
+    def lane(self) -> AbstractContextManager["Runner"]:
+        """A runner with its own processes, for another thread. This one gives up those that it holds."""
+
     def broadcast(self) -> Callable[[int], "Meeting"] | None:
         """How a learner sets up a collective with the actors, if they are in other processes."""
 
@@ -112,6 +115,9 @@ class InProcess:
 
     def actors(self, role: Role, build: Callable[[], Any]) -> AbstractContextManager[list["Remote"]]:
         return nullcontext([_Here(build())])
+
+    def lane(self) -> AbstractContextManager["InProcess"]:
+        raise UserError("search.parallel needs compute.runner=ray.")
 
     def broadcast(self) -> None:
         return None

@@ -3,17 +3,17 @@
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from offrl.core.config.parts import Compute
 from offrl.core.environment import environment
 from offrl.core.storage.folder import Folder
 from offrl.models.hub import REMOTE_CODE
 from offrl.pipeline.display import showing_progress
-from offrl.pipeline.job import AnyJob
+from offrl.pipeline.job import AnyJob, Job
 from offrl.pipeline.metric_stores import metric_stores
 from offrl.pipeline.ray.startup import embedded, is_connected
-from offrl.pipeline.resources import ClusterResources, ResourcePlan, local_resources, plan_resources
+from offrl.pipeline.resources import ClusterResources, ResourcePlan, local_resources, plan_resources, with_lanes
 from offrl.pipeline.runner import InProcess, Runner
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,10 @@ class Session:
 
     @classmethod
     def of(cls, job: AnyJob) -> "Session":
-        return cls.for_compute(job.compute, job.task == "generate")
+        session = cls.for_compute(job.compute, job.task == "generate")
+        if isinstance(job, Job) and job.search:
+            return replace(session, resources=with_lanes(session.resources, session.cluster, job.search.parallel))
+        return session
 
     @classmethod
     def for_compute(cls, compute: Compute, regenerates: bool = False) -> "Session":
@@ -59,7 +62,7 @@ class Session:
             device.check("This machine")
         with ExitStack() as stack:
             stores = stack.enter_context(metric_stores(out, compute.metrics)) if boards else []
-            stack.enter_context(showing_progress(stores))
+            stack.enter_context(showing_progress(stores, out if boards else None))
             runner: Runner = InProcess()
             if self.on_ray:
                 has_room_to_idle = not is_connected() and not device.holds_gpu

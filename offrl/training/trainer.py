@@ -11,7 +11,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -27,8 +27,10 @@ from offrl.training.learner import DIVERGED, Learner, Update
 log = logging.getLogger(__name__)
 _STEPS_BETWEEN_READS = 8
 """Applies on a GPU, where the host can queue the next step only if it does not wait for this one's loss."""
-_USAGE = re.compile("second|idle|memory|bytes|tokens")
+_USAGE = re.compile("second|idle|memory|bytes|tokens|sampled_(?!words|empty)")
 """Figures for the charts, which would crowd a line of the log."""
+COLLAPSED = "collapsed"
+
 Export = Callable[[dict[str, Tensor], Path], None]
 """Writes a model folder from a network's weights."""
 
@@ -40,6 +42,7 @@ class Evaluation:
     score: float | None = None
     """Its validation score, where higher is better. None if there was nothing to validate on."""
     metrics: dict[str, float] = field(default_factory=dict)
+    """With COLLAPSED, training ends here, and this model is not kept."""
 
     @classmethod
     def of_loss(cls, loss: float | None) -> "Evaluation":
@@ -71,6 +74,8 @@ class Schedule:
     optimisation: Optimisation
     validate_every: int = 1
     checkpoint_seconds: float = 300.0
+    until: int | None = None
+    """Pause after this many epochs, at a checkpoint."""
 
 
 class Trainer:
@@ -98,7 +103,19 @@ class Trainer:
         self.finish()
 
     def epochs_left(self) -> range:
-        return range(self._position.epoch, self.schedule.epochs)
+        return range(self._position.epoch, self._position.epoch if self.has_collapsed else self._last_epoch)
+
+    @property
+    def _last_epoch(self) -> int:
+        return self.schedule.until or self.schedule.epochs
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        return self._position.history
+
+    @property
+    def has_collapsed(self) -> bool:
+        return any(COLLAPSED in epoch for epoch in self._position.history[-1:])
 
     def validates_after(self, epoch: int) -> bool:
         return (epoch + 1) % self.schedule.validate_every == 0 or epoch + 1 == self.schedule.epochs
@@ -151,7 +168,10 @@ class Trainer:
             "review_seconds": time.monotonic() - self._trained_at,
         }
         validated = self.validates_after(position.epoch)
-        if validated:
+        if COLLAPSED in evaluation.metrics:
+            if not position.model:
+                self._keep_if_best(None, export)
+        elif validated:
             self._keep_if_best(evaluation.score, export)
         position.epoch += 1
         position.step = 0
@@ -165,7 +185,8 @@ class Trainer:
             self._checkpoint(now=validated or resumable)
 
     def finish(self) -> None:
-        self.learner.workers.lead(partial(self._checkpoints.publish, self._position))
+        if self.has_collapsed or self._position.epoch == self.schedule.epochs:
+            self.learner.workers.lead(partial(self._checkpoints.publish, self._position))
 
     def _keep_if_best(self, score: float | None, export: Export) -> None:
         """Exports the model if its score is the best so far, or if there is nothing to validate on."""
@@ -174,6 +195,9 @@ class Trainer:
             write = partial(export, self.learner.weights())
             position.model = self.learner.workers.lead(partial(self._checkpoints.export, write))
             position.validation_score = score
+
+    def show(self, samples: list[dict[str, Any]]) -> None:
+        Progress(self.schedule.title, 0, 0, "", self._position.updates, samples=samples).report()
 
     def _log(self, metrics: dict[str, float]) -> None:
         Progress(self.schedule.title, 0, 0, "", self._position.updates, metrics).report()

@@ -9,7 +9,9 @@ from offrl.pipeline.graph import Stage
 from offrl.pipeline.job import Job, Regeneration, Selection
 from offrl.pipeline.job_file import load_job
 from offrl.pipeline.recipes.generate import describe_regeneration
+from offrl.pipeline.recipes.search import SearchPlan
 from offrl.pipeline.recipes.sweep import points_of
+from offrl.pipeline.recipes.train import TrainPlan
 from offrl.pipeline.run import JobSource, Plan, module_folders, planned, stages_to_redo
 from offrl.pipeline.scheduler import schedule
 from offrl.pipeline.session import Session
@@ -54,6 +56,10 @@ def describe_job(source: JobSource, overrides: Sequence[str] = (), redo: Sequenc
     with planned(job, folders) as (data, plan, session):
         lines = _setup_lines(data, session) + _stage_lines(plan, session, stages_to_redo(plan, redo), ())
         known = {stage.identity for stage in plan.graph.stages}
+        if isinstance(plan, TrainPlan) and plan.job.search:
+            lines.append("\nbefore those, the search on dev; the best settings then run on every seed:")
+            trials = [s for s in SearchPlan(plan.job, data, folders).every_stage() if "-trial" in s.title]
+            lines += [f"{'reuse' if stage.finished() else 'run':<6}{stage.title}" for stage in trials]
     for point in points:
         with planned(_without_unmade_folders(point.job), folders) as (_, plan, session):
             lines.append(f"\nwith {point.name}:")

@@ -13,6 +13,7 @@ import torch
 
 from offrl.core.config.training import OnPolicy
 from offrl.core.errors import UserError
+from offrl.core.storage.folder import Folder
 from offrl.core.storage.scratch import chat_scratch
 from offrl.data.formats.names import Reader
 from offrl.data.public import read_named
@@ -75,7 +76,7 @@ def _sampled(job: Job, out: str, dialogues: int) -> Job:
     wanted = {"train": 2 * dialogues, "dev": max(2, dialogues // 4), "test": dialogues}
     limits = job.data.limit.identity()
     small["data"]["limit"] = {name: min(count, limits.get(name, count)) for name, count in wanted.items()}
-    small["candidates"]["share"] = 0.5
+    small["candidates"] |= {"share": 0.5, "dev_share": None}
     small["suggest"]["macros"] = None  # a sample may hold no pick, and the ranker takes only minutes
     searches = {each.get("candidates", {}).get("search") for each in (small, *small["methods"].values())}
     predicts_clicks = any(spec_of(each).stages is Stages.CLICKS for each in job.methods.values())
@@ -173,8 +174,10 @@ def _of_regeneration(job: Regeneration, folders: tuple[str, ...], out: str, dial
 
 def estimate(source: JobSource, overrides: Sequence[str], dialogues: int) -> Estimate:
     job = load_job(source, overrides)
-    if isinstance(job, Selection) or (isinstance(job, Job) and job.sweep):
-        raise UserError("Only a generating job, or a training job without a sweep, can be estimated. Try sweep={}.")
+    if isinstance(job, Selection) or (isinstance(job, Job) and (job.sweep or job.search)):
+        raise UserError(
+            "Only a generating job, or a training job with no sweep or search, can be estimated. Try sweep={}."
+        )
     if SUBMISSION in os.environ:
         from offrl.pipeline.ray.cluster import check_client
 
@@ -188,5 +191,6 @@ def estimate(source: JobSource, overrides: Sequence[str], dialogues: int) -> Est
         small = _sampled(job, out, dialogues)
         folders = module_folders(source)
         with planned(job, folders) as (data, whole, _), planned(small, folders) as (small_data, _, session):
-            sample = execute(small, small_data, folders, {}, session)
+            with session.runner(Folder.at(out)) as runner:
+                sample = execute(small, small_data, folders, {}, session, lambda: runner)
             return Estimate(_of_training(whole, sample, data.splits["train"].turns), devices)

@@ -75,6 +75,7 @@ class Candidates(Section):
     temperature: Positive = 1.0
     top_p: Share | None = None
     share: Share = 1.0
+    dev_share: Share | None = None
 
     def but(self, changes: SamplingSettings) -> "Candidates":
         return self.model_copy(update=changes.identity())

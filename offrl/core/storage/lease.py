@@ -18,6 +18,7 @@ from offrl.core.storage.folder import Folder
 
 log = logging.getLogger(__name__)
 _FILE = "lease.json"
+_LATELY_SECONDS = 60
 _released: set[object] = set()
 """This process's past leases, whose files an outage may have left behind."""
 
@@ -27,6 +28,16 @@ def _read(folder: Folder) -> dict[str, Any] | None:
         return dict(folder.read_json(_FILE))
     except FileNotFoundError:
         return None
+
+
+def _has_died(holder: dict[str, Any]) -> bool:
+    return holder["host"] == socket.gethostname() and not psutil.pid_exists(holder["pid"])
+
+
+def is_held(folder: Folder) -> bool:
+    """Whether a driver has renewed its lease lately."""
+    holder = _read(folder)
+    return bool(holder and not _has_died(holder) and time.time() - holder.get("renewed", 0) < _LATELY_SECONDS)
 
 
 def _refusal(folder: Folder, holder: dict[str, Any]) -> UserError:
@@ -39,7 +50,7 @@ def _wait_out(folder: Folder, patience: float) -> None:
     first = _read(folder)
     if first is None or first["id"] in _released:
         return
-    if first["host"] == socket.gethostname() and not psutil.pid_exists(first["pid"]):
+    if _has_died(first):
         return
     log.info("Another driver may hold %s; watching its lease for up to %.0f s", folder, patience)
     deadline = time.monotonic() + patience
@@ -56,7 +67,7 @@ def _wait_out(folder: Folder, patience: float) -> None:
 def lease(folder: Folder, patience: float = 30.0) -> Iterator[None]:
     """Refuse if the holder renews its lease within `patience` seconds, and otherwise take over."""
     _wait_out(folder, patience)
-    mine = {"id": uuid.uuid4().hex, "host": socket.gethostname(), "pid": os.getpid()}
+    mine = {"id": uuid.uuid4().hex, "host": socket.gethostname(), "pid": os.getpid(), "renewed": time.time()}
     folder.write_json(_FILE, mine)
     time.sleep(patience / 150)  # of two drivers that start together, the later writer wins
     holder = _read(folder)

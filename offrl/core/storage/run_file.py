@@ -6,6 +6,10 @@ from dataclasses import asdict, dataclass, field
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import RUN, read_versioned, write_versioned
 
+PLAN = "plan.json"
+PROGRESS = "progress.json"
+"""For `offrl status`: the stages in hand, and the last line of progress."""
+
 
 @dataclass(frozen=True)
 class Usage:

@@ -18,6 +18,8 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 POINTER = "checkpoint.json"
 RUN = "run.json"
+SAMPLES = "samples"
+"""In a training stage, the folder with a few replies of each round."""
 
 
 def fingerprint(*parts: Any) -> str:
@@ -61,6 +63,12 @@ class StageFolder:
 
     def manifest(self) -> dict[str, Any]:
         return read_versioned(self.folder, MANIFEST)
+
+    def history(self) -> list[dict[str, float]]:
+        """The figures of each epoch that a training stage has ended, whether or not it is finished."""
+        if self.folder.has(MANIFEST):
+            return list(self.manifest().get("history", ()))
+        return list(read_versioned(self.folder, POINTER)["position"]["history"]) if self.folder.has(POINTER) else []
 
     def damaged(self) -> list[str]:
         """Published files that have since gone or changed."""

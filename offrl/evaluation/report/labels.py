@@ -24,3 +24,9 @@ def meanings(results: Results) -> dict[str, str]:
         if kinds.get(name, name) in _MEANINGS and "." not in name:
             found[name] = _MEANINGS[kinds.get(name, name)]
     return found | {"gold": "what the agent really wrote."}
+
+
+def bears_on(key: str, label: str) -> bool:
+    """Whether a job's key can change a row, which one method's settings do for that method alone."""
+    parts = key.split(".")
+    return parts[0] != "methods" or len(parts) == 1 or parts[1] == label.partition(" ")[0]

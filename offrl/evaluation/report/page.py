@@ -32,6 +32,8 @@ _SECTIONS: Sequence[Callable[[Results], Sequence[Table | Chart]]] = (
     tables.rankers,
     tables.selector,
     figures.learning,
+    tables.samples,
+    tables.search,
     figures.sweep,
     tables.sweep,
     tables.slices,

@@ -1,7 +1,6 @@
 """The statistics of results.json, and the verdict that they support."""
 
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean, stdev
 from typing import Any
 
@@ -12,8 +11,9 @@ from offrl.core.storage.stage import FORMAT
 from offrl.evaluation.metrics.breakdowns import histograms, slices, survival
 from offrl.evaluation.metrics.catalogue import FEWEST_DIALOGUES, NAMES
 from offrl.evaluation.metrics.text_metrics import diversity
-from offrl.evaluation.schema import Results, Verdict
-from offrl.evaluation.statistics import LEVEL, Bootstrap, Interval, MetricColumns, in_words, with_holm
+from offrl.evaluation.report.verdict import Contest
+from offrl.evaluation.schema import Results
+from offrl.evaluation.statistics import Bootstrap, MetricColumns
 from offrl.evaluation.turns import Turns
 
 
@@ -31,32 +31,6 @@ class Comparison:
 
     def bootstrap(self, turns: Turns) -> Bootstrap:
         return Bootstrap(turns.about["dialogue"], self.resamples, self.seed)
-
-
-def _verdict(
-    values: MetricColumns, gains: dict[str, Interval], comparison: Comparison, bootstrap: Bootstrap
-) -> Verdict:
-    """Decides which method won. `values` holds each label's main metric, averaged over seeds."""
-    name = NAMES[comparison.metric]
-    reference = comparison.reference
-    verdict = partial(Verdict, metric=comparison.metric, reference=reference, winner=None, beat_tf=[])
-    if not gains:
-        return verdict(text=f"Only {reference} was trained. Its {name} is {values[reference].mean():.3f}.")
-    if bootstrap.dialogues < FEWEST_DIALOGUES:
-        return verdict(text=f"No winner: {bootstrap.dialogues} held-out dialogue(s) are too few to compare methods on.")
-    order = sorted(gains, key=lambda label: -gains[label]["mean"])
-    better = [label for label in order if gains[label]["mean"] > 0 and gains[label]["holm_p"] < LEVEL]
-    if not better:
-        text = f"No method beats {reference} on {name} by more than chance, allowing for {len(gains)} comparison(s). "
-        return verdict(text=f"{text}The nearest is {order[0]} ({in_words(gains[order[0]])}).")
-    best = better[0]
-    rivals = [label for label in values if label not in (best, reference)]
-    leads = bootstrap.differences(dict.fromkeys(rivals, values[best]), values)
-    close = [label for label, lead in leads.items() if lead["low"] <= 0]
-    text = f"{best} beats {reference} on {name} ({in_words(gains[best])})"
-    if close:
-        return verdict(beat_tf=better, text=f"{text}, but is not clearly ahead of {', '.join(close)}.")
-    return verdict(beat_tf=better, winner=best, text=f"{text}, and every other method." if rivals else f"{text}.")
 
 
 def _spread(columns: list[MetricColumns]) -> dict[str, Any]:
@@ -94,19 +68,18 @@ def summarise(turns: Turns, comparison: Comparison) -> Results:
     reference = comparison.reference
     repeats = {one for group in comparison.tried.values() for one in group}
     groups = {label: [label] for label in columns if label not in repeats} | comparison.tried
-    main = {label: np.mean([columns[one][comparison.metric] for one in group], 0) for label, group in groups.items()}
-    tried = {label: main[label] for label in comparison.tried}
-    gains = with_holm(bootstrap.differences(tried, dict.fromkeys(tried, main[reference])))
+    by_seed = {label: [columns[one][comparison.metric] for one in group] for label, group in groups.items()}
+    contest = Contest(comparison.metric, reference, list(comparison.tried), by_seed, bootstrap)
     gaps = {label: bootstrap.differences(c, columns[reference]) for label, c in columns.items() if label != reference}
     return {
         "format": FORMAT,
-        "verdict": _verdict(main, gains, comparison, bootstrap),
+        "verdict": contest.verdict(),
         "warnings": _warnings(gaps) + (_losses(gaps, comparison) if bootstrap.dialogues >= FEWEST_DIALOGUES else []),
         "methods": {label: bootstrap.intervals(found) for label, found in columns.items()},
         "differences": gaps,
-        "main": bootstrap.intervals(main),
-        "tests": gains,
-        "pairs": {label: bootstrap.differences(dict.fromkeys(tried, values), tried) for label, values in tried.items()},
+        "main": contest.intervals(),
+        "tests": contest.gains,
+        "pairs": {label: contest.leads(label, contest.tried) for label in contest.tried},
         "seeds": {label: _spread([columns[one] for one in group]) for label, group in groups.items() if group[1:]},
         "diversity": {
             label: diversity(each) for label, each in (turns.replies | {"(gold)": turns.about["gold"]}).items()
@@ -114,5 +87,5 @@ def summarise(turns: Turns, comparison: Comparison) -> Results:
         "empty_replies": {label: sum(not text.strip() for text in each) for label, each in turns.replies.items()},
         "strict": survival(columns, reference),
         "histograms": histograms(columns),
-        "slices": slices(turns, main, bootstrap),
+        "slices": slices(turns, contest.values, bootstrap),
     }

@@ -1,9 +1,12 @@
 """The tables of a report. Each function gives none where the results hold nothing for it."""
 
+from typing import Any
+
 from offrl.evaluation.metrics.catalogue import NAMES
+from offrl.evaluation.report.labels import bears_on
 from offrl.evaluation.report.team_tables import macros, outcomes, replays, typing
 from offrl.evaluation.schema import ByMetric, Results, Verdict
-from offrl.evaluation.table import Table, estimate, number, tables_of
+from offrl.evaluation.table import Cell, Table, estimate, number, tables_of
 
 
 def _compared(
@@ -51,10 +54,41 @@ def pairs(results: Results) -> list[Table]:
 def seeds(results: Results) -> list[Table]:
     metric = results["verdict"]["metric"]
     rows = {
-        label: [number(s[metric]["mean"]), number(s[metric]["sd"]), " ".join(map(number, s[metric]["values"]))]
-        for label, s in results["seeds"].items()
+        label: [
+            estimate(results["main"][label]),
+            estimate(results["tests"].get(label), "+"),
+            number(spread[metric]["sd"]),
+            " ".join(map(number, spread[metric]["values"])),
+        ]
+        for label, spread in results["seeds"].items()
     }
-    return tables_of("seeds", f"{NAMES[metric]} over seeds", ["Mean", "Standard deviation", "Each"], rows)
+    header = ["Mean", f"Difference from {results['verdict']['reference']}", "Standard deviation", "Each"]
+    return tables_of("seeds", f"{NAMES[metric]} over seeds and dialogues", header, rows)
+
+
+def search(results: Results) -> list[Table]:
+    rows: list[list[Cell]] = [
+        [
+            trial["method"],
+            " ".join(f"{key}={value}" for key, value in trial["settings"].items()) or "the job's own",
+            number(trial["dev"]),
+            "chosen" if trial["chosen"] else "stopped half-way" if trial["dev"] is None else "",
+            number(trial["minutes"], ".1f"),
+        ]
+        for trial in results.get("search", {}).get("trials", ())
+    ]
+    header = ["", "Setting", f"{NAMES[results['verdict']['metric']]} on dev", "", "Minutes"]
+    return [Table("search", "Search, on dev", header, rows)] if rows else []
+
+
+def samples(results: Results) -> list[Table]:
+    rows: list[list[Cell]] = [
+        [label, ", ".join(f"{name} {value:.2f}" for name, value in sample["rewards"].items()), sample["text"]]
+        for label, found in results.get("samples", {}).items()
+        for sample in found
+    ]
+    title = "Replies from each method's last round, with rare words blanked"
+    return [Table("samples", title, ["", "Rewards", "Reply"], rows)] if rows else []
 
 
 def strict(results: Results) -> list[Table]:
@@ -71,10 +105,13 @@ def strict(results: Results) -> list[Table]:
 
 
 def sweep(results: Results) -> list[Table]:
-    found = results.get("sweep") or {"keys": [], "points": []}
+    found: dict[str, Any] = results.get("sweep") or {"keys": [], "points": []}
     rows = [
         [
-            *map(str, point["values"]),
+            *(
+                str(value) if bears_on(key, label) else ""
+                for key, value in zip(found["keys"], point["values"], strict=True)
+            ),
             label,
             estimate(entry["value"]),
             estimate(entry["difference"], "+"),
@@ -84,8 +121,10 @@ def sweep(results: Results) -> list[Table]:
         for label, entry in point["methods"].items()
     ]
     verdict = results["verdict"]
+    chosen = " ".join(f"{key}={value}" for key, value in found.get("chosen", {}).items())
+    title = f"Sweep, on dev. Chosen, and then tested: {chosen}" if chosen else "Sweep, on dev"
     header = [*found["keys"], "", NAMES[verdict["metric"]], f"Difference from {verdict['reference']}", "Holm's p"]
-    return [Table("sweep", "Sweep", header, rows)] if rows else []
+    return [Table("sweep", title, header, rows)] if rows else []
 
 
 def slices(results: Results) -> list[Table]:
@@ -169,5 +208,5 @@ def cost(results: Results) -> list[Table]:
 
 
 def headline(results: Results) -> list[Table]:
-    builds = methods, rankers, seeds, lengths, tracking, macros, typing, outcomes, replays, sweep
+    builds = methods, rankers, seeds, lengths, tracking, macros, typing, outcomes, replays, sweep, search
     return [table for build in builds for table in build(results)]

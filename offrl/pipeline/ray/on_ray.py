@@ -1,9 +1,11 @@
 """The runner on Ray: Data for fan-out, Train for process groups, and plain actors for the online loop."""
 
+import copy
 import gc
 import logging
+import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
@@ -133,6 +135,14 @@ class OnRay:
         selectors = self._selectors(role.workers) if self._shared_nodes else None
         self._group = TrainGroup(role, self._setup, self._scratch, self._collective_seconds, selectors)
         return self._group
+
+    def lane(self) -> AbstractContextManager["OnRay"]:
+        self.close()
+        gc.collect()
+        lane = copy.copy(self)
+        lane._scratch = self._scratch / uuid.uuid4().hex
+        lane._has_room_to_idle = False
+        return closing(lane)
 
     def broadcast(self) -> Callable[[int], RayMeeting]:
         return partial(RayMeeting.called, timeout=timedelta(seconds=self._collective_seconds))

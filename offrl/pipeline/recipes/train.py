@@ -8,7 +8,7 @@ from offrl.models.metadata import CRITIC
 from offrl.pipeline.graph import Graph
 from offrl.pipeline.job import Job
 from offrl.pipeline.stages.candidates import CandidateSource
-from offrl.pipeline.stages.clicks import held_out_replies, word_replies
+from offrl.pipeline.stages.clicks import held_out_replies, validation_replies, word_replies
 from offrl.pipeline.stages.index import prepare_suggestions
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.keystrokes import replay_keys
@@ -68,6 +68,8 @@ class TrainPlan:
         if job.has_word_baseline:
             measured[WORDS] = word_replies(source)
         self.evaluated = {label: self.scoring.measured(f"{label} on {split}", each) for label, each in measured.items()}
+        checked = self.models if job.methods else {}
+        self.on_dev = {label: validation_replies(source, label, model) for label, model in checked.items()}
         self.tracking = track_states(self.graph, job, job.tracker, source.data, replies) if job.tracker else None
         typed = {label: self.models[label] for label in job.evaluate.typing}
         self.typing = replay_keys(self.graph, source.data, split, typed)

@@ -137,8 +137,8 @@ class ScaledJob:
             settings["max_unusable_share"] = 1
             self.scaled_down.append(f"replies, to {_MOST_REPLIES} of {_MOST_TOKENS} tokens")
             return
-        if settings["sweep"] or settings.get("seeds"):
-            self.not_tried.append("the sweep and further seeds")
+        if settings["sweep"] or settings.get("seeds") or settings.get("search"):
+            self.not_tried.append("the sweep or search, and further seeds")
         settings |= {"sweep": {}, "reuse": []}
         for section in (settings.get(key) for key in ("base", "value", "training", "selector", "tracker")):
             _cap(section, epochs=1)
@@ -146,9 +146,9 @@ class ScaledJob:
             _cap(settings["negatives"], train=1, test=1)
             self.scaled_down.append("training, to one epoch, with one wrong reply for each turn")
             return
-        settings["seeds"] = None
+        settings |= {"seeds": None, "search": None}
         settings["evaluate"]["replay"] = None
-        settings["candidates"]["share"] = 1
+        settings["candidates"] |= {"share": 1, "dev_share": None}
         _cap(settings["context"], max_new_tokens=_MOST_TOKENS)
         _cap(settings["evaluate"], top_k=_MOST_REPLIES, ranked=_MOST_REPLIES, resamples=1000)
         usual = ["tf", *settings["methods"]] if settings["reward"]["encoder"] else []

@@ -49,6 +49,15 @@ class CandidateSource:
         identity = [model.key, [each.identity() for each in samplings], self.job.compute.engine]
         return add_map(self.graph, title, Generate(model.store, samplings), identity, shards, needs=[model])
 
+    @property
+    def validation_shards(self) -> list[Shard]:
+        return self.data.sampled_shards("dev") if self.data.samples["dev"].turns else self.data.shards("dev")
+
+    def on_dev(self, label: str, model: TrainStage) -> MapStage:
+        """A model's scored greedy replies on the dialogues that training validates on."""
+        title = f"{label} for validation"
+        return self.scoring.scored(title, self.generated(title, model, (SamplingParams(),), self.validation_shards))
+
     def written(self, title: str, writer: Writer, sampling: SamplingParams, split: str, is_row: bool) -> MapStage:
         """The replies of a model that is used as it is: for a row of the report, or as a teacher's candidates."""
         job = self.job

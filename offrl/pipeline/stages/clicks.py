@@ -50,6 +50,15 @@ def held_out_replies(source: CandidateSource, label: str, model: TrainStage) -> 
     return served_pools(source, model, index_of(source, label, model), title, shards, count=count)
 
 
+def validation_replies(source: CandidateSource, label: str, model: TrainStage) -> MapStage:
+    """A model's scored first reply on the dialogues that training validates on."""
+    if METHODS[model.spec.kind].scorer != CLICK_HEAD:
+        return source.on_dev(label, model)
+    title = f"{label} for validation"
+    replies = served_pools(source, model, index_of(source, label, model), title, source.validation_shards, count=1)
+    return source.scoring.scored(title, replies)
+
+
 def word_replies(source: CandidateSource) -> MapStage:
     job = source.job
     sizes = [method.bank for method in job.methods.values() if isinstance(method, Click)]

@@ -63,6 +63,7 @@ def _model_card(label: str, kind: str, results: Results) -> str:
         setup=setup,
         entry=entry,
         verdict=results["verdict"]["text"],
+        remark=results.get("dev", {}).get("remarks", {}).get(label.partition(".")[0]),
     )
 
 

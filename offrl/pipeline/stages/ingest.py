@@ -160,7 +160,8 @@ def ingest(job: Job | Selection, folders: tuple[str, ...], read: Read | None = N
         _check_grounding(grounder, splits["train"])
         samples = {}
         if isinstance(job, Job):
-            samples = {name: splits[name].sample(job.candidates.share, job.seed) for name in ("train", "dev")}
+            shares = {"train": job.candidates.share, "dev": job.candidates.dev_share or job.candidates.share}
+            samples = {name: splits[name].sample(share, job.seed) for name, share in shares.items()}
         with_fields = {}
         if macros or outcome:
             kept = fields_used_by(macros)

@@ -72,6 +72,9 @@ class MapStage(Stage):
         manifest = self.manifest()
         return manifest.seconds * sum(shard.size for shard in self.inputs) / max(1, manifest.timed_dialogues)
 
+    def outline(self) -> dict[str, Any]:
+        return super().outline() | {"shard": self.inputs[-1].name if self.inputs else None}
+
     def role(self, resources: ResourcePlan) -> Hashable:
         """Whether it runs vLLM, which goes from model to model in one pool of actors, or calls a server."""
         if self.step.is_remote:

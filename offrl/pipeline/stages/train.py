@@ -1,15 +1,20 @@
 """The stage that trains a model, as the driver runs it. `train_worker` is what each worker then does."""
 
 import logging
+import sys
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import methodcaller
+from threading import Lock
 from typing import TYPE_CHECKING, Any, Self
 
 from offrl.core.config.training import OnPolicy
 from offrl.core.errors import PackTooBig
 from offrl.core.storage.folder import Folder
+from offrl.core.storage.stage import MANIFEST, SAMPLES, read_versioned
 from offrl.evaluation.metrics.health import CandidateHealth, one_sided
 from offrl.pipeline.graph import Stage
 from offrl.pipeline.resources import ResourcePlan
@@ -18,6 +23,7 @@ from offrl.pipeline.stages.map import MapStage
 from offrl.pipeline.stages.step import model_folder
 from offrl.pipeline.stages.train_spec import LanguageTask, TrainSpec
 from offrl.training.methods.registry import METHODS
+from offrl.training.trainer import COLLAPSED
 
 if TYPE_CHECKING:
     from offrl.training.rl.rollout_pool import RolloutPool
@@ -35,6 +41,24 @@ class TrainStage(Stage):
 
     def model(self) -> Folder:
         return model_folder(self.store)
+
+    def history(self) -> list[dict[str, float]]:
+        return self.store.history()
+
+    def finished(self) -> bool:
+        is_paused = self.spec.until and not self.store.folder.has(MANIFEST) and len(self.history()) >= self.spec.until
+        return bool(is_paused) or super().finished()
+
+    def outline(self) -> dict[str, Any]:
+        return super().outline() | {"epochs": self.spec.settings.epoch_count if self.spec.settings else 0}
+
+    def reward_at_pause(self) -> float:
+        last = self.history()[: self.spec.until][-1]
+        return -sys.float_info.max if COLLAPSED in last else last["validation_reward"]
+
+    def last_samples(self) -> list[dict[str, Any]]:
+        name = f"{SAMPLES}/{len(self.history())}.json"
+        return list(read_versioned(self.store.folder, name)["samples"]) if self.store.folder.has(name) else []
 
     def candidate_stages(self) -> list[MapStage]:
         """The chain of stages that made its candidates."""
@@ -76,18 +100,46 @@ class TrainStage(Stage):
         for stage in stages:
             for warning in stage.warnings():
                 log.warning("%s", warning)
-        # Reward tokens first, since the vocabulary of an engine that they share cannot grow.
-        ordered = sorted(stages, key=lambda stage: -stage.spec.reward_tokens)
-        models = [(stage.store, stage.spec) for stage in ordered]
-        pack_tokens = resources.compute.pack_tokens
-        with _rollout_pool([stage.spec for stage in stages], resources, runner) as pool:
+        if resources.lane and len(stages) > 1:
+            _train_side_by_side(stages, resources.lane, resources.lanes, runner)
+        else:
+            _train_in_turn(stages, resources, runner)
+
+
+def _train_in_turn(
+    stages: Sequence[TrainStage], resources: ResourcePlan, runner: Runner, placing: "Lock | None" = None
+) -> None:
+    """`placing` is held until every process is placed, since roles share a GPU rightly only if they start in order."""
+    # Reward tokens first, since the vocabulary of an engine that they share cannot grow.
+    ordered = sorted(stages, key=lambda stage: -stage.spec.reward_tokens)
+    models = [(stage.store, stage.spec) for stage in ordered]
+    pack_tokens = resources.compute.pack_tokens
+    with ExitStack() as stack:
+        with placing or nullcontext():
+            pool = stack.enter_context(_rollout_pool([stage.spec for stage in stages], resources, runner))
             role = resources.loop_learner if pool else resources.learner
-            while True:
-                try:
-                    return runner.train(role, partial(_train_all, models, resources, pool, pack_tokens))
-                except PackTooBig as error:
-                    log.warning("%s; training resumes from its last checkpoint", error)
-                    pack_tokens = error.pack_tokens
+            if placing and pool and role.gpus:
+                runner.train(role, methodcaller("barrier"))
+        while True:
+            try:
+                return runner.train(role, partial(_train_all, models, resources, pool, pack_tokens))
+            except PackTooBig as error:
+                log.warning("%s; training resumes from its last checkpoint", error)
+                pack_tokens = error.pack_tokens
+
+
+def _train_side_by_side(stages: Sequence[TrainStage], lane: ResourcePlan, lanes: int, runner: Runner) -> None:
+    """Deals the stages out to lanes, each of which has its own workers."""
+    lanes = min(lanes, len(stages))
+    log.info("Training %d models, %d at a time", len(stages), lanes)
+    placing = Lock()
+    threads = ThreadPoolExecutor(lanes)
+    with ExitStack() as stack:
+        stack.callback(threads.shutdown, wait=False)  # a lane's thread ends once its workers are closed
+        runners = [stack.enter_context(runner.lane()) for _ in range(lanes)]
+        work = [threads.submit(_train_in_turn, stages[n::lanes], lane, own, placing) for n, own in enumerate(runners)]
+        for ended in as_completed(work):
+            ended.result()
 
 
 def _train_all(*arguments: Any) -> None:

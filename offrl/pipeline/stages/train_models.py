@@ -93,7 +93,12 @@ def train_on_replies(source: CandidateSource, label: str, settings: Any, seed: i
     if rule_of(job).has_own_scale:
         identity.append("own scale")
     needs: list[Stage] = [source.base, *scoring.reward_stages, *scored]
-    rollouts = RolloutSpec(sampling, scoring.any_encoder, tuple(scoring.rewards)) if sampling else None
+    rollouts = None
+    if sampling:
+        start = source.on_dev(BASE, source.base)
+        guard = source.guard
+        rollouts = RolloutSpec(sampling, scoring.any_encoder, tuple(scoring.rewards), start.outputs, guard.store.folder)
+        needs += [start, guard]
     task = LanguageTask(prompt_format_of(job), rule_of(job), rollouts)
     if record.stages is Stages.CLICKS:
         banks = [source.bank_scores(split, settings.bank) for split in ("train", "dev")]

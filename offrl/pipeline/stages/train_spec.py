@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from offrl.core.config.training import Optimising
+from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import StageFolder
 from offrl.data.shards import Shard
 from offrl.models.decoding.interface import SamplingParams
@@ -23,6 +24,9 @@ class RolloutSpec:
     sampling: SamplingParams
     encoder: Encoder | None
     rewards: tuple[ReplyMetric, ...]
+    start: Sequence[Shard]
+    """The starting model's scored replies on dev."""
+    guard: Folder
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class TrainSpec:
     task: LanguageTask | EncoderSpec
     train: list[Shard] = field(default_factory=list)
     dev: list[Shard] = field(default_factory=list)
+    until: int | None = None
+    """The epoch after which a search pauses it."""
 
     @property
     def rollouts(self) -> RolloutSpec | None:

@@ -16,6 +16,7 @@ from torch import nn
 from offrl.core.config import training as config
 from offrl.core.errors import UserError
 from offrl.core.storage.stage import StageFolder
+from offrl.data.shards import examples_of
 from offrl.models.checksum import share_changed_in_bf16
 from offrl.models.hardware import CPU, Hardware
 from offrl.models.language_model import LanguageModel, place
@@ -31,6 +32,7 @@ from offrl.models.utilisation import peak_flops, training_flops
 from offrl.pipeline.resources import ResourcePlan
 from offrl.pipeline.stages.step import model_folder
 from offrl.pipeline.stages.train_spec import LanguageTask, TrainSpec
+from offrl.suggest.guard_file import read_guard
 from offrl.training.backend import Backend, Optimisation, TorchBackend
 from offrl.training.checkpoints import Checkpoints
 from offrl.training.encoder_task import EncoderTask
@@ -40,6 +42,7 @@ from offrl.training.methods.task import MethodTask
 from offrl.training.objective import Objective
 from offrl.training.rl.loop import RlLoop
 from offrl.training.rl.rollout_pool import RolloutPool
+from offrl.training.rl.watch import Watch
 from offrl.training.trainer import Schedule, Trainer
 from offrl.training.worker_group import WorkerGroup
 
@@ -102,13 +105,15 @@ class TrainWorker:
             self.optimisation(settings),
             settings.validate_every,
             self._compute.checkpoint_seconds,
+            spec.until,
         )
         trainer = Trainer(task.learner, schedule, Checkpoints(store, task.learner, self._checkpoint_setup()))
         if spec.rollouts and pool and isinstance(task, MethodTask):
-            RlLoop(task, trainer, pool, spec.rollouts.sampling, store.folder / "rounds").run()
+            watch = Watch(task.method.rule, examples_of(spec.rollouts.start), read_guard(spec.rollouts.guard))
+            RlLoop(task, trainer, pool, spec.rollouts.sampling, store.folder, watch).run()
         else:
             trainer.fit(task)
-        is_fine_tuned = isinstance(spec.start, StageFolder) and bool(settings.lr)
+        is_fine_tuned = isinstance(spec.start, StageFolder) and bool(settings.lr) and not spec.until
         if is_fine_tuned and self._workers.is_first and self._hardware.dtype == torch.bfloat16:
             _warn_if_rounded_away(store, Path(source))
         return task.learner.backend.close()

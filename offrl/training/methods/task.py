@@ -66,6 +66,12 @@ class MethodTask:
     def metadata(self) -> ModelMetadata:
         return ModelMetadata(self.kind, self.model.renderer.prompt_format, scorer=self.scorer)
 
+    def export_start(self, weights: dict[str, Tensor], path: Path) -> None:
+        """Exports the model that training started from, in place of one that collapsed."""
+        start = self.load_start()
+        start.save(path)
+        ModelMetadata(self.kind, start.renderer.prompt_format).write(path)
+
     def export(self, weights: dict[str, Tensor], path: Path) -> None:
         self.model.save(path, part(weights, "lm."))
         self.method.export_head(part(weights, "head."), path)

@@ -15,7 +15,7 @@ import torch
 
 from offrl.core.batching import batches
 from offrl.core.storage.folder import Folder
-from offrl.core.storage.stage import stable_seed
+from offrl.core.storage.stage import SAMPLES, stable_seed, write_versioned
 from offrl.data.dialogue import GOLD, Example
 from offrl.data.shards import examples_of, write_candidates
 from offrl.models.decoding.interface import SamplingParams
@@ -27,9 +27,10 @@ from offrl.training.rl.clock import GENERATOR, SCORER, RoundClock
 from offrl.training.rl.experience import Experience, rollouts_of, with_advantages, with_old_logprobs
 from offrl.training.rl.prompts import prompts_for_round, sync_probe
 from offrl.training.rl.rollout_pool import RolloutPool
+from offrl.training.rl.watch import MOSTLY, VALIDATION, Watch
 from offrl.training.rl.weight_sync import WeightTransport
 from offrl.training.rl.workers import RolloutBatch
-from offrl.training.trainer import Evaluation, Trainer
+from offrl.training.trainer import COLLAPSED, Evaluation, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +39,21 @@ class RlLoop:
     """Trains PPO, GRPO or Quark, or an offline method that is validated by the reward of its own replies."""
 
     def __init__(
-        self, task: MethodTask, trainer: Trainer, pool: RolloutPool, sampling: SamplingParams, stored_rounds: Folder
+        self,
+        task: MethodTask,
+        trainer: Trainer,
+        pool: RolloutPool,
+        sampling: SamplingParams,
+        stage: Folder,
+        watch: Watch,
     ) -> None:
         self._task = task
         self._trainer = trainer
         self._pool = pool
         self._transport = WeightTransport(task.model, task.metadata)
         self._sampling = sampling
-        self._stored_rounds = stored_rounds
+        self._stage = stage
+        self._watch = watch
         self._learner = trainer.learner
         self._workers = trainer.learner.workers
         self._dialogues = Dataset.of_shards(task.train, lambda example: example)
@@ -57,7 +65,8 @@ class RlLoop:
     def run(self) -> None:
         self.start()
         for index in self._trainer.epochs_left():
-            self.round(index)
+            if not self._trainer.has_collapsed:
+                self.round(index)
         self._workers.lead(self._pool.sleep)  # the next method sizes its packs by the memory that is free
         self._trainer.finish()
 
@@ -71,6 +80,7 @@ class RlLoop:
         self._trainer.begin_epoch()
         self._clock = self._new_clock()
 
+        self._watch.begin_round()
         metrics: dict[str, float] = {}
         if isinstance(method, OnPolicyMethod):
             experience = self._workers.lead(partial(self._collect_experience, method, index))
@@ -94,9 +104,34 @@ class RlLoop:
         score = None
         if self._trainer.validates_after(index):
             score = self._workers.lead(self._validation_reward)
-            metrics["validation_reward"] = score
+            metrics |= {"validation_reward": score, "start_reward": self._watch.start_reward}
+        metrics["reply_entropy"] = self._entropy()
+        metrics |= self._workers.lead(partial(self._review, index))
         evaluation = Evaluation(score, metrics | self._task.dropped() | self._clock.metrics())
-        self._trainer.end_epoch(trained, evaluation, self._task.export, resumable)
+        export = self._task.export_start if COLLAPSED in metrics else self._task.export
+        self._trainer.end_epoch(trained, evaluation, export, resumable)
+
+    def _review(self, index: int) -> dict[str, float]:
+        """Stores and shows the round's samples, and returns what its replies are like."""
+        watch = self._watch
+        if samples := watch.samples():
+            write_versioned(self._stage, f"{SAMPLES}/{index + 1}.json", {"samples": samples})
+            self._trainer.show(samples)
+        # A new reward token may leave a model silent until it has learnt what that means.
+        has_spoken = any(each.get("validation_empty", 1) <= MOSTLY for each in self._trainer.history)
+        is_settled = has_spoken or not self._task.model.renderer.rewards
+        if not (is_settled and watch.has_collapsed()):
+            self._warn_once(watch.warnings())
+            return watch.figures()
+        self._warn_once(["Most of its replies are now empty, so it stops. Check that the reward marks those down."])
+        return watch.figures() | {COLLAPSED: 1.0}
+
+    def _entropy(self) -> float:
+        """The policy's mean entropy along the probe's replies, which are the same in every round."""
+        request = ForwardRequest(reduce=lambda logits, _: torch.special.entr(logits.float().softmax(1)).sum(1))
+        probed = self._learner.infer(Dataset.in_memory([[self._probe]]), request)
+        values = [value for pack, predictions in probed for value in predictions.reduced[pack.state].tolist()]
+        return self._workers.lead(lambda: fmean(values))
 
     def _new_clock(self) -> RoundClock:
         return RoundClock({GENERATOR: len(self._pool.generators), SCORER: len(self._pool.scorers)})
@@ -112,8 +147,11 @@ class RlLoop:
         with self._clock.collecting(purpose) as work:
             for batch in answers:
                 work += batch.work
+                if batch.judge_calls:
+                    self._clock.counts["judge_calls"] += batch.judge_calls
                 for example in batch.examples:
                     self._clock.counts["reply_tokens"] += sum(len(c.tokens or ()) for c in example.candidates)
+                    self._watch.add(purpose, example)
                     without_blank_gold = tuple(c for c in example.candidates if c.rank != GOLD or c.text)
                     yield Example(example.dialogue, without_blank_gold), batch
 
@@ -146,7 +184,7 @@ class RlLoop:
         method = self._task.method
         shards = self._task.train
         if method.collects and index:
-            rounds = [self._stored_rounds / str(number) for number in range(2, index + 2)]
+            rounds = [self._stage / f"rounds/{number}" for number in range(2, index + 2)]
             self._workers.lead(partial(self._store_round, rounds[-1], index))
             shards = method.pool(shards, rounds)
         return self._task.dataset_of(shards)
@@ -181,11 +219,11 @@ class RlLoop:
 
     def _validation_reward(self) -> float:
         dev = self._task.dev
-        greedy = self._rollout(examples_of(dev), sum(shard.size for shard in dev), SamplingParams(), "validation")
+        greedy = self._rollout(examples_of(dev), sum(shard.size for shard in dev), SamplingParams(), VALIDATION)
         return fmean(self._task.method.rule.reward(turn[0]) for example, _ in greedy for turn in example.generated())
 
     def _warn_once(self, warnings: list[str]) -> None:
         for text in warnings:
             if self._workers.is_first and text not in self._warned:
-                log.warning("%s: %s", self._task.kind, text)
+                log.warning("%s: %s", self._trainer.schedule.title.removeprefix("train "), text)
                 self._warned.add(text)

@@ -16,12 +16,13 @@ from offrl.models.decoding.candidates import propose
 from offrl.models.decoding.engines import open_engine
 from offrl.models.decoding.interface import EngineConfig, InferenceEngine, SamplingParams
 from offrl.models.devices import DeviceSpec
+from offrl.models.endpoint.client import CALLS
 from offrl.models.mapped import stored_weights
 from offrl.models.metadata import ModelMetadata
 from offrl.models.tokens.tree import Sample
 from offrl.rewards.encoders import Encoder
 from offrl.rewards.reply_metric import MetricSet, ReplyMetric
-from offrl.rewards.rule import RewardRule
+from offrl.rewards.rule import JUDGE, RewardRule
 from offrl.rewards.scoring import Scorer
 from offrl.training.rl.broadcast import BroadcastUpdate, Channel, Meeting
 from offrl.training.rl.clock import GENERATOR, SCORER, Work
@@ -38,6 +39,7 @@ class RolloutBatch:
     """What each actor did on it."""
     sampler_logprobs: Mapping[Sample, Sequence[float]] = field(default_factory=dict)
     """The engine's log-probability of each reply token, if they were asked for."""
+    judge_calls: int = 0
 
 
 @dataclass(frozen=True)
@@ -157,5 +159,7 @@ class ScorerWorker:
         examples = batch.examples
         if self._scorer:
             examples = self._scorer.score_clicks(examples, self._threshold)
+        calls_before = CALLS[JUDGE]
         examples = self._reward_functions(examples)
-        return replace(batch, examples=examples, work=(*batch.work, Work.since(began, SCORER, self._hardware)))
+        work = (*batch.work, Work.since(began, SCORER, self._hardware))
+        return replace(batch, examples=examples, work=work, judge_calls=CALLS[JUDGE] - calls_before)
