@@ -64,7 +64,7 @@ test-rehearsals: models $(VLLM)/.installed
 	$(VLLM)/bin/pytest -q -m rehearsal tests/models/test_vllm.py tests/pipeline/test_rehearsal.py
 
 test-real-job: models $(VLLM)/.installed $(S3)/bin/weed
-	bash tests/support/isolated.sh $(VLLM)/bin/pytest -q -m real_job tests/pipeline/ray/test_gpu_cluster.py
+	bash tests/support/isolated.sh $(VLLM)/bin/pytest -q -m real_job tests/pipeline/ray/test_gpu_cluster.py tests/pipeline/test_real_writers.py
 
 $(VLLM)/.installed: .ci/install-vllm pyproject.toml constraints.txt
 	PYTHON=$(PYTHON) bash .ci/install-vllm $(VLLM) $(TORCH)

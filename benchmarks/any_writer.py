@@ -46,7 +46,10 @@ def rate(folder, data, dialogues="12"):
 def write_chats(path, dialogues, **reply):
     with path.open("w") as file:
         for n in range(dialogues):
-            pair = [{"role": "user", "content": f"where is order {n}?"}, {"role": "assistant", "content": "I will look"}]
+            pair = [
+                {"role": "user", "content": f"where is order {n}?"},
+                {"role": "assistant", "content": "I will look"},
+            ]
             print(json.dumps({"id": n, "messages": [pair[0], pair[1] | reply] * (3 + n % 5)}), file=file)
     return path
 
@@ -73,7 +76,9 @@ def export(folder):
     for dialogues in (1500, 15_000):
         chats = write_chats(folder / "chats.jsonl", dialogues, candidates=given)
         made = folder / str(dialogues)
-        watched([*OFFRL, "import", chats, "--out", made, "reward=none", "compute.runner=in-process", "data.shard_size=256"])
+        watched(
+            [*OFFRL, "import", chats, "--out", made, "reward=none", "compute.runner=in-process", "data.shard_size=256"]
+        )
         usage = watched([*OFFRL, "export", made, "--as", "preference", "--out", folder / f"{dialogues}.parquet"])
         print(json.dumps({"replies": 25 * dialogues, **usage}))
 

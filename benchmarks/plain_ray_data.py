@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+from pathlib import Path
 
 import ray
 
@@ -30,7 +31,7 @@ class Writer:
 if __name__ == "__main__":
     model, chats, out, system, sampling = sys.argv[1:]
     rows = []
-    for line in gzip.open(chats, "rt"):
+    for line in gzip.decompress(Path(chats).read_bytes()).splitlines():
         messages = [each for each in json.loads(line)["messages"] if each["role"] != "tool"]
         turns = [turn for turn, each in enumerate(messages) if each["role"] == "assistant"]
         rows += [{"chat": json.dumps([{"role": "system", "content": system}, *messages[:turn]])} for turn in turns]

@@ -14,7 +14,7 @@ openings:
     # Commands
 
     `KEY=VALUE` after `JOB` changes a [job key](job.md). After `DATA` it says [how to read the files](job.md#reading-options), and
-    `init`, `inspect`, `convert` and `draft` also take `clean.*`. `run`, `demo`, `generate` and `rehearse` start Ray when work is left
+    `init`, `inspect`, `convert` and `draft` also take `clean.*`. `run`, `demo`, `generate`, `import` and `rehearse` start Ray when work is left
     to do, and so does `serve --replicas`. See also the [exit statuses](python.md#exit-statuses).
   routes: |
     # Routes
@@ -36,6 +36,9 @@ sections:
   - {title: context, of: Context}
   - {title: grounding, of: Grounding, about: "See [Grounding](../guides/grounding.md)."}
   - {title: candidates, of: Candidates}
+  - {title: teacher, of: Teacher, about: "See [Distil a teacher](../guides/regenerate.md#distil-a-teacher). A lone name stands for `model`."}
+  - {title: evaluate.models, of: Writer, about: "Each label's keys. A lone name stands for `model`."}
+  - {title: endpoint, of: Endpoint, about: "Under `teacher`, `evaluate.models.LABEL` or a generating job. A lone URL stands for `url`."}
   - {title: reward, of: Reward, about: "See [Rewards](../guides/rewards.md)."}
   - {title: reward.outcome, of: Outcome, about: "See [Outcomes](../guides/outcomes.md). A lone name stands for `field`."}
   - {title: reward.judge, of: Judge}
@@ -45,6 +48,8 @@ sections:
   - title: methods
     about: "A mapping from label to settings. `kind` defaults to the label, so `dt4: {kind: dt, bins: 4}` is a second DT."
   - {title: A method's own candidates, of: SamplingSettings, about: "A method's `candidates`, and Quark's `collect`. What is left out is the job's."}
+  - {title: search, of: Search, about: "See [Tune each method](../guides/compare.md#tune-each-method)."}
+  - {title: A range, of: Range, about: "In `search.space`. Its numbers are whole if both ends are."}
   - {title: value, of: Value, less: Training, about: "In a job with `reward.outcome`, this trains the [value models](../methods/value.md)."}
   - {title: evaluate, of: Evaluate}
   - title: suggest
@@ -75,13 +80,15 @@ keys:
     compute: "[Devices and processes](#compute)"
   Job:
     task: Or [`generate`](#generating-alone), [`select`](#response-selection)
-    seeds: Trains each method once for each seed, from the same base model and candidates. The first keeps its label; the others are `LABEL.seedN`. The verdict uses the mean over seeds
+    seeds: Trains each method once for each seed, from the same base model and candidates. The first keeps its label; the others are `LABEL.seedN`. Intervals then hold the spread between seeds. With a `search`, three by default
+    teacher: "[A model that writes the candidates](#teacher), and is a row of the report"
+    search: "[Tuning each method on dev](#search)"
     model: "A causal language model: a hub name, a folder or a folder's URI"
     grounding: "[Fields and articles for the prompt](#grounding)"
     base: "[Training the base model](#base)"
     candidates: "[The replies that methods learn from](#candidates)"
     reward: "[What a reply earns](#reward)"
-    methods: "[The models to train from the base model](#methods)"
+    methods: "[The models to train from the base model](#methods). With a teacher or a reward other than BERTScore's, the default lacks `click`; with outcomes it is `control` and `awr`"
     value: "[Training the value models](#value)"
     selector: "[A cross-encoder to train](#selector)"
     tracker: "[A state tracker to train](#tracker)"
@@ -98,7 +105,7 @@ keys:
     dev_from: Dialogues that start on or after this date go to the dev split
     test_from: The same, for the test split
     days: In place of those dates, [a rolling window](#datadays) counted back from the newest dialogue. Older ones are left out
-    shard_size: "Dialogues in a Parquet shard, the unit of fan-out and of resuming. If left out, `task: generate` on GPUs uses 256"
+    shard_size: "Dialogues in a Parquet shard, the unit of fan-out and of resuming. If left out, `task: generate` uses 256 on GPUs, and four for each call in hand at an endpoint"
   Reading:
     encoding: Such as `cp1252` or `utf-16`
     key: The key that holds a record's messages, if several could
@@ -161,21 +168,45 @@ keys:
     words: The most words in each
   Candidates:
     count: Replies for each agent turn. The gold reply is added. 0 trains on logged suggestions alone
-    search: "`beam` and `sample` ask the base model. `logs` takes [stock replies](../methods/tf_top.md#stock-replies)"
+    search: "`beam` and `sample` ask the base model. `logs` takes [stock replies](../methods/tf_top.md#stock-replies). A teacher, or a generating model that offrl did not train, samples by default"
     temperature: For sampling
+    top_p: Samples from the fewest tokens that hold this share of the probability
+    dev_share: The share of dev dialogues to validate on, if not `share`
     share: The share of train and dev dialogues that methods train and validate on. A smaller share is part of a larger one, and every dialogue with logged clicks is in
   SamplingSettings:
     count: Replies for each agent turn
     search: How they are found
     temperature: For sampling
+  Writer:
+    model: A hub name, a folder, or a name at `endpoint`
+    endpoint: "[An OpenAI-compatible server](#endpoint)"
+    system: The system prompt. By default, one that asks for the agent's next message
+    context: "[What it reads and writes](#context). For a model that offrl did not train, `window` is 2048 and `max_new_tokens` 128 by default"
+  Teacher:
+    improve: Shows it the agent's real reply to improve on, in training chats only
+  Endpoint:
+    url: Such as `http://127.0.0.1:8001/v1`
+    key: The environment variable that holds its key
+    concurrency: Calls in hand at once, for the whole job
+    budget: The most tokens to spend, prompts included, over all of the job's attempts
+    retries: After a timeout, 429 or 5xx
+  Search:
+    trials: Settings to try for each method. The first is the job's own
+    space: By label and key, a list of values or [a range](#a-range). A method that is left out varies `lr_scale` from 0.25 to 4
+    stop_early: Stops the trials that are below their method's median half-way
+    parallel: Models to train at once. By default, as many groups of `compute.workers` as the GPUs, or else the nodes, hold
+  Range:
+    low: The least value
+    high: The greatest
+    log: Draws evenly on a log scale
   Reward:
     kind: "`bertclick`, `strict_click`, `bertscore`, `bleurt`, `learned`, `judge`, `module:function` or an installed reward's name: one alone, or a mapping of those to weights"
     threshold: A BERTScore above this is a click. It was chosen for roberta-large, and must be given for raw scores, whose `baseline` is 0
-    encoder: BERTScore's encoder. Scores from different encoders are not comparable
+    encoder: BERTScore's encoder. Scores from different encoders are not comparable. `none` leaves it out, for a reward that needs none
     layer: The encoder's layer. Needed for an encoder that the `bert_score` package has no table for
     baseline: The raw F1 that is rescaled to 0. Needed in the same case
     bleurt: A BLEURT checkpoint, for the metric and the reward
-    outcome: "[How each conversation ended](#rewardoutcome). It makes `awr` the default method"
+    outcome: "[How each conversation ended](#rewardoutcome)"
     judge: "[A language model that rates replies](#rewardjudge). It makes `judge` the default `kind`"
     concurrency: Calls in hand at once, for the judge and for an async function
   Outcome:
@@ -187,10 +218,11 @@ keys:
     url: An OpenAI-compatible server
     model: The model's name there
     rubric: What a good reply does
+    fields: The conversation's fields to show it
     retries: After a timeout, 429 or 5xx
     cache: Where each machine keeps its ratings
   Optimising:
-    lr: AdamW's peak rate
+    lr: "AdamW's peak rate. If `null`, it [follows the method, the model and the run](../methods/README.md#default-rates)"
     batch: Dialogues in a step, over all workers. If left out, it is rounded up to a multiple of the GPU learners
     betas: AdamW's
     weight_decay: AdamW's
@@ -201,11 +233,12 @@ keys:
     epochs: Passes over the training data
     dropout: Uses the model's own dropout
   Training:
+    lr_scale: Multiplies `lr`, given or default
     top_layers: Trains only this many last layers. The embeddings stay frozen, reward tokens' too
     lora: "`lora: {}` trains [adapters](#lora) alone"
     kind: Which method this is
     candidates: "[Its own candidates](#a-methods-own-candidates), in place of the job's"
-    gold: Trains on gold replies too, unless this is false
+    gold: Trains on gold replies too, unless this is false. DT, Quark and DPO still use them if no candidate is good
   Lora:
     rank: The rank of each [adapter](../guides/models.md#lora)
     alpha: Its scale
@@ -226,9 +259,9 @@ keys:
     gamma: The discount
     alpha: The regulariser's weight
     eta: How strongly the critic steers decoding. 0 is the base model
-    polyak: The target heads' step. Raise it for runs of under a few thousand steps
+    polyak: The target heads' step. By default 50 over the run's steps, from 0.005 to 0.5
     regulariser: What holds down Q for tokens that the data lacks
-    rank_by: Ranks by V before the end marker, or by Q at it
+    rank_by: "`v` ranks by V before the end marker, and `q` by Q at it. `blend` adds V to the log-probability, with a weight that is chosen on dev"
     standardise: Scales rewards to mean 0 and variance 1
   Dpo:
     beta: The margin's scale
@@ -237,7 +270,7 @@ keys:
   Mrt:
     sharpness: Candidates are weighted by their probability to this power
     blend: The share of the reward that is BERTScore, where positive, in place of the click
-    anchor: The weight of the gold reply's mean token loss, which keeps the model fluent
+    anchor: The weight of the best reply's mean token loss, which keeps probability on the list
   Quark:
     rounds: Passes over the pool. The model adds to it before each but the first
     collect: "[How it finds replies](#a-methods-own-candidates) in rounds after the first. By default, as `candidates`"
@@ -252,7 +285,7 @@ keys:
     temperature: For sampling
     ratio_clip: How far a token's probability ratio may leave 1
     continuous: Rewards BERTScore in place of the click
-    overlap: "[Samples the next round](../methods/README.md#the-actor-loop) during this one's update. It needs a `temperature` of 1"
+    overlap: "[Samples the next round](../methods/README.md#the-actor-loop) during this one's update. It needs a `temperature` of 1, which is then the default"
     kl: The KL penalty's weight
   Ppo:
     gamma: GAE's discount
@@ -282,6 +315,7 @@ keys:
     rankers: Labels to evaluate as [rankers](../guides/compare.md#rankers) of the base model's candidates; `tf` and `value` are allowed. By default, the ILQL methods
     ranked: The length of that list
     perplexity: The model for that metric, or `null`
+    models: "[Other models](#evaluatemodels) to add as rows of the report, by label"
     words: Whether to add the [word baseline](../methods/click.md). By default, with a `click` method
     typing: Labels whose completions are [replayed key by key](../guides/compare.md#metrics)
     replay: A feedback log, on which each method is [compared with the live model](../guides/retrain.md#the-weekly-job)
@@ -331,11 +365,14 @@ keys:
   Regeneration:
     task: Makes this a job that only generates and scores
     out: The dataset's folder or URI
-    model: A model folder from a run. It gives the window, the cleaning, and the default encoder and threshold
+    model: A hub name, a folder, or a name at `endpoint`. One of ours brings its context, cleaning, grounding, encoder and threshold. `none` takes the replies that come with the chats
+    clean: "[What to remove from the text](#clean)"
+    grounding: "[Fields and articles for the prompt](#grounding)"
+    max_unusable_share: The job stops early if more of the replies than this are empty, cut off or refused
     data: "[Which chats](#data)"
     seed: Fixes sampled replies
     candidates: "[How many replies, by `beam` or `sample`](#candidates)"
-    reward: "[BERTScore's encoder](#reward)"
+    reward: "[What to score replies by](#reward), or `none`"
     compute: "[Devices and processes](#compute)"
     max_bad_share: The job fails if more of the rows than this cannot be read
   Compute:
@@ -367,11 +404,11 @@ keys:
 # Added to a command's own help.
 commands:
   run: It prints the job's table. `--redo` also makes again all that follows from that model.
-  generate: The default is five beams a turn.
+  generate: The default is five replies a turn, which are beams for one of our models and samples for any other.
   inspect: It lists counts, drops, unused columns, languages, lengths, duplicates, common replies, personal data and a sample.
   evaluate: The output is that model's entry of `results.json`.
   suggest: 'Each line is `{"suggestions": [{"text": …}]}`.'
-  status: Each line has the id, state, start and run folder.
+  status: A submitted job's line has its id, state, start and run folder.
 
 # For an option with no help of its own. `COMMAND OPTION` replaces one command's help.
 options:
@@ -380,7 +417,7 @@ options:
   --examples: Held-out turns to rate.
   --raters: Sheets to write.
   --seed: Fixes the sample and the shuffling.
-  "[ID]": The id that `submit` printed; all jobs by default.
+  "[RUN|ID]": A run folder or a dataset; or the id that `submit` printed, and by default all jobs.
   "[compute.KEY=VALUE]...": Settings of [`compute`](job.md#compute) to check with.
   suggest --ranker: &ranker Order the replies with [another model](../guides/serve.md#order-replies-with-another-model).
   serve --ranker: *ranker

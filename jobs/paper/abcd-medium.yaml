@@ -8,8 +8,8 @@ base: {epochs: 10, lr: 1.0e-4, batch: 128, dropout: true}
 candidates: {count: 5, search: beam, share: 0.8}
 reward: {kind: bertclick, threshold: 0.6, encoder: FacebookAI/roberta-large}
 methods:
-  tf_all: &offline {epochs: 5, lr: 5.0e-5, batch: 1, dropout: true}
+  tf_all: &offline {epochs: 5, lr: 5.0e-5, warmup: 0, batch: 1, dropout: true}
   tf_top: *offline
-  dt: {<<: *offline, mark_history: true}
+  dt: {<<: *offline, gold: true, mark_history: true}
 evaluate: {top_k: 5}
 compute: {workers: 1}

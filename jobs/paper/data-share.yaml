@@ -6,8 +6,8 @@ context: {window: 96, sliding: true, max_new_tokens: 32}
 base: {epochs: 10, lr: 1.0e-4, batch: 64, dropout: true}
 candidates: {count: 5, search: beam, share: 0.8}
 methods:
-  tf_top: {epochs: 5, lr: 5.0e-5, batch: 1, dropout: true}
-  dt: {epochs: 5, lr: 5.0e-5, batch: 1, dropout: true, mark_history: true}
+  tf_top: {epochs: 5, lr: 5.0e-5, warmup: 0, batch: 1, dropout: true}
+  dt: {epochs: 5, lr: 5.0e-5, warmup: 0, batch: 1, dropout: true, gold: true, mark_history: true}
 sweep:
   candidates.share: [0.1, 0.2, 0.4, 0.6, 0.8]
 evaluate: {top_k: 1}

@@ -6,9 +6,9 @@ context: {window: 96, sliding: true, max_new_tokens: 32}
 base: {epochs: 10, lr: 1.0e-4, batch: 64, dropout: true}
 candidates: {count: 5, search: beam, share: 0.8}
 methods:
-  tf_all: {epochs: 5, lr: 5.0e-5, batch: 1, dropout: true}
-  tf_top: {epochs: 5, lr: 5.0e-5, batch: 1, dropout: true}
-  dt: {epochs: 5, lr: 5.0e-5, batch: 1, dropout: true, mark_history: true}
+  tf_all: {epochs: 5, lr: 5.0e-5, warmup: 0, batch: 1, dropout: true}
+  tf_top: {epochs: 5, lr: 5.0e-5, warmup: 0, batch: 1, dropout: true}
+  dt: {epochs: 5, lr: 5.0e-5, warmup: 0, batch: 1, dropout: true, gold: true, mark_history: true}
 sweep:
   model: [distilbert/distilgpt2, openai-community/gpt2-medium]
 evaluate: {top_k: 1}

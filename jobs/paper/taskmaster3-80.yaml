@@ -8,10 +8,12 @@ base: {epochs: 10, lr: 1.0e-4, batch: 64, dropout: true}
 candidates: {count: 5, search: beam, share: 0.8}
 reward: {kind: bertclick, threshold: 0.6, encoder: FacebookAI/roberta-large}
 methods:
-  tf_all: &offline {epochs: 5, lr: 5.0e-5, batch: 1, dropout: true}
+  tf_all: &offline {epochs: 5, lr: 5.0e-5, warmup: 0, batch: 1, dropout: true}
   tf_top: *offline
-  dt: {<<: *offline, mark_history: true}
-  ilql: {epochs: 5, lr: 1.0e-4, batch: 1, dropout: true}
-  ppo: {rounds: 1500, dialogues: 14, batch: 2, validate_every: 100}
+  dt: {<<: *offline, gold: true, mark_history: true}
+  ilql: {epochs: 5, lr: 1.0e-4, warmup: 0, batch: 1, dropout: true, gold: true,
+    gamma: 0.99, alpha: 0.05, eta: 1, polyak: 0.005, rank_by: v}
+  ppo: {rounds: 1500, dialogues: 14, batch: 2, validate_every: 100, lr: 5.0e-7,
+    samples: 1, passes: 4, temperature: 1, kl: 0.2, kl_target: 6, value_weight: 2.3}
 evaluate: {top_k: 5, rankers: [tf, tf_all, tf_top, dt, ilql]}
 compute: {workers: 1}

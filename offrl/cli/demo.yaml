@@ -6,8 +6,8 @@ base: {epochs: 2, lr: 5.0e-4, softmax_sample: 2048}
 candidates: {count: 5, search: beam, share: 0.4}
 reward: {kind: bertclick, threshold: 0.6, encoder: FacebookAI/roberta-large}
 methods:
-  tf_top: {epochs: 1, softmax_sample: 2048}
-  dt: {epochs: 2, lr: 3.0e-4, softmax_sample: 2048}
+  tf_top: {softmax_sample: 2048}
+  dt: {softmax_sample: 2048}
   click: {epochs: 2, softmax_sample: 2048}
 evaluate: {top_k: 3, typing: [click]}
 suggest: {models: [dt, click]}

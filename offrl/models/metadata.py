@@ -84,6 +84,8 @@ class Guide:
 
     eta: float
     rank_by: str
+    value_weight: float | None = None
+    """For `blend`, what the value is multiplied by before the log-probability is added."""
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,13 @@ _INSTRUCTIONS = (
     "rubric to 5 if it meets it fully."
 )
 _RATING = re.compile(r"\W*(?:(?:rating|score)\W*)?([1-5])(?:\s*/\s*5|\.0)?(?![.,]?\d)(?:\W*$|[.:,]?[ *]*\n)", re.I)
+_SCHEMA = {
+    "type": "object",
+    "properties": {"rating": {"type": "integer", "enum": [1, 2, 3, 4, 5]}},
+    "required": ["rating"],
+    "additionalProperties": False,
+}
+_ONLY_A_RATING = {"type": "json_schema", "json_schema": {"name": "rating", "strict": True, "schema": _SCHEMA}}
 _MESSAGES = 20
 _CHARACTERS = 2000
 _ASKS = 3
@@ -66,6 +73,8 @@ class _Record:
 
     client: ChatClient
     dialogues: set[str] = field(default_factory=set)
+    rambles: bool = False
+    """It has answered with more than a digit, so the server is now asked to hold it to a schema."""
     replies: int = 0
     failures: Counter[str] = field(default_factory=Counter)
     """The replies that it did not rate, by reason."""
@@ -133,13 +142,16 @@ class JudgeReward(ReplyMetric):
         ]
         reason = "not a digit from 1 to 5"
         try:
-            options: dict[str, int] = {"temperature": 0, "max_tokens": _MOST_TOKENS}
+            options: dict[str, Any] = {"temperature": 0, "max_tokens": _MOST_TOKENS}
             for _ in range(_ASKS):
+                if record.rambles:
+                    options["response_format"] = _ONLY_A_RATING
                 choices = (await record.client.complete(messages, options))["choices"]
                 rating = rating_of(str(choices[0]["message"].get("content") or "")) if choices else None
                 if rating is not None:
                     return rating
-                options["temperature"] = 1
+                options["temperature"] = int("response_format" in options)
+                record.rambles = True
                 if choices and choices[0].get("finish_reason") == "length":  # it was still thinking
                     options["max_tokens"] = 8 * _MOST_TOKENS
         except Declined as error:

@@ -92,17 +92,34 @@ class LogProbabilityScorer(_TreeScorer):
 
 
 class CriticScorer(LogProbabilityScorer):
-    """Scores a reply by ILQL's value before the end marker."""
+    """Scores a reply by ILQL's value before the end marker, which a blend adds to the policy's log-probability."""
 
     logprobs = False
+
+    def __init__(self, path: Path, hardware: Hardware) -> None:
+        super().__init__(path, hardware)
+        assert self._metadata.guide
+        self._guide = self._metadata.guide
+        self._policy = LogProbabilityScorer(path, hardware) if self._guide.rank_by == "blend" else None
+
+    def rank(self, examples: Sequence[Example]) -> list[Example]:
+        valued = super().rank(examples)
+        return list(map(self._blended, valued, self._policy.rank(examples))) if self._policy else valued
+
+    def _blended(self, valued: Example, likely: Example) -> Example:
+        weight = self._guide.value_weight or 0.0
+        replies = []
+        for value, reply in zip((c.measures[RANK_SCORE] for c in valued.candidates), likely.candidates, strict=True):
+            score = reply.measures[RANK_SCORE] + (weight * value if weight else 0.0)
+            replies.append(replace(reply, measures=reply.measures | {RANK_SCORE: score}))
+        return Example(valued.dialogue, tuple(replies))
 
     def _load(self, path: Path, hardware: Hardware) -> tuple[LanguageModel, nn.Module | None]:
         critic = Critic.load(path, self._metadata.prompt_format, hardware)
         return critic.model, critic.heads
 
     def _measures(self, pack: Pack, outputs: Outputs, candidates: Iterator[Candidate]) -> list[Measures]:
-        assert self._metadata.guide
-        values = outputs["values"] if self._metadata.guide.rank_by == "v" else outputs["q"].amin(0)
+        values = outputs["q"].amin(0) if self._guide.rank_by == "q" else outputs["values"]
         return [{RANK_SCORE: score} for score in values[pack.last].tolist()]
 
 

@@ -7,7 +7,7 @@
 # Any causal language model. An instruction-tuned one uses its own chat template; for a large one, add `lora: {}`
 # to `base` and to each method, or set `base: none` to start from it as it is.
 model: distilbert/distilgpt2
-base: {epochs: 3, lr: 5.0e-4, warmup: 0.03, schedule: linear}
+base: {epochs: 3, warmup: 0.03, schedule: linear}
 
 # The base model writes these for each agent turn, in this share of the dialogues. Raise the share on a GPU.
 candidates: {count: 5, search: beam, share: SHARE}
@@ -23,7 +23,8 @@ methods:
   tf_top: {}
   # Predicts each reply's chance of a click, and picks among the logs' replies and its own. It has had the most clicks.
   click: {}
-  # To see how much of a gain is only further training, add `control: {}`.
+  # Shows how much of a gain is only further training.
+  control: {}
 
 # Use `split: dev` while you try settings, and test once at the end.
 evaluate: {split: test, top_k: 3}

@@ -29,6 +29,8 @@ from offrl.training.methods.task import MethodTask
 from offrl.training.objective import Gathered, Loss, LossInputs, Predictions
 from offrl.training.trainer import Evaluation
 
+_VALUE_WEIGHTS = (0.0, 8.0, 32.0, 128.0)
+"""What V may be multiplied by, beside a log-probability. A critic that saw little data is mostly noise."""
 _TARGET_LAGS = 50
 """How often the target heads must catch up in a run, since a reward moves back by about a token each time."""
 
@@ -48,13 +50,17 @@ class Ilql(Supervised, InEpochs):
     eta: NotNegative = 4.0
     polyak: Share | None = None
     regulariser: Literal["kl", "soft_cql", "cql"] = "kl"
-    rank_by: Literal["v", "q"] = "v"
+    rank_by: Literal["blend", "v", "q"] = "blend"
     standardise: bool = False
     gold: bool | None = False
 
     @property
-    def needs_ref_model(self) -> bool:
+    def regularises_by_reference(self) -> bool:
         return bool(self.alpha) and self.regulariser != "cql"
+
+    @property
+    def needs_ref_model(self) -> bool:
+        return self.rank_by == "blend" or self.regularises_by_reference
 
     def fitted(self, parameters: int, steps: int) -> Self:
         polyak = self.polyak or min(0.5, max(0.005, _TARGET_LAGS / max(1, steps)))
@@ -86,6 +92,8 @@ class IlqlMethod(Method[Ilql]):
     """Twin Q heads and a V head on a copy of the base model, which then steer or rank the base model's replies."""
 
     head: CriticHeads
+    value_weight: float | None = None
+    """For `rank_by: blend`, as the last validation chose it."""
 
     def begin(self, shards: Sequence[Shard]) -> None:
         self.head = CriticHeads(self.model.hidden_size, self.model.vocabulary)
@@ -101,6 +109,7 @@ class IlqlMethod(Method[Ilql]):
         if not self.settings.alpha:
             return ForwardRequest(logprobs=False)
         log_weights = 0 if vocab_sample is None else vocab_sample.log_weights
+        ref_model = ref_model if self.settings.regularises_by_reference else None
         ref_logits_at = ref_model.logits_of(pack, vocab_sample) if ref_model else None
 
         def reduce(q: Tensor, states: slice) -> Tensor:
@@ -136,7 +145,7 @@ class IlqlMethod(Method[Ilql]):
                 target.lerp_(online.float(), self.settings.polyak)
 
     def ranking_scores(self, pack: Pack, predictions: Predictions) -> Tensor:
-        per_token = predictions.values if self.settings.rank_by == "v" else self._target_q(pack, predictions)
+        per_token = self._target_q(pack, predictions) if self.settings.rank_by == "q" else predictions.values
         return per_token[pack.last]
 
     def state(self) -> dict[str, Any]:
@@ -146,7 +155,7 @@ class IlqlMethod(Method[Ilql]):
         self.targets.load_state_dict(state)
 
     def metadata(self, base: ModelMetadata) -> ModelMetadata:
-        return replace(base, guide=Guide(self.settings.eta, self.settings.rank_by))
+        return replace(base, guide=Guide(self.settings.eta, self.settings.rank_by, self.value_weight))
 
 
 class CriticTask(MethodTask):
@@ -156,16 +165,25 @@ class CriticTask(MethodTask):
 
     def validate(self) -> Evaluation:
         """Validates it as a ranker, by the mean reward of the candidate that it puts first."""
-        rewards = []
+        blends = self.method.settings.rank_by == "blend"
+        rewards = dict.fromkeys(_VALUE_WEIGHTS if blends else (1.0,), 0.0)
+        turns = 0
         dataset = Dataset.of_shards(self.dev, self._without_gold)
-        for pack, predictions in self.learner.infer(dataset, ForwardRequest(logprobs=False)):
-            scores = self.method.ranking_scores(pack, predictions).split([len(group) for group in pack.groups])
-            rewards += [group[int(own.argmax())].reward for group, own in zip(pack.groups, scores, strict=True)]
-        sums = self.learner.workers.sum({"reward": sum(rewards), "turns": len(rewards)})
+        for pack, predictions in self.learner.infer(dataset, ForwardRequest(logprobs=False), with_ref_logprobs=blends):
+            values = self.method.ranking_scores(pack, predictions)
+            logprobs = pack.sample_sums(predictions.ref_logprobs) if blends else 0
+            turns += len(pack.groups)
+            for weight in rewards:
+                scores = (logprobs + weight * values).split([len(group) for group in pack.groups])
+                picks = (group[int(own.argmax())] for group, own in zip(pack.groups, scores, strict=True))
+                rewards[weight] += sum(pick.reward for pick in picks)
+        sums = self.learner.workers.sum({"turns": turns, **{str(weight): total for weight, total in rewards.items()}})
         if not sums["turns"]:
             return Evaluation()
-        mean = sums["reward"] / sums["turns"]
-        return Evaluation(mean, {"validation_pick_reward": mean})
+        best = max(rewards, key=lambda weight: sums[str(weight)])
+        mean = sums[str(best)] / sums["turns"]
+        self.method.value_weight = best if blends else None
+        return Evaluation(mean, {"validation_pick_reward": mean, **({"value_weight": best} if blends else {})})
 
     def _without_gold(self, example: Example) -> list[SampleGroup]:
         return self.method.groups(Example(example.dialogue, tuple(c for c in example.candidates if c.rank != GOLD)))
