@@ -11,7 +11,7 @@ PEERS := .venv-peers
 # Imports take several times longer without cached bytecode, and every worker repeats them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo models test test-kernels test-long test-vllm test-rehearsals test-real-job test-cluster test-install test-gpu schema lock lint bench bench-gpu
+.PHONY: install demo models browser test test-kernels test-long test-vllm test-rehearsals test-real-job test-cluster test-install test-gpu schema lock lint bench bench-gpu
 
 install: $(READY)
 
@@ -28,6 +28,10 @@ demo: install
 # The tests run offline, and skip what needs a model that could not be fetched.
 models: install
 	-$(BIN)/python tests/support/download.py
+
+# The pages' tests skip without Chromium. This needs root, and Debian.
+browser:
+	command -v chromium chromium-browser || (apt-get update -qq && apt-get install --yes -qq --no-install-recommends chromium)
 
 # The models are tiny, so two processes of one thread finish sooner than one of two.
 test: models

@@ -151,7 +151,7 @@ def body_type(message: dict[str, Any]) -> str:
 
 
 def routes_page() -> Iterator[str]:
-    spec = create_app(MagicMock(), token=None).openapi()
+    spec = create_app(MagicMock(token=None)).openapi()
     routes = []
     refusals = {}
     for path, verbs in spec["paths"].items():

@@ -95,7 +95,7 @@ keys:
     evaluate: "[What the report measures](#evaluate)"
     suggest: "[Preparing models to be served](#suggest)"
   Data:
-    path: A file, folder, glob or URI. It may be a dataset from `offrl generate`
+    path: A file, folder, glob or URI, or a [list](../guides/data.md#several-sources). It may be a dataset from `offrl generate`, or a finished run
     name: A corpus to download, or `synthetic`, the demo's chats. `path` wins if both are given
     mirror: A server to download from, with the paths of raw.githubusercontent.com
     dialogues: How many `synthetic` chats to make; 140 if left out
@@ -318,7 +318,8 @@ keys:
     models: "[Other models](#evaluatemodels) to add as rows of the report, by label"
     words: Whether to add the [word baseline](../methods/click.md). By default, with a `click` method
     typing: Labels whose completions are [replayed key by key](../guides/compare.md#metrics)
-    replay: A feedback log, on which each method is [compared with the live model](../guides/retrain.md#the-weekly-job)
+    replay: A feedback log, on which each method is [compared with the live model](../guides/retrain.md#replay)
+    live: One of our models, as the row `live` that the verdict [compares every other with](../guides/retrain.md)
   Suggest:
     models: The labels to prepare; all by default. On two cores, each takes several minutes
     turns: The most training turns to draw replies and drafts from
@@ -427,6 +428,8 @@ routes:
   POST /suggest: Replies for the next agent turn
   POST /complete: The next few words after `typed`
   POST /feedback: Logs what the agent did. `stored` says whether it was stored
+  POST /passes: Gives a `pass` for a page, in exchange for the server's token
+  GET /v1/models/{name}: One of them
   GET /health: "`status`, `models` and `stores`; with `--split` or `--explore`, also `fingerprints`, `split` and `explore`"
   GET /metrics: Prometheus counters of requests, feedback, passes and the cache, and a histogram of latency
   GET /v1/models: The models' names, for OpenAI's clients
@@ -435,7 +438,7 @@ routes:
 # For a key of a request or an answer with no description of its own, as `KEY` or `SCHEMA.KEY`.
 fields:
   suggestions: Best first.
-  conversation: Names the conversation, for the cache, a split and the log.
+  conversation: Names the conversation, for the cache, a split and the log. By default, a `ticket`'s id.
   k: The most suggestions to give.
   text: The reply.
   cut_off: Whether it hit the length limit.

@@ -4,20 +4,20 @@ import logging
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from offrl.cli import cluster, live, measuring, removing
+from offrl.cli import cluster, from_logs, live, measuring, removing
 from offrl.cli.arguments import (
     Data,
     JobFile,
     Options,
     Overrides,
     emit,
+    run_here,
 )
 from offrl.cli.output import log_to_terminal, print_examples, print_results, printable
 from offrl.core.environment import collect_seldom, restore_encoded
@@ -35,14 +35,6 @@ log = logging.getLogger(__name__)
 DatasetOut = Annotated[str, typer.Option(metavar="DIR", help="The dataset's folder or URI.")]
 
 
-def _run_here(job: str | Path | dict[str, Any], overrides: Sequence[str], redo: Sequence[str] = ()) -> dict[str, Any]:
-    from offrl.pipeline import run as pipeline
-    from offrl.pipeline.runner import InProcess
-
-    InProcess.owns_process = True
-    return pipeline.run(job, overrides, redo)
-
-
 @app.command()
 def run(
     job: JobFile,
@@ -56,7 +48,7 @@ def run(
     if dry_run:
         print(describe_job(job, overrides or (), redo or ()))
     else:
-        print_results(_run_here(job, overrides or (), redo or ()))
+        print_results(run_here(job, overrides or (), redo or ()))
 
 
 @app.command()
@@ -68,14 +60,14 @@ def generate(
 ) -> None:
     """Generate and score candidates for every agent turn, to Parquet. A second run does only what is missing."""
     job = {"task": "generate", "model": model, "data": {"path": data}, "out": out}
-    print_results(_run_here(job, overrides or ()))
+    print_results(run_here(job, overrides or ()))
 
 
 @app.command("import")
 def import_replies(data: Data, out: DatasetOut, overrides: Overrides = None) -> None:
     """Score replies that were written elsewhere, given as `candidates` with the chats, and store them as a dataset."""
     job = {"task": "generate", "model": "none", "data": {"path": data}, "out": out}
-    print_results(_run_here(job, overrides or ()))
+    print_results(run_here(job, overrides or ()))
 
 
 @app.command()
@@ -111,7 +103,7 @@ def demo(overrides: Overrides = None) -> None:
     log.info("The demo's chats are synthetic, so its figures say nothing about real logs")
     file = Path(__file__).with_name("demo.yaml")
     job = load_job(file, overrides or ())
-    results = _run_here(file, overrides or ())
+    results = run_here(file, overrides or ())
     print_examples(read_run(Folder.at(job.out))[1], ["tf", *list(results["tests"])[-1:]])
     print_results(results)
 
@@ -167,7 +159,11 @@ def init(
     log.info("%s", write_starter(data, options or (), out))
 
 
-for command in (*measuring.COMMANDS, *live.COMMANDS, *cluster.COMMANDS, *removing.COMMANDS):
+for command in measuring.COMMANDS:
+    app.command()(command)
+for name, command in live.COMMANDS.items():
+    app.command(name)(command)
+for command in (*from_logs.COMMANDS, *cluster.COMMANDS, *removing.COMMANDS):
     app.command()(command)
 
 

@@ -1,6 +1,8 @@
 """The arguments that several commands take."""
 
 import json
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -34,3 +36,11 @@ def reader_for(data: str, options: list[str] | None) -> Any:
     if fixed := corpus.model_fields_set - {"data"}:
         raise UserError(f"`{min(fixed)}` is saved with the model, and cannot be changed here.")
     return Reader(corpus.data)
+
+
+def run_here(job: str | Path | dict[str, Any], overrides: Sequence[str], redo: Sequence[str] = ()) -> dict[str, Any]:
+    from offrl.pipeline import run as pipeline
+    from offrl.pipeline.runner import InProcess
+
+    InProcess.owns_process = True
+    return pipeline.run(job, overrides, redo)

@@ -1,7 +1,6 @@
 """Commands that put suggestions in front of agents."""
 
 import logging
-from datetime import datetime
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from offrl.cli.arguments import AsJson, Data, Model, Options, emit, reader_for
+from offrl.cli.arguments import Data, Model, Options, emit, reader_for
 from offrl.core.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -24,11 +23,9 @@ Ranker = Annotated[
 Aim = Annotated[str | None, typer.Option(help="What to show replies for: clicks or keystrokes.")]
 Retriever = Annotated[str | None, typer.Option(metavar="MODULE:FUNCTION", help="Your own retriever of articles.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-_EXIT_STATUS = {"better": 0, "worse": 3}
-_NO_VERDICT = 4
 
 
-def _given(**options: Any) -> dict[str, Any]:
+def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
@@ -62,11 +59,18 @@ def suggest(
 
     if not sum(1 for _ in requests()):  # finds bad lines before the model loads
         raise UserError(f"{data} holds no dialogues.")
-    rules = _given(min_confidence=level, facts=facts, allow=allow, block=block, approved=approved, ranker=ranker)
+    rules = given(min_confidence=level, facts=facts, allow=allow, block=block, approved=approved, ranker=ranker)
     suggester = Suggester(model, cache_mb=0, aim=aim, retriever=retriever, device=device, **rules)
     for batch in batches(requests(), 256):
         for suggestions in suggester.suggest_all(batch):
             emit({"suggestions": suggestions})
+
+
+class Unit(StrEnum):
+    """What a trial can share out."""
+
+    conversation = "conversation"
+    agent = "agent"
 
 
 def serve(
@@ -77,8 +81,12 @@ def serve(
     log: Annotated[
         str | None, typer.Option(help="Store feedback, with its chat text, in a .jsonl file or a folder/.")
     ] = None,
-    pilot: Annotated[float, typer.Option(min=0, max=1, help="The share of conversations to withhold from.")] = 0.0,
+    pilot: Annotated[float, typer.Option(min=0, max=1, help="The share that gets no suggestions.")] = 0.0,
     split: Annotated[float, typer.Option(min=0, max=1, help="The share that gets the second model.")] = 0.0,
+    by: Annotated[Unit, typer.Option(help="What a pilot or a split shares out.")] = Unit.conversation,
+    origin: Annotated[
+        list[str] | None, typer.Option(help="A site whose pages may use the server. Repeat it for more.")
+    ] = None,
     explore: Annotated[bool, typer.Option("--explore", help="Draw lists at random, for `offrl replay`.")] = False,
     temperature: Annotated[float, typer.Option(min=0.1, max=10, help="Of --explore. Higher draws more widely.")] = 0.5,
     replicas: Annotated[int | None, typer.Option(min=1, max=256, help="Run this many on Ray Serve.")] = None,
@@ -95,14 +103,14 @@ def serve(
     cache_mb: Annotated[int, typer.Option(min=0, help="For each model's cache of conversations.")] = 1024,
     precision: Annotated[str, typer.Option(help="fp32, bf16 or auto.")] = "fp32",
 ) -> None:
-    """Serve suggestions over HTTP, with a page to try them on."""
+    """Serve suggestions over HTTP, with a page to try them on. SIGHUP loads the models and lists again."""
     from offrl.serving import server
     from offrl.serving.trial import Trial
 
-    rules = _given(min_confidence=level, facts=facts, allow=allow, block=block, approved=approved, ranker=ranker)
-    rules |= _given(aim=aim, retriever=retriever, device=device, cache_mb=cache_mb, precision=precision)
-    trial = Trial(pilot, split, temperature if explore else None)
-    service = server.ServerConfig([model, *filter(None, [compare])], log, trial, capacity, rules)
+    rules = given(min_confidence=level, facts=facts, allow=allow, block=block, approved=approved, ranker=ranker)
+    rules |= given(aim=aim, retriever=retriever, device=device, cache_mb=cache_mb, precision=precision)
+    trial = Trial(pilot, split, temperature if explore else None, by.value)
+    service = server.ServerConfig([model, *filter(None, [compare])], log, trial, capacity, rules, origin or ())
     if replicas:
         from offrl.serving.replicas import serve_replicas
 
@@ -141,52 +149,37 @@ def draft(
         print("".join(filter(str.isprintable, line)))
 
 
-def pilot(
-    log: Annotated[str, typer.Argument(metavar="LOG", help="A feedback log, or a folder of them.")],
-    as_json: AsJson = False,
+def new_pass(
+    agent: Annotated[str | None, typer.Argument(metavar="[AGENT]", help="Whose it is. Without one, anyone's.")] = None,
+    days: Annotated[float, typer.Option(min=0.001, max=366, help="How long it lasts.")] = 30,
 ) -> None:
-    """Compare the two groups of conversations of a --pilot or a --split."""
-    from offrl.cli.output import print_table
-    from offrl.evaluation.online.pilot import compare_groups, pilot_table
+    """Print a pass, with which a page can get suggestions and send feedback. It needs the server's OFFRL_TOKEN."""
+    from offrl.serving.server import TOKEN, server_token
+    from offrl.serving.signing import Signer
 
-    found = compare_groups(log)
-    emit(found) if as_json else print_table(pilot_table(found))
+    if not server_token():
+        raise UserError(f"Set {TOKEN} to the server's token. A server without one needs no pass.")
+    print(Signer(server_token()).new_pass(agent, 24 * days))
 
 
-def replay(
-    log: Annotated[str, typer.Argument(metavar="LOG", help="A feedback log, or a folder of them.")],
-    model: Model,
-    since: Annotated[datetime | None, typer.Option(help="Leave out earlier turns, in UTC.")] = None,
-    live: Annotated[str | None, typer.Option(help="The live model's fingerprint; by default, the log's last.")] = None,
-    level: Level = 0.0,
-    facts: Facts = "blank",
-    allow: Allow = None,
-    block: Block = None,
-    approved: Approved = None,
-    ranker: Ranker = None,
-    aim: Aim = None,
-    retriever: Retriever = None,
-    device: Device = "auto",
-    as_json: AsJson = False,
+def zendesk_app(
+    url: Annotated[str, typer.Argument(metavar="URL", help="The server, such as https://offrl.example.com.")],
+    email: Annotated[str, typer.Option(help="Whom agents can ask about the app. Zendesk requires it.")],
+    out: Annotated[Path, typer.Option(metavar="FILE")] = Path("offrl-zendesk.zip"),
 ) -> None:
-    """Estimate the click rate that MODEL would have had. Exits with 0 if it beats the live one, 3 if worse, or 4."""
-    from offrl.cli.output import print_replay
-    from offrl.core.storage.folder import Folder
-    from offrl.evaluation.online import replay as replaying
-    from offrl.suggest.suggester import Suggester
+    """Write the package of a Zendesk sidebar app for this server."""
+    from offrl.serving.pages import zendesk_package
 
-    known = [replaying.learnt_conversations(Folder.at(each)) for each in filter(None, [model, ranker])]
-    learnt = set[str]().union(*filter(None, known))
-    logged = replaying.read_draws(log, since, learnt, live)
-    rules = _given(min_confidence=level, facts=facts, allow=allow, block=block, approved=approved, ranker=ranker)
-    suggester = Suggester(model, aim=aim, retriever=retriever, device=device, **rules)
-    if None in known and not since:
-        _log.warning(
-            "No run says what this model learnt from. If that includes this log, give --since, or it is flattered"
-        )
-    found = replaying.replay(logged, suggester)
-    emit(found) if as_json else print_replay(found)
-    raise typer.Exit(_EXIT_STATUS.get(found["verdict"], _NO_VERDICT))
+    content = zendesk_package(url, email)
+    with out.open("xb") as file:
+        file.write(content)
+    _log.info("Wrote %s. Upload it to Zendesk as a private app", out)
 
 
-COMMANDS: list[Any] = [suggest, serve, draft, pilot, replay]
+COMMANDS: dict[str, Any] = {
+    "suggest": suggest,
+    "serve": serve,
+    "pass": new_pass,
+    "zendesk-app": zendesk_app,
+    "draft": draft,
+}

@@ -31,9 +31,9 @@ def log_to_terminal() -> None:
 
 
 def print_table(table: Any) -> None:
-    rows = [table.header, *table.texts]
+    rows = [list(map(printable, row)) for row in [table.header, *table.texts]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print(f"\n{table.title}")
+    print(f"\n{printable(table.title)}")
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 

@@ -7,7 +7,7 @@ import re
 import urllib.request
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,9 +22,11 @@ from pyarrow import fs
 from offrl.core.errors import UserError
 from offrl.core.storage.feedback_store import EVENT_SUFFIX
 from offrl.core.storage.folder import WEB, Folder, locate
+from offrl.core.storage.stage import RUN
 from offrl.data import limits
 from offrl.data.dataset import StoredCandidates
 from offrl.data.dialogue import Dialogue
+from offrl.data.run_chats import learnt_shards, run_dialogues
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
 SPLIT_NAMES = {"train": "train", "dev": "dev", "validation": "dev", "valid": "dev", "val": "dev", "test": "test"}
@@ -67,6 +69,8 @@ class Source:
     """Of a JSONL file that several readers share: which of how many. They take its lines a block each in turn."""
     directories: tuple["Source", ...] = ()
     """The files of a Slack export that list its users and channels."""
+    is_run: bool = False
+    """It is one split of a finished run."""
 
     @property
     def files(self) -> tuple["Source", ...]:
@@ -154,8 +158,18 @@ def _is_slack_export(files: list[Source]) -> bool:
     return False
 
 
-def sources(place: str, counts: Counter[str] | None = None) -> list[Source]:
-    """The files of a file, folder, glob or URI, in order of name."""
+def sources(places: str | Sequence[str], counts: Counter[str] | None = None) -> list[Source]:
+    """The files of each file, folder, glob, URI or run, in order of name."""
+    found: dict[str, Source] = {}
+    for number, place in enumerate([places] if isinstance(places, str) else places, 1):
+        for source in _sources_at(place, counts):
+            # A chat with no id is known by its file's name.
+            name = f"{number}/{source.name}" if source.name in found else source.name
+            found[name] = replace(source, name=name)
+    return list(found.values())
+
+
+def _sources_at(place: str, counts: Counter[str] | None) -> list[Source]:
     if place.startswith(WEB):
         return [Source(place, PurePosixPath(urlsplit(place).path).name)]
     if dataset := StoredCandidates.at(place):
@@ -163,6 +177,11 @@ def sources(place: str, counts: Counter[str] | None = None) -> list[Source]:
         return [Source(f"{place}/{n}", n, partial(dataset.dialogues, n, entry["files"])) for n, entry in shards]
     system, path = locate(place)
     kind = system.get_file_info(path).type
+    if kind == fs.FileType.Directory and (run := Folder.at(place)).has(RUN) and run.has("dialogues"):
+        splits = learnt_shards(run).items()
+        return [
+            Source(place, split, partial(run_dialogues, run, names), is_run=True) for split, names in splits if names
+        ]
     root = place.rstrip("/")
     pattern = "**"
     if kind == fs.FileType.NotFound:

@@ -1,7 +1,7 @@
 """How each conversation ended: from one of its fields, or from a second table joined by id."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -22,12 +22,14 @@ FEWEST_OUTCOMES = 10
 class Outcomes:
     """Finds each dialogue's outcome."""
 
-    def __init__(self, settings: "Outcome", reader: Reader) -> None:
+    def __init__(self, settings: "Outcome", reader: Reader, other_names: Sequence[str] = ()) -> None:
+        """`other_names` are tried for the table's column, after the field's own."""
         self._settings = settings
+        self._names = (settings.field, *other_names)
         self._kinds: set[str] = set()
         self._unclear: UserError | None = None
         self._has_decimal_points = False
-        self._table = self._read(settings.table, reader) if settings.table else None
+        self.table = self._read(settings.table, reader) if settings.table else None
 
     def _number(self, value: Any, where: str) -> float | None:
         score = outcome_number(value, where, self._settings.scale)
@@ -47,7 +49,7 @@ class Outcomes:
             raise self._unclear
 
     def _read(self, place: str, reader: Reader) -> dict[str, float]:
-        columns = {"id": (self._settings.id,) if self._settings.id else _IDS, "outcome": (self._settings.field,)}
+        columns = {"id": (self._settings.id,) if self._settings.id else _IDS, "outcome": self._names}
         table: dict[str, float] = {}
         for where, row in side_rows(place, columns, {}, reader):
             number = self._number(row["outcome"], where)
@@ -60,8 +62,10 @@ class Outcomes:
         return table
 
     def of(self, dialogue: Dialogue) -> float | None:
-        if self._table is not None:
-            return self._table.get(dialogue.id)
+        if self.table is not None:
+            return self.table.get(dialogue.id)
+        if OUTCOME in dialogue.fields:  # as an earlier run stored it
+            return float(dialogue.fields[OUTCOME])
         given = (value for name, value in dialogue.fields.items() if plain(name) == plain(self._settings.field))
         return self._number(next(given, None), f"Dialogue {dialogue.id}")
 

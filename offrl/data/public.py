@@ -127,9 +127,11 @@ def read_public(name: str, mirror: str | None, reader: Reader) -> Iterator[tuple
 
 def schema_of(data: "Data") -> str:
     """Where a corpus keeps the slots of its dialogue states."""
-    folder = data.path or (_download(data.name, data.mirror) if data.name in CORPORA and data.name else "")
+    folder = next(iter(data.paths), "") or (
+        _download(data.name, data.mirror) if data.name in CORPORA and data.name else ""
+    )
     if not folder or not Folder.at(folder).is_folder() or not Folder.at(folder).has("schema.json"):
-        raise UserError(f"tracker.slots: {data.path or data.name} has no schema.json beside its chats. Name one.")
+        raise UserError(f"tracker.slots: {data.place} has no schema.json beside its chats. Name one.")
     return f"{folder}/schema.json"
 
 

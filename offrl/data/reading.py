@@ -21,7 +21,7 @@ from offrl.data.formats.examples import (
     label_key,
     pair_of,
 )
-from offrl.data.formats.feedback import Feedback, is_feedback
+from offrl.data.formats.feedback import Feedback, is_feedback, is_our_line
 from offrl.data.formats.fields import flattened
 from offrl.data.formats.json_files import Record, json_lines, json_records
 from offrl.data.formats.labelled import grouped, is_tabbed, is_ubuntu_table, tabbed_rows, ubuntu_dialogues
@@ -88,7 +88,7 @@ def _flat(record: Record) -> Record:
 def _under(header: list[str], records: Iterator[Record], reader: Reader) -> Iterator[Record]:
     known = set(header)
     for record in records:
-        if isinstance(record.value, dict) and not known.issuperset(record.value):
+        if isinstance(record.value, dict) and not known.issuperset(record.value) and not is_our_line(record.value):
             late = [key for key in record.value if key not in known]
             needed = [key for purpose in (*PURPOSES, *_FEEDBACK_PURPOSES) for key in reader.matches(late, purpose)]
             if needed and not desk_of(tuple(header)).name:
@@ -240,7 +240,7 @@ def _slack_handles(directory: Source, reader: Reader) -> Iterator[tuple[str, str
 
 def _dialogues(source: Source, reader: Reader) -> Found:
     if source.dialogues:
-        reader.layouts["a dataset from `offrl generate`"] += 1
+        reader.layouts["the chats of a run" if source.is_run else "a dataset from `offrl generate`"] += 1
         return ((None, dialogue) for dialogue in source.dialogues())
     if source.suffix not in (".xlsx", ".parquet"):
         reader.applied.add("encoding")
@@ -270,11 +270,18 @@ def read_source(source: Source, reader: Reader, keep_empty: bool = False) -> Fou
     return ((split or named, each) for split, each in counted(_dialogues(source, reader), reader.counts, keep_empty))
 
 
-def read_corpus(place: str, reader: Reader, keep_empty: bool = False) -> Found:
+def read_corpus(place: str | Sequence[str], reader: Reader, keep_empty: bool = False) -> Found:
     """Yields each dialogue with any split that its file gives. `reader` counts what is read and dropped."""
+    learnt: set[tuple[str, str]] = set()
     for source in sources(place, reader.counts):
-        yield from read_source(source, reader, keep_empty)
-    require_named_agents(place, reader)
+        for split, dialogue in read_source(source, reader, keep_empty):
+            if learnt and (dialogue.id, dialogue.key) in learnt:  # a log that has grown since that run read it
+                reader.counts["dialogues that a listed run already holds dropped"] += 1
+                continue
+            if source.is_run:
+                learnt.add((dialogue.id, dialogue.key))
+            yield split, dialogue
+    require_named_agents(place if isinstance(place, str) else ", ".join(place), reader)
 
 
 def require_named_agents(place: str, reader: Reader) -> None:

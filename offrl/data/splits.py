@@ -67,10 +67,12 @@ class Splitter:
         self.cleaning = cleaning
         """Once the chats have been read, it keeps the team's own contact details."""
         self.reader = Reader(data)
-        self.place = data.path or str(data.name)
+        self.place = data.place
         self._dates = {name: aware(day) for name, day in (("test", data.test_from), ("dev", data.dev_from)) if day}
         if len(self._dates) == 2 and self._dates["dev"] >= self._dates["test"]:
             raise UserError("data.dev_from must come before data.test_from.")
+        self._is_mixed = False
+        """Whether only some of a list's places name their splits. Those keep them, and the others are cut."""
         self._oldest: datetime | None = None
         self._first: dict[int, str] = {}
         self._ids: tuple[dict[int, str], dict[int, str]] = {}, {}
@@ -105,7 +107,7 @@ class Splitter:
         """Dates the splits back from the newest conversation, not today, so that the same files give the same run."""
         if named - {None}:
             raise UserError("data.days cuts the splits by date, but these files are already named after splits.")
-        newest = max((self._began(each) for _, each in self._raw()), default=None)
+        newest = max((self._began(each) for given, each in self._raw() if not given), default=None)
         if newest:
             test_from = newest - timedelta(days.test)
             self._dates = {"test": test_from, "dev": test_from - timedelta(days.dev)}
@@ -145,7 +147,11 @@ class Splitter:
         name = stable_seed(dialogue.id)
         earlier = self._ids[not logged].get(name) or self._ids[True].get(name) or self._first.get(key)
         split = given or ""
-        if given in (None, "train") and logged and self._dates:  # a stock greeting must not pull its chat back in time
+        if given and self._is_mixed:
+            self._dated.setdefault(dialogue.group, None)  # so that its conversation's later turns are not held out
+        elif (
+            given in (None, "train") and logged and self._dates
+        ):  # a stock greeting must not pull its chat back in time
             split = self._ids[False].get(name) or self._cut(dialogue, named)
         elif given in (None, "train"):
             split = earlier if earlier and earlier not in named - {"train"} else self._cut(dialogue, named)
@@ -166,16 +172,17 @@ class Splitter:
         data = self._data
         named: set[str | None] = set() if data.name == "synthetic" else {"train", "dev", "test"}
         if data.path:
-            files = sources(data.path)
-            named = {source.split for source in files}
-            if {None, "train"} <= named:
-                stray = next(source for source in files if source.split is None)
-                raise UserError(f"{stray.uri} lies beside files named after splits. Move it into train, dev or test.")
+            named = {split for place in data.paths for split in _splits_named_at(place)}
         identities = []
+        of_dialogues = set()
         for given, raw in self._raw():
             named.add(given)  # a file's keys or records may name splits too
+            of_dialogues.add(given)
             if not is_forgotten(raw.id, self._forgotten):
                 identities.append(Identity.of(raw))
+        self._is_mixed = len(data.paths) > 1 and None in of_dialogues and named != {None}
+        if self._is_mixed:
+            named = set()
         if data.days:
             self._count_back(data.days, named if data.path else set())
         customers = Customers(identities)
@@ -186,7 +193,7 @@ class Splitter:
                 self.reader.counts[LEFT_OUT] += 1
                 continue
             number = next(numbers)
-            if self._oldest and self._began(raw) < self._oldest:
+            if self._oldest and not given and self._began(raw) < self._oldest:
                 self.reader.counts["dialogues before data.days left out"] += 1
                 continue
             if not customers.team_contacts.isdisjoint((*identities[number].given, *identities[number].offered)):
@@ -197,6 +204,15 @@ class Splitter:
             self.reader.counts[_EMPTIED] += len(raw.messages) - len(dialogue.messages)
             if dialogue.messages:
                 yield self._assign(dialogue, given, named), _of_customer(self._finish(dialogue), customers.of(number))
+
+
+def _splits_named_at(place: str) -> set[str | None]:
+    files = sources(place)
+    named = {source.split for source in files}
+    if {None, "train"} <= named:
+        stray = next(source for source in files if source.split is None)
+        raise UserError(f"{stray.uri} lies beside files named after splits. Move it into train, dev or test.")
+    return named
 
 
 def _of_customer(dialogue: Dialogue, customer: str | None) -> Dialogue:

@@ -92,3 +92,9 @@ def _require_on_hub(name: str, key: str) -> None:
         reason = reason_of(error)
         raise UserError(f"{key}: {name} is neither a folder nor a model that can be downloaded ({reason})") from error
     return refuse_if_quantised(Path(config).read_bytes(), f"{key}: {name}")
+
+
+def run_of(model: Folder) -> Folder:
+    """The run that a model is in, if it has not been copied out."""
+    uri = str(Path(model.uri).resolve()) if model.is_local else model.uri
+    return Folder(uri.rsplit("/", 2)[0])

@@ -14,6 +14,7 @@ from offrl.core.config.labels import (
     BASE,
     BASELINES,
     EMPTY_STATE,
+    LIVE,
     NGRAM,
     REAL_DIALOGUES,
     SELECTOR,
@@ -221,6 +222,7 @@ class Job(Experiment):
 
     def _check_labels(self) -> None:
         in_use = {WORDS: self.has_word_baseline, NGRAM: self.evaluate.typing, VALUE: self.reward.outcome}
+        in_use[LIVE] = self.evaluate.live
         for label in self.methods:
             if in_use.get(label.lower()):
                 raise ValueError(f"the label `{label}` is reserved in this job.")

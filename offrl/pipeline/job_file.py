@@ -17,6 +17,7 @@ from offrl.core.errors import UserError
 from offrl.core.redaction import redacted
 from offrl.pipeline.inheritance import inherited_settings
 from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
+from offrl.rewards.encoders import threshold_for_raw_scores
 
 _CHAT_FILES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet", ".gz")
 _INHERITED = ("clean", "context", "grounding")
@@ -25,9 +26,12 @@ J = TypeVar("J", bound=Job | Selection | Regeneration)
 
 
 def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> AnyJob:
-    """Reads a job, and adds what it inherits from the model that it starts from."""
+    """Reads a job, and adds what follows from the model that it starts from, and from its encoder."""
     job = read_job(source, overrides)
     inherited = inherited_settings(job) if isinstance(job, Job) else {}
+    reward = None if isinstance(job, Selection) else job.reward
+    if reward and (threshold := threshold_for_raw_scores(reward)):
+        inherited["reward.threshold"] = threshold
     return varied(job, inherited, "The model's own settings") if inherited else job
 
 
@@ -100,5 +104,6 @@ def dump_job(job: Job | Selection) -> str:
     ]
     for section, key in places:
         if section and section.get(key):
-            section[key] = redacted(section[key])
+            given = section[key]
+            section[key] = redacted(given) if isinstance(given, str) else list(map(redacted, given))
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)

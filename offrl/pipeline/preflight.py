@@ -64,8 +64,7 @@ def _marking_file(model: Folder) -> str:
 
 def check_apart(job: AnyJob) -> None:
     out = Folder.at(job.out)
-    path = job.data.path
-    if path and not path.startswith(WEB) and f"{out}/".startswith(f"{Folder.at(path)}/"):
+    if any(not path.startswith(WEB) and f"{out}/".startswith(f"{Folder.at(path)}/") for path in job.data.paths):
         raise UserError(f"out: {out} lies inside data.path, where its files would be read as chats. Choose another.")
 
 

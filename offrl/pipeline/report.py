@@ -8,7 +8,7 @@ from importlib.metadata import version
 from itertools import accumulate, islice
 from typing import Any
 
-from offrl.core.config.labels import BASE, NGRAM, PROMPTED
+from offrl.core.config.labels import BASE, LIVE, NGRAM, PROMPTED
 from offrl.core.redaction import redacted
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import fingerprint, read_versioned
@@ -74,7 +74,7 @@ def _setup(plan: TrainPlan | SelectPlan, data: Data, turns: Turns) -> dict[str, 
     job = plan.job
     splits = data.splits | {f"{name} with candidates": sample for name, sample in data.samples.items()}
     return {
-        "source": redacted(job.data.path or str(job.data.name)),
+        "source": redacted(job.data.place),
         "data": {
             name: {"dialogues": s.dialogues, "turns": s.turns, "fingerprint": s.key} for name, s in splits.items()
         },
@@ -166,6 +166,9 @@ def _of_training(plan: TrainPlan, data: Data) -> tuple[Results, Turns]:
     setup |= {"top_k": job.evaluate.top_k, "ranked": job.evaluate.ranked, "threshold": job.reward.threshold}
     setup["kinds"] = {label: model.spec.kind for label, model in plan.models.items()}
     setup["kinds"] |= dict.fromkeys(job.prompted, PROMPTED)
+    if job.evaluate.live:
+        setup["kinds"][LIVE] = LIVE
+        setup["models"][LIVE] = job.evaluate.live
     setup["models"] |= {label: writer.model for label, writer in job.prompted.items()}
     if plan.scoring.any_encoder:
         setup["encoder"] = asdict(plan.scoring.any_encoder)

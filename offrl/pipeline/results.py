@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from offrl.core.config.labels import BASE, BASELINES, EMPTY_STATE, REAL_DIALOGUES, SELECTOR, TFIDF
+from offrl.core.config.labels import BASE, BASELINES, EMPTY_STATE, LIVE, REAL_DIALOGUES, SELECTOR, TFIDF
 from offrl.core.storage.stage import fingerprint
 from offrl.data.bank import ReplyBank
 from offrl.data.dialogue import CHANCE, by_conversation
@@ -63,7 +63,8 @@ def reply_results(
         {label: measured.columns() for label, measured in methods.items()},
         {label: measured.replies for label, measured in methods.items()},
     )
-    comparison = Comparison(main_metric(rule, bool(job.reward.encoder)), BASE, replies.repeats, *resampling)
+    reference, tried = (LIVE, replies.repeats | {BASE: [BASE]}) if job.evaluate.live else (BASE, replies.repeats)
+    comparison = Comparison(main_metric(rule, bool(job.reward.encoder)), reference, tried, *resampling)
     results = summarise(turns, comparison)
     rankers = {label: Measured.of(examples_of(shards), rule) for label, shards in replies.ranked.items()}
     results.update(_ranker_results(rankers, turns, comparison.bootstrap(turns)))

@@ -53,6 +53,17 @@ def missing_threshold(reward: "Reward") -> str | None:
     )
 
 
+def threshold_for_raw_scores(reward: "Reward") -> float | None:
+    """Where the default lies among an encoder's raw scores, if those were asked for and its baseline is known."""
+    if not reward.encoder or reward.has_threshold or reward.baseline != 0:
+        return None
+    try:
+        baseline = Encoder.named(reward.encoder, reward.layer).baseline
+    except UserError:
+        return None
+    return round(baseline + reward.threshold * (1 - baseline), 4)
+
+
 def require_threshold(reward: "Reward") -> None:
     if reason := missing_threshold(reward):
         raise UserError(f"reward.threshold: {reason}")

@@ -23,8 +23,9 @@ class Batcher:
     """Decodes all waiting requests together, a step at a time."""
 
     def __init__(self, models: dict[str, Suggester], capacity: int) -> None:
-        """`capacity` bounds the requests that are running or waiting."""
+        """`capacity` bounds the requests that are running or waiting. An entry of `models` may be replaced."""
         self.models = models
+        self._busy: list[Suggester] = []
         self._room = threading.BoundedSemaphore(capacity)
         self._waiting: queue.SimpleQueue[_Waiting | None] = queue.SimpleQueue()
         self.passes = self.batched = 0
@@ -35,12 +36,12 @@ class Batcher:
     def alive(self) -> bool:
         return self._thread.is_alive()
 
-    def submit(self, model: str, request: SuggestRequest) -> Future[Suggestions]:
+    def submit(self, model: Suggester, request: SuggestRequest) -> Future[Suggestions]:
         if not self._room.acquire(blocking=False):
             raise Overloaded
         result: Future[Suggestions] = Future()
         result.add_done_callback(lambda _: self._room.release())
-        self._waiting.put((self.models[model], request, result))
+        self._waiting.put((model, request, result))
         return result
 
     def close(self) -> None:
@@ -57,22 +58,26 @@ class Batcher:
     def _admit(self) -> bool:
         """Starts waiting requests while there is room, and blocks only if none is running. False once closed."""
         while True:
-            running = sum(model.running for model in self.models.values())
+            self._busy = [model for model in self._busy if model.running]
+            running = sum(model.running for model in self._busy)
             if running >= AT_ONCE or (running and self._waiting.empty()):
                 return True
             waiting = self._next_waiting()
             if waiting is None:
                 return False
-            model, request, result = waiting
-            if result.set_running_or_notify_cancel():
-                model.start(request, result)
+            self._start(*waiting)
+
+    def _start(self, model: Suggester, request: SuggestRequest, result: Future[Suggestions]) -> None:
+        if result.set_running_or_notify_cancel():
+            model.start(request, result)
+            if model not in self._busy:
+                self._busy.append(model)
 
     def _run(self) -> None:
         while self._admit():
-            for model in self.models.values():
-                if model.running:
-                    self.passes += 1
-                    self.batched += model.running
-                    model.step()
-                    if self.passes % _PASSES_A_RELEASE == 0:
-                        release_memory()
+            for model in self._busy:
+                self.passes += 1
+                self.batched += model.running
+                model.step()
+                if self.passes % _PASSES_A_RELEASE == 0:
+                    release_memory()

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, HTTPException, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from offrl.data.dialogue import BLANK
@@ -89,7 +89,7 @@ def _choices(suggestions: Sequence[Suggestion]) -> list[dict[str, Any]]:
         }
         for index, suggestion in enumerate(suggestions)
     ]
-    return choices or [{"index": 0, "message": {"role": "assistant", "content": ""}, "finish_reason": "content_filter"}]
+    return choices or [{"index": 0, "message": {"role": "assistant", "content": ""}, "finish_reason": "stop"}]
 
 
 def _events(completion: Completion, with_usage: bool) -> str:
@@ -111,10 +111,18 @@ def openai_routes(models: Mapping[str, Suggester], suggest: Callable[[Question],
     started = int(time.time())
     streamed = {200: {"model": Completion, "content": {"text/event-stream": {}}}}
 
+    def described(name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": started, "owned_by": "offrl"}
+
+    @router.get("/models/{name}", responses=refusals(401, 403, 404, 422))
+    async def one_model(name: str) -> dict[str, Any]:
+        if name not in models:
+            raise HTTPException(404, f"The models are {', '.join(models)}.")
+        return described(name)
+
     @router.get("/models", responses=refusals(401, 403))
     async def list_models() -> dict[str, Any]:
-        listed = [{"id": name, "object": "model", "created": started, "owned_by": "offrl"} for name in models]
-        return {"object": "list", "data": listed}
+        return {"object": "list", "data": list(map(described, models))}
 
     @router.post("/chat/completions", responses=streamed | refusals(400, 401, 403, 408, 413, 422, 429))
     async def complete(asked: CompletionRequest) -> Response:
@@ -127,6 +135,9 @@ def openai_routes(models: Mapping[str, Suggester], suggest: Callable[[Question],
             articles=None,
             macros=None,
             conversation=asked.user,
+            agent=asked.agent,
+            ticket=None,
+            follows=None,
         )
         answer = await suggest(question)
         model = answer.model or asked.model or next(iter(models))

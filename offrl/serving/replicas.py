@@ -19,7 +19,7 @@ from offrl.core.storage.feedback_store import open_feedback
 from offrl.core.storage.folder import Folder
 from offrl.pipeline.ray.startup import embedded, keeping_handler, require_training_extra
 from offrl.serving.server import ServerConfig
-from offrl.serving.trial import Trial
+from offrl.serving.trial import Trial, Unit
 from offrl.suggest.exploring import TEMPERATURE
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,8 @@ class Replicated(Section):
     log: Location | None = None
     pilot: Fraction = 0.0
     split: Fraction = 0.0
+    by: Unit = "conversation"
+    origins: tuple[str, ...] = ()
     explore: bool = False
     temperature: Annotated[float, Field(ge=0.1, le=10)] = TEMPERATURE
     capacity: Count = 64
@@ -63,9 +65,9 @@ def build(args: dict[str, Any]) -> Any:
         raise UserError(
             "args.log: replicas on several nodes need a folder that all can write, such as s3://BUCKET/clicks."
         )
-    trial = Trial(given.pilot, given.split, given.temperature if given.explore else None)
+    trial = Trial(given.pilot, given.split, given.temperature if given.explore else None, given.by)
     config = ServerConfig(
-        [given.model, *filter(None, [given.compare])], given.log, trial, given.capacity, given.options
+        [given.model, *filter(None, [given.compare])], given.log, trial, given.capacity, given.options, given.origins
     )
     config.check("a cluster")
     return _application(config, given.replicas, given.cpus, given.gpus)

@@ -2,19 +2,27 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 from offrl.suggest.request import MAX_ARTICLES, MAX_SUGGESTIONS, MAX_TYPED, SURE
 
 _Name = Annotated[str, Field(min_length=1, max_length=200)]
+_Id = Annotated[
+    _Name,
+    BeforeValidator(lambda given: str(given) if type(given) is int else given),
+    WithJsonSchema({"anyOf": [{"type": "string", "minLength": 1, "maxLength": 200}, {"type": "integer"}]}),
+]
+_MESSAGES = "The chat so far, each with `role` and `content`."
+MOST_PASS_HOURS = 24 * 366
 _Amount = Annotated[float, Field(ge=0)]
 _REFUSALS = {
     400: "The body is not JSON.",
-    401: "The server has a token, and the request lacks it.",
+    401: "The server has a token, and the request has neither that nor a valid pass.",
     403: "The server has no token, and the request is not addressed to localhost.",
     408: "The body did not arrive in time.",
     413: "The request is too large.",
     422: "The request is malformed.",
+    404: "The server has no such model.",
     429: "The server is full. Try again after Retry-After seconds.",
     503: "The feedback was not stored. Try again.",
 }
@@ -31,18 +39,30 @@ def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": Refusal, "description": _REFUSALS[status]} for status in statuses}
 
 
-class ChatRequest(BaseModel):
-    """What every request about a chat holds."""
-
+class _Request(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
-    messages: list[dict[str, Any]] = Field(description="The chat so far, each with `role` and `content`.")
+
+
+class _AboutChat(_Request):
     model: _Name | None = Field(None, description="One of the names in /health; the first by default.")
     fields: dict[str, Any] = Field({}, description="The conversation's own fields, for the model and for macros.")
+    agent: _Id | None = Field(None, description="Who is replying, for `offrl usage` and trials. A pass's own wins.")
 
 
-class _Asking(ChatRequest):
+class ChatRequest(_AboutChat):
+    """A request that must spell its chat as messages."""
+
+    messages: list[dict[str, Any]] = Field(description=_MESSAGES)
+
+
+class _AboutTurn(_AboutChat):
+    messages: list[dict[str, Any]] | None = Field(None, description=_MESSAGES)
+    ticket: dict[str, Any] | None = Field(None, description="In place of `messages`: one ticket, as its desk gives it.")
+    conversation: _Id | None = None
+
+
+class _Asking(_AboutTurn):
     typed: str = Field("", max_length=MAX_TYPED, description="What the agent has typed so far.")
-    conversation: _Name | None = None
     articles: list[dict[str, Any]] | None = Field(
         None, max_length=MAX_ARTICLES, description="Each with `id`, `title` and `text`, in place of the model's own."
     )
@@ -53,6 +73,7 @@ class Question(_Asking):
 
     k: int = Field(3, ge=1, le=MAX_SUGGESTIONS)
     macros: list[dict[str, Any]] | None = Field(None, description="Each with `id` and `text`. Only these are shown.")
+    follows: str | None = Field(None, description="With `typed`: the `id` of this turn's first answer, to log it too.")
 
 
 class Draft(_Asking):
@@ -81,6 +102,7 @@ class _Answering(BaseModel):
 class Answer(_Answering):
     """The suggestions for a chat, best first."""
 
+    id: str = Field(description="For /feedback. It holds the masked chat, so keep it as private as that.")
     suggestions: list[Suggestion]
 
 
@@ -91,14 +113,25 @@ class Completed(_Answering):
     confidence: float | None = Field(description="The chance that they are exactly right.")
 
 
-class Outcome(ChatRequest):
-    """What an agent was shown, and what they did."""
+class Outcome(_AboutTurn):
+    """What an agent did: an answer's `id` and what was `sent`. Without one, it gives the chat and the list itself.
 
-    conversation: _Name
-    id: _Name | None = Field(None, description="Unique to this feedback, so that a retry is stored once.")
+    A `conversation` with only its `satisfaction` rates that conversation later.
+    """
+
+    id: str | None = Field(
+        None, min_length=1, description="From /suggest; or your own, so that a retry is stored once."
+    )
     shown: list[str] = Field([], max_length=MAX_SUGGESTIONS)
-    used: int | None = Field(None, ge=0, description="The index in `shown` that the agent picked.")
+    used: int | None = Field(None, ge=0, description="The index of the suggestion that the agent picked, or null.")
     sent: str | None = Field(None, description="What the customer received.")
     seconds: _Amount | None = None
     keystrokes: _Amount | None = None
     satisfaction: float | None = None
+
+
+class PassRequest(_Request):
+    """A request for a pass, which needs the server's token."""
+
+    agent: _Id | None = Field(None, description="Whose it is. Without one, each request names its agent.")
+    hours: float = Field(12, gt=0, le=MOST_PASS_HOURS, description="How long it lasts.")

@@ -3,7 +3,9 @@
 import logging
 import os
 import resource
+import signal
 import socket
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -16,6 +18,7 @@ from offrl.core.storage.feedback_store import open_feedback
 from offrl.core.storage.folder import Folder
 from offrl.models.metadata import ModelMetadata, require_whole
 from offrl.serving.admission import is_loopback
+from offrl.serving.pages import origin_of
 from offrl.serving.trial import Trial
 from offrl.suggest.exploring import POOL
 from offrl.suggest.request import SuggestRequest
@@ -35,6 +38,13 @@ _KERNELS = 128
 """Enough for the sizes of pass that a lone request makes."""
 
 
+def server_token() -> str | None:
+    token = os.environ.get(TOKEN, "").strip()
+    if token and len(token) < _SHORTEST_TOKEN:
+        raise UserError(f"{TOKEN} must have at least {_SHORTEST_TOKEN} characters.")
+    return token or None
+
+
 @dataclass(frozen=True)
 class ServerConfig:
     """All that a server, or each of its replicas, is told."""
@@ -45,15 +55,16 @@ class ServerConfig:
     capacity: int = 64
     options: dict[str, Any] = field(default_factory=dict)
     """For each `Suggester`."""
+    origins: Sequence[str] = ()
 
     def check(self, host: str) -> None:
         """What can be refused before any model loads."""
-        token = os.environ.get(TOKEN, "").strip()
+        token = server_token()
         trial = self.trial
         if not token and not is_loopback(host):
             raise UserError(f"To listen on {host}, set {TOKEN} to a secret that clients send as a bearer token.")
-        if token and len(token) < _SHORTEST_TOKEN:
-            raise UserError(f"{TOKEN} must have at least {_SHORTEST_TOKEN} characters.")
+        for origin in self.origins:
+            origin_of(origin)
         for flag, given in (("--pilot", trial.pilot), ("--split", trial.split), ("--explore", trial.temperature)):
             if given and not self.log:
                 raise UserError(f"{flag} needs --log, which is what it is for.")
@@ -63,6 +74,14 @@ class ServerConfig:
         for model in map(Folder.at, self.models):
             ModelMetadata.of_writer(model)
             require_whole(model)
+
+    def load(self) -> dict[str, Suggester]:
+        loaded = {
+            name: Suggester(model, **self.options) for name, model in zip(_names(self.models), self.models, strict=True)
+        }
+        for model in loaded.values():  # builds the tables that the first request would wait for
+            model.suggest_all([SuggestRequest((), typed="a")])
+        return loaded
 
     def open(self, stack: ExitStack) -> tuple["FastAPI", "SuggestionService"]:
         import torch
@@ -74,13 +93,9 @@ class ServerConfig:
 
         tune_process(torch.get_num_threads(), _KERNELS)
         feedback = open_feedback(self.log) if self.log else None
-        names = _names(self.models)
-        loaded = {name: Suggester(model, **self.options) for name, model in zip(names, self.models, strict=True)}
-        batcher = stack.enter_context(closing(Batcher(loaded, self.capacity)))
-        for name in loaded:  # builds the tables that the first request would wait for
-            batcher.submit(name, SuggestRequest((), typed="a")).result()
-        service = SuggestionService(batcher, feedback, self.trial)
-        return create_app(service, os.environ.get(TOKEN, "").strip() or None), service
+        batcher = stack.enter_context(closing(Batcher(self.load(), self.capacity)))
+        service = SuggestionService(batcher, feedback, self.trial, server_token())
+        return create_app(service, list(map(origin_of, self.origins))), service
 
 
 def _names(models: Sequence[str]) -> list[str]:
@@ -95,6 +110,24 @@ def _allow_many_connections() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
 
 
+def _reload_on_hangup(config: ServerConfig, host: str, service: "SuggestionService") -> None:
+    """The old models answer until the new ones have loaded, and then finish what they have begun."""
+    wanted = threading.Event()
+
+    def reload() -> None:
+        while wanted.wait():
+            wanted.clear()
+            try:
+                config.check(host)
+                service.batcher.models.update(config.load())
+                log.info("The models and their lists have been loaded again")
+            except Exception as error:  # whatever is wrong with the new files, agents keep their suggestions
+                log.warning("The old models stay: %s", error)
+
+    threading.Thread(target=reload, daemon=True).start()
+    signal.signal(signal.SIGHUP, lambda *_: wanted.set())
+
+
 def serve(config: ServerConfig, host: str, port: int) -> None:
     config.check(host)
     import uvicorn
@@ -105,6 +138,7 @@ def serve(config: ServerConfig, host: str, port: int) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = stack.enter_context(socket.create_server((host, port), family=family, backlog=1024))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _reload_on_hangup(config, host, service)
         log.info("Serving %s at http://%s:%d", ", ".join(service.batcher.models), host, listener.getsockname()[1])
         if service.trial.temperature:
             log.info(

@@ -10,6 +10,7 @@ from offrl.data.text.words import spaced
 from offrl.models.decoding.branches import Branches, DecodeTask, PathQuery
 from offrl.models.tokens.prompt_format import Renderer
 from offrl.models.tokens.tree import Ids
+from offrl.suggest.request import READING
 from offrl.suggest.searches import Reply, Spellings
 
 MOST_TOKENS = 24
@@ -25,8 +26,11 @@ class Offer:
 
 
 def best_offer(offers: Iterable[Offer], sure: float) -> Offer | None:
-    """Taking one costs a key. A wrong one also loses the shorter one that was right, so its chance counts twice."""
-    worthwhile = (offer for offer in offers if offer.chance >= sure and len(offer.text) > 1)
+    """Taking one costs a key, and what it is expected to save must pay for reading it.
+
+    A wrong one also loses the shorter one that was right, so its chance counts twice.
+    """
+    worthwhile = (offer for offer in offers if offer.chance >= sure and offer.chance * (len(offer.text) - 1) > READING)
     return max(worthwhile, key=lambda offer: offer.chance**2 * (len(offer.text) - 1), default=None)
 
 

@@ -20,6 +20,8 @@ MAX_TYPED = 1000
 MAX_ARTICLES = 100
 SURE = 0.2
 """The least chance of being exactly right at which a completion is offered."""
+READING = 1.0
+"""What reading a completion costs, in keystrokes: about a third of a second."""
 
 
 def check_json(value: Any, name: str) -> None:
@@ -72,6 +74,8 @@ class SuggestRequest:
     """In place of the model's own."""
     sure: float | None = None
     """If given, the next few words are wanted in place of whole replies, at this chance or more."""
+    grounding: Grounding | None = None
+    """If its articles have been retrieved already."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.k, int) or not 1 <= self.k <= MAX_SUGGESTIONS:

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,6 +60,7 @@ class Suggester:
         self._grounder = Grounder.of_model(folder, settings.retriever, (str(Path.cwd()),))
         if settings.retriever and ARTICLE not in self._roles:
             raise UserError(f"{folder} never learnt from articles, so it cannot use a retriever. See `grounding`.")
+        self.has_own_retriever = bool(settings.retriever)
         self._warned: set[str] = set()
         self._lock = threading.Lock()
         is_calibrated = (
@@ -175,9 +177,14 @@ class Suggester:
     def cache(self) -> "ConversationCache":
         return self._pipeline.cache
 
+    def grounded(self, request: SuggestRequest) -> SuggestRequest:
+        """Retrieves the request's articles. Any thread may call it."""
+        return replace(request, grounding=self._chat(request).grounding)
+
     def _chat(self, request: SuggestRequest) -> Chat:
         messages = self._cleaning.messages(request.messages)
-        grounding = self._grounder.grounding(messages, self._cleaning.masked(dict(request.fields)), request.articles)
+        fields = self._cleaning.masked(dict(request.fields))
+        grounding = request.grounding or self._grounder.grounding(messages, fields, request.articles)
         # Without a name, the customer's first words mostly tell conversations apart. A clash only costs time.
         opening = next((message.content for message in messages if message.role == USER), "")
         return Chat(messages, grounding, request.conversation or hash(opening))

@@ -105,7 +105,7 @@ def work(client, conversations, k=1):
 
 def client_of(batcher, log, **trial):
     return TestClient(
-        create_app(SuggestionService(batcher, open_feedback(str(log)), Trial(**trial)), None), "http://localhost"
+        create_app(SuggestionService(batcher, open_feedback(str(log)), Trial(**trial))), "http://localhost"
     )
 
 

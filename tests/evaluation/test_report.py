@@ -4,6 +4,7 @@ import csv
 import json
 
 import pytest
+from playwright.sync_api import expect
 
 import offrl
 from offrl.cli.commands.dry_run import describe_job
@@ -22,8 +23,6 @@ def run_with(path, clicks, **options):
 
 
 def test_the_page_filters_its_examples_and_keeps_their_text_as_text(tmp_path):
-    from playwright.sync_api import expect
-
     replies = {"tf": ["ok", "ok", PROMPT_FORMAT, "ok"], "dt": ["ok", "nine 9", "parcel", "ok"]}
     results = write_run(tmp_path, replies, {"tf": [0.9, 0.1, 0.1, 0.9], "dt": [0.9, 0.9, 0.9, 0.1]}, PROMPT_FORMAT)
     assert results["strict"]["dt"] == {"clicks": pytest.approx(2 / 3), "gain": 0}
@@ -38,7 +37,6 @@ def test_the_page_filters_its_examples_and_keeps_their_text_as_text(tmp_path):
         page.get_by_label("Wrong for").select_option("tf")
         expect(shown).to_have_text(["gold 1", "gold 2"])
         page.get_by_label("Containing").fill("PARCEL")
-        shown.click()
         expect(page.locator("#examples .text:visible")).to_have_text(
             [f"{PROMPT_FORMAT} 2", "gold 2", PROMPT_FORMAT, "parcel"]
         )
@@ -58,6 +56,7 @@ def test_a_runs_report_has_every_part_in_order(toy_run):
         "How scores",
         "Learning curves",
         "by words of",
+        "Turns where methods disagree",
         "What was run",
     ]
     assert [page.index(title) for title in titles] == sorted(page.index(title) for title in titles)
@@ -142,3 +141,26 @@ def test_the_report_explains_its_labels_and_says_where_a_method_is_clearly_worse
     assert page.index("<b>dt</b>: a Decision Transformer") < page.index("<table")
     write_run(tmp_path, {"tf": replies["tf"]}, {"tf": [0.59] * 40})
     assert "Difference" not in (tmp_path / "report.html").read_text()
+
+
+def test_every_turn_can_be_searched_after_back_and_numbers_reached_on_a_phone(tmp_path):
+    label = "a-method-with-a-label-that-is-far-wider-than-a-phone"
+    replies = {"tf": ["ok"] * 700, label: [f"reply {number}." for number in range(700)]}
+    write_run(tmp_path, replies, {"tf": [0.1] * 700, label: [0.9] * 700})
+    with browser_page() as page:
+        page.goto((tmp_path / "report.html").as_uri())
+        expect(page.locator("#count")).to_have_text("700")
+        page.get_by_label("Containing").fill("reply 601. ")
+        shown = page.locator("#examples summary")
+        expect(shown).to_have_text(["gold 601"])
+        page.goto((tmp_path / "results.json").as_uri())
+        page.go_back()
+        expect(shown).to_have_text(["gold 601"])
+        page.set_viewport_size({"width": 340, "height": 700})
+        cell = page.locator(".wide tr").nth(1).locator("td").last
+        cell.scroll_into_view_if_needed()
+        on_top = """cell => {
+            const {x, y, width} = cell.getBoundingClientRect();
+            return document.elementFromPoint(x + width / 2, y + 5) === cell;
+        }"""
+        assert cell.evaluate(on_top)

@@ -18,6 +18,12 @@ def test_the_default_is_for_rescaled_scores_alone():
     assert missing_threshold(swept.reward)
 
 
+def test_raw_scores_of_a_known_encoder_get_the_same_clicks():
+    job = {"out": "a", "data": {"path": "b"}, "reward": {"baseline": 0}}
+    assert load_job(job).reward.threshold == pytest.approx(0.8312 + 0.6 * (1 - 0.8312), abs=1e-3)
+    assert load_job(job, ["reward.threshold=0.9"]).reward.threshold == 0.9
+
+
 def test_a_models_threshold_does_not_pass_to_another_encoder():
     saved = {"encoder": "mine", "layer": 2, "baseline": 0.5, "threshold": 0.9}
     assert [Reward(**given).over(saved).threshold for given in ({}, {"encoder": "mine"})] == [0.9, 0.9]

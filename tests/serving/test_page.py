@@ -5,6 +5,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
+from tests.support import toy
 from tests.support.browser import browser_page
 from tests.support.server import served
 
@@ -16,22 +17,27 @@ def desk(support_run, tmp_path_factory):
     log = tmp_path_factory.mktemp("page") / "feedback.jsonl"
     with served(support_run / "models/tf", "--log", log) as client, browser_page() as page:
         page.goto(str(client.base_url))
-        expect(page.locator("#models h2")).to_have_text(["tf"])
+        expect(page.locator(".offrl h2")).to_have_text(["tf"])
         yield page, log
 
 
 class Chat:
-    def __init__(self, page, log):
+    def __init__(self, page, log, opening=BROKEN):
         self.page, self._log = page, log
-        self.reply, self.buttons = page.get_by_label("Agent"), page.locator("#models button")
+        self.reply, self.buttons = page.get_by_label("Agent"), page.locator(".offrl-lists button")
         log.write_text("")
         page.get_by_text("New chat").click()
-        self.customer(BROKEN)
+        self.first = self.customer(opening)
 
     def customer(self, text):
         self.page.get_by_label("Customer").fill(text)
-        self.page.keyboard.press("Enter")
-        expect(self.buttons.first).to_be_visible()
+        with self.page.expect_response(
+            lambda answer: text[:9] in json.dumps(answer.request.post_data_json or "", ensure_ascii=False)
+        ) as asked:
+            self.page.keyboard.press("Enter")
+        shown = [each["text"] for each in asked.value.json()["suggestions"]]
+        expect(self.page.locator(".offrl-lists span")).to_have_text(shown)
+        return shown
 
     def pick(self):
         self.buttons.first.click()
@@ -68,13 +74,64 @@ def test_an_edited_suggestion_is_used_and_one_that_was_typed_over_is_not(chat, d
 def test_a_suggestion_is_still_used_after_a_second_customer_message(chat):
     text = chat.pick()
     chat.customer("Hello?")
+    rows = chat.send()
+    assert (used(rows), [row["suggestion"] for row in rows]) == ([(text, False)], chat.first)
+    assert [message["content"] for message in rows[0]["context"]] == [BROKEN]
+
+
+def test_a_pick_outlives_typing_before_it_and_being_deleted_and_undone(chat, desk):
+    text = chat.pick()
+    chat.reply.press("Home")
+    chat.page.keyboard.type("Yes. ")
+    rows = chat.send()
+    assert (used(rows), rows[0]["sent_reply"], rows[0]["keystrokes"]) == ([(text, True)], f"Yes. {text}", 6)
+    chat = Chat(*desk)
+    chat.pick()
+    for key in ("Control+a", "Backspace", "Control+z"):
+        chat.reply.press(key)
     assert used(chat.send()) == [(text, False)]
 
 
+def test_a_double_click_takes_the_suggestion_under_the_pointer(chat):
+    chat.reply.fill("Could you g")
+    expect(chat.page.locator(".offrl-offer")).to_be_visible()
+    expect(chat.buttons.nth(1)).to_be_visible()
+    wanted, place = chat.buttons.first.locator("span").text_content(), chat.buttons.first.bounding_box()
+    chat.buttons.first.dblclick()
+    assert (chat.reply.input_value(), chat.buttons.first.bounding_box()) == (wanted, place)
+
+
+def test_a_draft_of_several_lines_and_its_pick_outlive_a_reload(chat):
+    text = chat.pick()
+    chat.reply.press("Shift+Enter")
+    chat.page.keyboard.type("Sam")
+    chat.page.reload()
+    expect(chat.reply).to_have_value(f"{text}\nSam")
+    rows = chat.send()
+    assert (used(rows), rows[0]["sent_reply"]) == ([(text, True)], f"{text}\nSam")
+
+
+def test_a_server_that_hangs_is_named_within_a_phones_screen_and_the_page_goes_on_when_it_returns(chat):
+    chat.page.set_viewport_size({"width": 340, "height": 400})
+    chat.page.route("**/suggest", lambda route: None)
+    chat.page.get_by_label("Customer").fill("Hello?")
+    chat.page.keyboard.press("Enter")
+    status = chat.page.get_by_role("status")
+    expect(status).to_contain_text("not answering")
+    expect(status).to_be_in_viewport()
+    chat.page.unroute_all(behavior="ignoreErrors")
+    expect(status).to_be_empty()
+    expect(chat.buttons.first).to_be_visible()
+
+
 def test_a_completion_is_logged_beside_the_first_list_and_stale_ones_go_at_once(chat):
-    first = chat.page.locator("#models span").all_text_contents()
+    first = chat.page.locator(".offrl-lists span").all_text_contents()
     assert "% likely to be used" in chat.buttons.first.text_content()
-    typing = "reply => { reply.value = 'Zebra'; reply.oninput(); return document.querySelector('#models button') }"
+    typing = """reply => {
+        reply.value = "Zebra";
+        reply.dispatchEvent(new Event("input"));
+        return document.querySelector(".offrl-lists button");
+    }"""
     assert chat.reply.evaluate(typing) is None
     text = chat.pick()
     rows = chat.send()
@@ -94,7 +151,7 @@ def test_a_reply_whose_answer_was_lost_is_retried_after_a_reload_and_stored_once
     expect(chat.page.locator("#chat p")).to_have_text([BROKEN, text])
     chat.page.unroute_all(behavior="ignoreErrors")
     assert used(chat.logged()) == [(text, False)]
-    expect(chat.page.locator("#unsent")).to_be_empty()
+    expect(chat.page.locator(".offrl [role=alert]")).to_be_empty()
 
 
 def test_long_messages_do_not_break_the_chat_and_a_new_chat_starts_clean(chat):
@@ -107,7 +164,10 @@ def test_long_messages_do_not_break_the_chat_and_a_new_chat_starts_clean(chat):
     assert chat.send()[0]["sent_reply"] == "Sign here: ______"
     chat.page.get_by_label("Customer").fill("a draft")
     chat.page.get_by_text("New chat").click()
-    assert (chat.page.get_by_label("Customer").input_value(), chat.page.locator("#status").text_content()) == ("", "")
+    assert (chat.page.get_by_label("Customer").input_value(), chat.page.locator("[role=status]").text_content()) == (
+        "",
+        "",
+    )
 
 
 def test_text_stays_text_in_its_own_direction_on_a_phone(chat):
@@ -124,15 +184,34 @@ def test_text_stays_text_in_its_own_direction_on_a_phone(chat):
 
 def test_the_keyboards_place_outlives_a_new_list(chat):
     chat.buttons.nth(1).focus()
-    chat.page.evaluate("suggest()")
+    chat.page.evaluate("assistant.refresh()")
     expect(chat.buttons.nth(1)).to_be_focused()
 
 
 def test_the_right_arrow_adds_the_words_on_offer_and_the_turn_logs_its_lists(desk):
     chat = Chat(*desk)
     chat.reply.fill("Could you g")
-    expect(chat.page.locator("#offer span")).to_contain_text("ive me")
+    expect(chat.page.locator(".offrl-offer span")).to_contain_text("ive me")
     chat.reply.press("ArrowRight")
     assert chat.reply.input_value().startswith("Could you give me")
     chat.send()
     assert [served["typed"] for served in chat.logged()[0]["lists"]][:2] == ["", "Could you g"]
+
+
+def test_replies_are_logged_through_a_restart_with_another_model(desk, toy_run, tmp_path):
+    page, log = desk[0].context.browser.new_page(), tmp_path / "log.jsonl"
+    with served(toy_run / "models/tf", "--log", log) as client:
+        page.goto(str(client.base_url))
+        chat = Chat(page, log, toy.QUESTIONS[0])
+        text = chat.pick()
+    chat.reply.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("not in the log yet")
+    with served(toy_run / "models/dt", "--log", log, port=client.base_url.port):
+        expect(page.locator(".offrl h2")).to_have_text(["dt"])
+        expect(page.get_by_role("alert")).to_be_empty()
+        chat.reply.fill("bye")
+        rows = [row for row in chat.send() if not row["rank"]]
+    assert [(row["model"], row["sent_reply"], row["used"]) for row in rows] == [
+        ("tf", text, True),
+        ("dt", "bye", False),
+    ]

@@ -42,7 +42,7 @@ def server(support_run, toy_run, tmp_path_factory):
 def in_process(toy_run):
     with closing(Batcher({"tf": offrl.load(toy_run / "models/tf")}, 2)) as batcher:
         yield lambda log=None, pilot=0, token=None: TestClient(
-            create_app(SuggestionService(batcher, log, Trial(pilot)), token), "http://localhost"
+            create_app(SuggestionService(batcher, log, Trial(pilot), token)), "http://localhost"
         )
 
 

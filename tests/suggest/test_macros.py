@@ -87,7 +87,7 @@ def test_the_server_and_the_command_take_fields_and_macros(run, tmp_path):
     model = run[0] / "run/models/tf"
     asked = {"messages": chat("I want a refund"), "fields": {"first_name": "Ann"}}
     with closing(Batcher({"tf": offrl.load(model)}, 2)) as batcher:
-        client = TestClient(create_app(SuggestionService(batcher, None, Trial()), None), "http://localhost")
+        client = TestClient(create_app(SuggestionService(batcher, None, Trial())), "http://localhost")
         answer = client.post("/suggest", json=asked | {"macros": MACROS}).json()
         assert (list(answer), answer["suggestions"][0]["id"]) == (["suggestions"], "refund")
         assert "tool messages" in client.post("/suggest", json=asked).json()["warnings"][0]

@@ -10,9 +10,9 @@ import httpx
 
 
 @contextmanager
-def served(*arguments, **variables):
+def served(*arguments, port=0, **variables):
     """A client, with the server's process as `.process`."""
-    command = [sys.executable, "-m", "offrl", "serve", *map(str, arguments), "--port", "0"]
+    command = [sys.executable, "-m", "offrl", "serve", *map(str, arguments), "--port", str(port)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | variables
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:

@@ -5,7 +5,7 @@ import re
 from datetime import date, datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
 from offrl.core.config.section import Count, Location, OneOrMore, Section, Text
 
@@ -13,6 +13,7 @@ _Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(va
 """YAML reads a speaker called 7 or true as a number."""
 
 
+_PLACE: TypeAdapter[str | None] = TypeAdapter(Location | None)
 _Days = Annotated[Count, Field(le=36_500)]
 
 
@@ -96,7 +97,7 @@ class Days(Section):
 class Data(Reading):
     """Where the chats are, and how they are split."""
 
-    path: Location | None = None
+    path: Location | tuple[Location, ...] | None = None
     name: Literal["abcd", "multiwoz", "taskmaster3", "synthetic"] | None = None
     mirror: Location | None = None
     dialogues: Annotated[Count, Field(le=1_000_000)] | None = None
@@ -111,6 +112,23 @@ class Data(Reading):
     @property
     def splits_by_date(self) -> bool:
         return bool(self.days or self.dev_from or self.test_from)
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path,) if isinstance(self.path, str) else self.path or ()
+
+    @property
+    def place(self) -> str:
+        """Where the chats are, for a message."""
+        return ", ".join(self.paths) or str(self.name)
+
+    @field_validator("path", mode="wrap")
+    @classmethod
+    def _each_is_a_place(cls, given: Any, check: Any) -> Any:
+        """One at a time, so that an error speaks of the place, and not of each type that it might have had."""
+        listed = [_PLACE.validate_python(each) for each in (given if isinstance(given, list | tuple) else [given])]
+        places = list(dict.fromkeys(filter(None, listed)))
+        return check(places if len(places) > 1 else next(iter(places), None))
 
     @field_validator("limit", mode="before")
     @classmethod

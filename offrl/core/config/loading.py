@@ -78,7 +78,8 @@ def override(job: dict[str, Any], assignment: str) -> None:
     is_prose = is_prose and not text.startswith(("'", '"'))
     literal = is_prose or path in _LITERAL or path.startswith(("data.columns.", "clean.patterns."))
     value = text if literal else parse_yaml(text, assignment)
-    if path == "data.agent":  # so that 007 and No stay names
+    is_list = path == "data.path" and re.fullmatch(r"\[[^][]*\]", text)
+    if path == "data.agent" or is_list:  # so that 007 and No stay names
         value = [name.strip().strip("\"'") for name in text.strip("[]").split(",")]
     assign(job, path, value)
 

@@ -231,6 +231,7 @@ class Evaluate(HeldOut):
     words: bool | None = None
     typing: Annotated[tuple[str, ...], OneOrMore] = ()
     replay: Location | None = None
+    live: Location | None = None
 
 
 class Tracker(Optimising):

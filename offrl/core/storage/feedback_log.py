@@ -18,6 +18,8 @@ from offrl.core.storage.folder import Folder, sync_path
 from offrl.core.storage.stage import FORMAT, fingerprint
 
 Row = dict[str, Any]
+RATING = "rating_only"
+"""Marks a line that is no turn."""
 _REMEMBERED = 100_000
 """Events whose retries are recognised."""
 _READ_BACK_BYTES = 64 << 20
@@ -39,7 +41,7 @@ class Event:
         shown: list[str],
         used: int | None,
         turn: dict[str, Any],
-        given_id: str | None = None,
+        given_id: Any = None,
         lists: Sequence[dict[str, Any]] = (),
     ) -> "Event":
         """A line for each suggestion, or one without. The first also holds every list that the turn was served."""
@@ -59,6 +61,12 @@ class Event:
         if lists:
             rows[0]["lists"] = list(lists)
         return cls(name, turn["conversation"], "".join(json.dumps(event | turn | row) + "\n" for row in rows).encode())
+
+    @classmethod
+    def of_rating(cls, conversation: str, satisfaction: float, given_id: str | None) -> "Event":
+        """A conversation's satisfaction, which came after its turns."""
+        turn = {"conversation": conversation, "group": None, "context": [], "sent_reply": None}
+        return cls.of([], None, turn | {"satisfaction": satisfaction, RATING: True}, given_id and [RATING, given_id])
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from offrl.core.errors import UserError
+from offrl.core.storage.feedback_log import RATING
 from offrl.core.storage.stage import fingerprint
 from offrl.data.dialogue import ASSISTANT, BLANK, FIELDS, GROUP, REPEATED, SHOWN, UNSENT, USER, Dialogue, Message
 from offrl.data.formats.candidates import as_context, given_scores, is_exported
@@ -25,7 +26,7 @@ def is_feedback(header: Sequence[Any], reader: Reader) -> bool:
     return all(reader.matches(header, purpose) for purpose in _NEEDED)
 
 
-def _is_our_log(row: Any) -> bool:
+def is_our_line(row: Any) -> bool:
     return isinstance(row, dict) and "format" in row and "event" in row
 
 
@@ -34,8 +35,10 @@ def _without_unread(records: Iterable[Record], reader: Reader) -> Iterator[Recor
     used_in = None
     for record in records:
         row = record.value
-        if not _is_our_log(row):
+        if not is_our_line(row):
             yield record
+        elif row.get(RATING):
+            continue
         elif row["event"] == used_in and identifier(row.get("rank")) != "0":
             reader.counts["suggestions below the one used dropped"] += 1
         else:
@@ -105,7 +108,7 @@ class Feedback:
         if not isinstance(row, dict) or self._columns["context"] not in row:
             raise UserError(f"{where}: expected {', '.join(repr(self._columns[purpose]) for purpose in _NEEDED)}.")
         cells = {purpose: row.get(name) for purpose, name in self._columns.items()}
-        is_our_log = _is_our_log(row)
+        is_our_log = is_our_line(row)
         text = self._suggestion(cells["suggestion"], where, is_our_log)
         sent, _ = own_words(ASSISTANT, cell_text(cells["sent"], where), self._reader)
         reward = self._reward(cells["reward"], where) if text.strip() else None

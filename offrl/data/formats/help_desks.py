@@ -150,6 +150,16 @@ HELP_DESKS = (
         shortfall=_paged_shortfall,
     ),
     HelpDesk(
+        "Zendesk Apps",
+        marks=({"author", "channel", "message", "timestamp"}, {"authorrole", "channelname", "messagecontent"}),
+        lacks=_OUR_OWN,
+        columns={"speaker": ("authorrole",), "text": ("messagecontent",), "author": ("authorid",)},
+        roles={"admin": ASSISTANT},
+        events={"channelname": "internal", "authorrole": "system|trigger|"},
+        messages=("conversation",),
+        customer=("requester.id",),
+    ),
+    HelpDesk(
         "Intercom",
         marks=({"parttype"},),
         roles={"lead": USER, "team": ASSISTANT},

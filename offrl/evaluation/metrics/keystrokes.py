@@ -58,7 +58,7 @@ class Typist:
         return Candidate(turn, 0, "", measures=dict(zip(TYPING_MEASURES, map(float, counts), strict=True)))
 
 
-def replay_typing(pipeline: SuggestionPipeline, examples: list[Example]) -> list[Example]:
+def replay_typing(pipeline: SuggestionPipeline, examples: list[Example], sure: float = SURE) -> list[Example]:
     """Types each gold reply key by key, with the offers that `/complete` would make."""
 
     def replay(index: int, example: Example) -> DecodeTask[Example]:
@@ -72,7 +72,7 @@ def replay_typing(pipeline: SuggestionPipeline, examples: list[Example]) -> list
                 yield from completer.read([tokens[:length] for length in range(len(tokens))])
                 while not typist.is_done:
                     is_helped = len(typist.typed) <= longest
-                    typist.press((yield from completer.offer(typist.typed, SURE)) if is_helped else None)
+                    typist.press((yield from completer.offer(typist.typed, sure)) if is_helped else None)
             results[turn] = [typist.result(turn)]
         return dialogue.answered(results.__getitem__)
 

@@ -13,6 +13,7 @@ from offrl.evaluation.metrics.measuring import Measured
 from offrl.evaluation.metrics.ranking import calibration_bands
 from offrl.evaluation.statistics import Bootstrap, Interval, Values
 from offrl.suggest.calibration import BLANKS, Calibration
+from offrl.suggest.request import READING
 from offrl.suggest.selecting import select
 
 SHOWN = 3
@@ -70,9 +71,14 @@ def typing_results(replayed: dict[str, Measured], baseline: str, resampling: tup
         label: np.repeat(each.measure("keys_saved")[:, 0] / np.maximum(1, lengths), lengths)
         for label, each in replayed.items()
     }
+    read = {
+        label: np.repeat(each.measure("offers")[:, 0] / np.maximum(1, lengths), lengths)
+        for label, each in replayed.items()
+    }
     others = {label: saved[baseline] for label in saved if label != baseline}
     return {
         "saved": bootstrap.intervals(saved),
+        "after_reading": bootstrap.intervals({label: saved[label] - READING * read[label] for label in saved}),
         "differences": bootstrap.differences(saved, others),
         "offers_taken": {
             label: float(each.measure("offers_taken").sum() / max(1, each.measure("offers").sum()))

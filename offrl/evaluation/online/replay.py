@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import date
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from offrl.evaluation.online.off_policy import ClickEstimator, Draw
 from offrl.evaluation.online.served_log import ServedTurn, served_turns
 from offrl.evaluation.statistics import Bootstrap, Interval, in_words
 from offrl.models.metadata import LEARNT
+from offrl.models.sources import run_of
 from offrl.suggest.request import SuggestRequest
 from offrl.suggest.suggester import Suggester
 
@@ -85,7 +85,7 @@ def read_draws(
     place: str, since: date | None = None, learnt: Collection[str] = (), live: str | None = None
 ) -> LoggedDraws:
     """Reads the turns that can be replayed, less those whose conversation's digest is among the `learnt`."""
-    turns = list(served_turns(place))
+    turns = served_turns(place)
     where = place
     try:
         found = LoggedDraws([], [], Counter(), live or _live_fingerprint(turns))
@@ -116,9 +116,7 @@ def learnt_conversations(model: Folder) -> set[str] | None:
     """Digests of the ids that a model was trained or tuned on. In format 1, only its run knows them."""
     if model.has(LEARNT):
         return set(read_versioned(model, LEARNT)["conversations"])
-    if model.is_local:
-        model = Folder(str(Path(model.uri).resolve()))
-    run = Folder(model.uri.rsplit("/", 2)[0])
+    run = run_of(model)
     usage = RunFile.read(run).usage
     if usage is None or usage.dev is None:
         return None

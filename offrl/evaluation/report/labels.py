@@ -5,6 +5,7 @@ from offrl.training.methods.registry import METHODS
 
 _MEANINGS = {kind: spec.about for kind, spec in METHODS.items()} | {
     "prompted": "another model as it is, with one greedy reply for each turn.",
+    "live": "the model that agents have now, on the same turns.",
     "words": "no language model; the logged reply that the chat's words make likeliest to be clicked.",
     "ngram": "no model; the words that most often followed in the agents' replies.",
     "commonest": "no model; always the agents' most frequent reply.",

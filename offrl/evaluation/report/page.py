@@ -18,8 +18,10 @@ from offrl.evaluation.schema import Results
 from offrl.evaluation.table import Table
 from offrl.evaluation.turns import RESULTS, Turns
 
-_EXAMPLES = 300
+_EXAMPLES = 20_000
+"""The most turns that the page can search."""
 _CONTEXT_MESSAGES = 4
+_YES_OR_NO = ("bertclick", "strict_click", "r10_1")
 _SECTIONS: Sequence[Callable[[Results], Sequence[Table | Chart]]] = (
     tables.methods,
     tables.lengths,
@@ -52,30 +54,34 @@ _SECTIONS: Sequence[Callable[[Results], Sequence[Table | Chart]]] = (
 )
 
 
-def _disagreements(turns: Turns, labels: list[str]) -> tuple[list[dict[str, Any]], int]:
-    """An even sample of the turns that some of `labels` get right and others do not, and how many there are."""
+def _disagreements(turns: Turns, labels: list[str], metric: str) -> tuple[list[dict[str, Any]], int]:
+    """The turns at which `labels` differ on the metric, and their number. A lone model's are all listed."""
     columns = {label: turns.columns[label] for label in labels}
-    hits = {label: each.get("bertclick", each.get("r10_1")) for label, each in columns.items()}
-    found = np.flatnonzero(np.ptp(np.array(list(hits.values())), axis=0))
+    scores = np.nan_to_num(np.array([each[metric] for each in columns.values()]))
+    differing = np.flatnonzero(np.ptp(scores, axis=0))
+    found = differing if len(differing) else np.arange(scores.shape[1])
+    is_right = scores == 1 if metric in _YES_OR_NO else scores == scores.max(0)
 
     def reply(label: str, index: int) -> dict[str, Any]:
         known = {name: values[index] for name, values in columns[label].items()}
-        hit = bool(known.get("bertclick", known.get("r10_1")))
+        hit = bool(is_right[labels.index(label), index])
         note = "right" if hit else ""
-        if "bertscore" in known:
+        if metric not in _YES_OR_NO:
+            note = f"{NAMES[metric]} {known[metric]:.2f}"
+        elif "bertscore" in known:
             note = f"BERTScore {known['bertscore']:.2f}" + (", a click" if hit else "")
-        if hit and not known.get("strict_click", 1):
+        if known.get("bertclick") and not known.get("strict_click", 1):
             note += ", contradicts"
-        return {"text": turns.replies[label][index], "hit": hit, "note": note}
+        return {"label": label, "text": turns.replies[label][index], "hit": hit, "note": note}
 
     return [
         {
             "context": turns.context(index)[-_CONTEXT_MESSAGES:],
             "gold": turns.about["gold"][index],
-            "replies": {label: reply(label, index) for label in labels},
+            "replies": [reply(label, index) for label in labels],
         }
         for index in found[:: -(-len(found) // _EXAMPLES) or 1]
-    ], len(found)
+    ], len(differing)
 
 
 def _encoded(content: bytes) -> str:
@@ -95,7 +101,7 @@ def write_report(out: Folder, results: Results, turns: Turns) -> None:
         for name, text in named.items():
             out.write(name, text)
     labels = [results["verdict"]["reference"], *results["tests"]]
-    examples, disagreeing = _disagreements(turns, labels)
+    examples, disagreeing = _disagreements(turns, labels, results["verdict"]["metric"])
     script = files(__package__).joinpath("report.js").read_bytes()
     pages = Environment(
         loader=PackageLoader("offrl.evaluation.report", "."), autoescape=True, undefined=StrictUndefined

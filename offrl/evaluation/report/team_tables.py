@@ -66,10 +66,20 @@ def macros(results: Results) -> list[Table]:
 def typing(results: Results) -> list[Table]:
     found = results.get("typing") or {"saved": {}}
     rows = {
-        label: [estimate(saved), estimate(found["differences"].get(label), "+"), f"{found['offers_taken'][label]:.0%}"]
+        label: [
+            estimate(saved),
+            estimate(found["differences"].get(label), "+"),
+            estimate(found.get("after_reading", {}).get(label)),
+            f"{found['offers_taken'][label]:.0%}",
+        ]
         for label, saved in found["saved"].items()
     }
-    header = ["Share of keystrokes saved", "Difference from ngram", "Offers that were right"]
+    header = [
+        "Share of keystrokes saved",
+        "Difference from ngram",
+        "Less a key for each offer read",
+        "Offers that were right",
+    ]
     return tables_of("typing", "Completion, with the held-out replies typed key by key", header, rows)
 
 

@@ -1,7 +1,9 @@
 """Which method won, in words."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -101,3 +103,11 @@ class Contest:
                 verdict["winner"] = best
         verdict["text"] = text + self._remarks(order)
         return verdict
+
+
+def standing(results: Mapping[str, Any], label: str) -> str | None:
+    """Whether a method is `better` or `worse` than the reference. None if neither is clear."""
+    gain = results["tests"][label]
+    if results["setup"]["dialogues"] < FEWEST_DIALOGUES or gain["holm_p"] >= LEVEL:
+        return None
+    return "better" if gain["mean"] > 0 else "worse"

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ray import serve
-from ray.serve.config import RequestRouterConfig
+from ray.serve.config import BackpressureConfig, RequestRouterConfig
 
 from offrl.core.errors import UserError
 
@@ -40,6 +40,7 @@ def application(opener: Opener, replicas: int, cpus: float, gpus: float, capacit
         ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
         max_ongoing_requests=capacity,
         max_queued_requests=replicas * capacity,
+        backpressure_config=BackpressureConfig(status_code=429, retry_after_s=1),
         health_check_period_s=2,
         request_router_config=RequestRouterConfig(request_router_class=_ROUTER, request_router_kwargs=_NO_FALLBACK),
         logging_config={"enable_access_log": False},

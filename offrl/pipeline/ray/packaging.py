@@ -19,6 +19,7 @@ from offrl.core.config.loading import checked
 from offrl.core.config.macros import MacroList
 from offrl.core.errors import UserError
 from offrl.core.redaction import NAMED
+from offrl.core.storage.stage import RUN
 from offrl.core.user_code import user_function
 from offrl.data.dataset import StoredCandidates
 from offrl.data.files import sources
@@ -38,6 +39,7 @@ _MAYBE_PATHS = (
     "reward.encoder",
     "reward.bleurt",
     "evaluate.perplexity",
+    "evaluate.live",
     "selector.model",
     "selector.trained",
     "tracker.model",
@@ -95,20 +97,34 @@ def _extra_files(paths: Sequence[Path]) -> dict[str, Path]:
     return files
 
 
-def _data_files(place: str | None) -> dict[str, Path]:
+def _data_files(place: str, folder: str) -> dict[str, Path]:
     """The chat files to ship: none if they are not on this machine, or are too large."""
-    if not place or "://" in place or StoredCandidates.at(place):
+    if "://" in place or StoredCandidates.at(place) or Path(place, RUN).expanduser().exists():
         return {}
     try:
         found = [file for source in sources(place) for file in (source, *source.continued)]
-        files = {f"{_DATA}/{file.name}": Path(file.uri).expanduser() for file in found}
+        files = {f"{folder}/{file.name}": Path(file.uri).expanduser() for file in found}
     except UserError:
         if Path(place).is_absolute():  # it may be on the cluster's disks
             return {}
         raise
     if (schema := Path(place, "schema.json").expanduser()).is_file():
-        files[f"{_DATA}/{schema.name}"] = schema
+        files[f"{folder}/{schema.name}"] = schema
     return files if sum(path.stat().st_size for path in files.values()) <= _MOST_BYTES else {}
+
+
+def _shipped_chats(places: Sequence[str], section: dict[str, Any]) -> dict[str, Path]:
+    """Finds the chat files to ship, and points the job's `data` at their copies."""
+    shipped: dict[str, Path] = {}
+    paths = list(places)
+    for index, place in enumerate(places):
+        folder = f"{_DATA}/{index + 1}" if len(places) > 1 else _DATA
+        if files := _data_files(place, folder):
+            paths[index] = next(iter(files)) if Path(place).expanduser().is_file() else folder
+            shipped |= files
+    if paths:
+        section["path"] = paths if len(paths) > 1 else paths[0]
+    return shipped
 
 
 def _section(job: dict[str, Any], path: Sequence[str]) -> dict[str, Any]:
@@ -132,8 +148,11 @@ def _side_files(job: dict[str, Any]) -> dict[str, Path]:
 def _places(job: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     """Yields each path's key in the job, with the section and name that hold it."""
     yield "out", job, "out"
-    if job["data"].get("path") and job["data"]["path"].split("/")[0] != _DATA:
-        yield f"data.path (too large to ship, at over {_MOST_BYTES >> 20} MB, or a dataset)", job["data"], "path"
+    paths = job["data"].get("path") or []
+    holders: list[Any] = [(job["data"], "path")] if isinstance(paths, str) else [(paths, n) for n in range(len(paths))]
+    for section, name in holders:
+        if section[name].split("/")[0] != _DATA:
+            yield f"data.path (too large to ship, at over {_MOST_BYTES >> 20} MB, or a dataset)", section, name
     yield from (("reuse", job["reuse"], index) for index in range(len(job.get("reuse", ()))))
     rows = [f"evaluate.models.{label}.model" for label in _section(job, ["evaluate", "models"])]
     for key in (*_MAYBE_PATHS, *rows):
@@ -178,9 +197,7 @@ def package(job: AnyJob, source: str, extras: Sequence[Path], passed: Sequence[s
     if not isinstance(job, Regeneration):
         _check_swept_paths(job)
     given = as_given(job)
-    data = _data_files(job.data.path)
-    if data:
-        given["data"]["path"] = next(iter(data)) if Path(job.data.path or "").expanduser().is_file() else _DATA
+    data = _shipped_chats(job.data.paths, given["data"])
     own = _own_modules(job, [Path.cwd(), Path(source).resolve().parent]) | _extra_files(extras)
     if isinstance(job, Job) and job.suggest.macros:
         checked(MacroList, {"macros": job.suggest.macros}, "suggest")

@@ -46,7 +46,12 @@ def points_of(job: Job | Selection) -> list[Point]:
         reuse = [other for other in dict.fromkeys([job.out, *job.reuse, *earlier, *points]) if other != out]
         own: dict[str, Any] = {"out": out, "reuse": reuse, "sweep": {}, "evaluate.split": "dev"}
         if isinstance(job, Job):
-            own |= {"suggest.models": [], "evaluate.replay": None, "seeds": job.seeds and job.seeds[:1]}
+            own |= {
+                "suggest.models": [],
+                "evaluate.replay": None,
+                "evaluate.live": None,
+                "seeds": job.seeds and job.seeds[:1],
+            }
         points[out] = Point(name, tuple(changes.values()), varied(job, own | changes, f"sweep, with {name}"))
     return list(points.values())
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from offrl.core.config.labels import BASE, BASELINES, SELECTOR, TRACKER, VALUE, WORDS
+from offrl.core.config.labels import BASE, BASELINES, LIVE, SELECTOR, TRACKER, VALUE, WORDS
 from offrl.models.decoding.interface import SamplingParams
 from offrl.models.metadata import CRITIC
 from offrl.pipeline.graph import Graph
 from offrl.pipeline.job import Job
 from offrl.pipeline.stages.candidates import CandidateSource
-from offrl.pipeline.stages.clicks import held_out_replies, validation_replies, word_replies
+from offrl.pipeline.stages.clicks import held_out_replies, live_replies, validation_replies, word_replies
 from offrl.pipeline.stages.index import prepare_suggestions
 from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.keystrokes import replay_keys
@@ -65,6 +65,8 @@ class TrainPlan:
         measured = replies | {name: source.retrieved(name) for name in BASELINES}
         for label, writer in job.prompted.items():
             measured[label] = source.written(f"{label} on {split}", writer, SamplingParams(), split, is_row=True)
+        if job.evaluate.live:
+            measured[LIVE] = live_replies(source, job.evaluate.live)
         if job.has_word_baseline:
             measured[WORDS] = word_replies(source)
         self.evaluated = {label: self.scoring.measured(f"{label} on {split}", each) for label, each in measured.items()}

@@ -70,7 +70,7 @@ class ScaledJob:
             for each in islice(answered, wanted)
         ]
         if not dialogues:
-            raise UserError(f"{data.path or data.name} has no agent turn. Name the agent with data.agent=NAME.")
+            raise UserError(f"{data.place} has no agent turn. Name the agent with data.agent=NAME.")
         folder = self._scratch / "chats"
         folder.mkdir()
         records = [each.as_dict() for each in (dialogues * wanted)[:wanted]]
@@ -85,7 +85,7 @@ class ScaledJob:
         self._settings["data"] = {"path": str(folder), "shard_size": 3}
         self.scaled_down.append(f"the chats, to the first {_MOST_MESSAGES} messages of {len(dialogues)} dialogues")
         self.not_tried.append("reading the rest of the chats; `offrl inspect` does that")
-        if data.path and StoredCandidates.at(data.path) and isinstance(self._real, Job):
+        if any(map(StoredCandidates.at, data.paths)) and isinstance(self._real, Job):
             self.not_tried.append("the dataset's stored candidates; new ones were generated")
         if self._settings.get("tracker") and not self._settings["tracker"]["slots"]:
             self._settings["tracker"]["slots"] = schema_of(data)

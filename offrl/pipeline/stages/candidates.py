@@ -113,7 +113,7 @@ class CandidateSource:
         return title, self.scoring.with_bertscore(title, stage) if needs_bertscore else stage
 
     def _loaded(self, split: str, count: int, needs_bertscore: bool) -> tuple[str, MapStage]:
-        dataset = StoredCandidates.at(self.job.data.path) if self.job.data.path else None
+        dataset = StoredCandidates.at(self.job.data.path) if isinstance(self.job.data.path, str) else None
         manifest = dataset.manifest() if dataset else {}
         held = manifest.get("settings", {}).get("count", count)
         if count > held:

@@ -165,7 +165,7 @@ def ingest(job: Job | Selection, folders: tuple[str, ...], read: Read | None = N
         with_fields = {}
         if macros or outcome:
             kept = fields_used_by(macros)
-            needed = shown | kept | ({plain(outcome.field)} if outcome else set())
+            needed = shown | kept | ({plain(outcome.field), plain(OUTCOME)} if outcome else set())
             finish = partial(_with_outcome, outcomes=outcomes, finish=partial(grounder.grounded, keep=kept))
             again = Splitter(job.data, cleaning_of(job), forgotten, needed, finish, read)
             with_fields = store_splits(again, Folder(scratch), job.data.shard_size, limits, keeps_unanswered)

@@ -103,7 +103,7 @@ class Sharder:
 
     def _close(self) -> None:
         job = self._job
-        place = job.data.path or str(job.data.name)
+        place = job.data.place
         counts = self._reader.counts
         bad = counts[BAD_ROWS]
         self._seen.close()

@@ -15,6 +15,7 @@ from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.map import MapStage, add_map
 from offrl.pipeline.stages.step import Step, Transform, Worker
 from offrl.pipeline.stages.train import TrainStage
+from offrl.suggest.request import READING, SURE
 
 _GUARD_DIALOGUES = 2000
 
@@ -41,7 +42,7 @@ class ReplayTyping(Step):
 def replay_keys(graph: Graph, data: Data, split: str, models: dict[str, TrainStage]) -> dict[str, MapStage]:
     def add(label: str, needs: list[TrainStage]) -> MapStage:
         step = ReplayTyping(needs[0].store if needs else None, tuple(data.shards("train")))
-        identity = versioned("typing", [[model.key for model in needs], data.splits["train"].key])
+        identity = versioned("typing", [[model.key for model in needs], data.splits["train"].key, SURE, READING])
         return add_map(graph, f"with {label} on {split}", step, identity, data.shards(split), needs)
 
     return {label: add(label, [model]) for label, model in models.items()} | ({NGRAM: add(NGRAM, [])} if models else {})

@@ -61,14 +61,13 @@ class ReadAhead:
             raise Lost("A reader", "the reading did not end")
 
     def __call__(self, reader: Reader) -> Iterator[Cleaned]:
-        place = str(self._data.path)
-        sources(place, reader.counts)
+        sources(self._data.paths, reader.counts)
         for other in self._readers:
             reader.add(other)
         for _, offset in sorted(self._places):
             self._file.seek(offset)
             yield from pickle.load(self._file)
-        require_named_agents(place, reader)
+        require_named_agents(self._data.place, reader)
 
 
 def readers_of(parts: Sequence[Source], readers: Role) -> Role:

@@ -60,7 +60,9 @@ def parts_to_stream(job: AnyJob, readers: Callable[[], int]) -> list[Source]:
     """Empty if the driver should read everything first. A limit takes the first dialogues, so it needs one reader."""
     if not job.data.path or job.data.limit.identity():
         return []
-    files = sources(job.data.path if "://" in job.data.path else Folder.at(job.data.path).uri)
+    files = sources([place if "://" in place else Folder.at(place).uri for place in job.data.paths])
+    if any(file.is_run for file in files):  # one reader must see which of the later chats it holds
+        return []
     is_large = any(total > _LARGE_BYTES for total in accumulate(file.size() for file in files))
     if not is_large and not job.compute.readers:
         return []

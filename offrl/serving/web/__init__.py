@@ -1,0 +1,1 @@
+"""The script and the pages that the server sends to browsers."""
