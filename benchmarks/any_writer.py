@@ -7,6 +7,7 @@ python -m benchmarks.any_writer export
 
 import gzip
 import json
+import os
 import sys
 import tempfile
 import time
@@ -85,4 +86,5 @@ def export(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["OFFRL_CACHE"] = f"{scratch}/cache"  # or a second run would make no calls
         {"rate": rate, "endpoint": endpoint_use, "export": export}[sys.argv[1]](Path(scratch), *sys.argv[2:])

@@ -48,6 +48,10 @@ if __name__ == "__main__":
                 for k in (3, 1):  # under different names, so that neither warms the cache for the other
                     ask = {"messages": messages, "k": k, "conversation": f"{dialogue.id}-{k}"}
                     ours = timed(f"offrl, {k}", client.post, "/suggest", json=ask).json()["suggestions"]
+                words = dialogue.messages[turn].content.split()
+                for typed in (" ".join(words[:1]), " ".join(words[:3])[:-1]):
+                    ask = {"messages": messages, "typed": typed, "conversation": f"{dialogue.id}-3"}
+                    timed("offrl, a completion", client.post, "/complete", json=ask).raise_for_status()
                 same.append(ours[0]["text"] == renderer.decode(theirs[0, ids.shape[1] :].tolist()).strip())
         print(
             f"{len(same)} turns; the same first reply on {sum(same)}; {metric(client, 'offrl_passes_total'):.0f} passes"

@@ -143,13 +143,16 @@ def test_the_manual_leads_from_a_csv_to_a_served_model_a_second_one_and_their_co
     small = {key: toy_job("")[key] for key in ("model", "context", "reward", "evaluate", "compute")}
     small["reward"] |= {"kind": "bertclick"}
     small |= {"base": {"epochs": 3, "lr": 5e-3, "batch": 8}, "suggest": {"models": ["click"]}}
-    ran = commands(TUTORIAL)[3:] + commands(DOCS / "guides/retrain.md")[:3]
+    ran = commands(TUTORIAL)[3:] + [commands(DOCS / "guides/retrain.md")[index] for index in (4, 1, 5)]
     ran += [words for words in commands(DOCS / "guides/compare.md") if words[0] == "sheets"]
-    assert [words[0] for words in ran] == ["inspect", "init", "run", "serve", "run", "replay", "sheets"]
+    assert [words[0] for words in ran] == ["inspect", "init", "run", "serve", "retrain", "replay", "sheets"]
     for name, *words in ran:
         if name == "serve":
             with served(*words) as client:
                 _work(client)
+        elif name == "retrain":
+            retrained = CliRunner().invoke(app, [name, *words], catch_exceptions=False)
+            assert retrained.exit_code == 4 and "not clearly better or worse than the live model" in retrained.stdout
         elif name == "replay":
             replayed = CliRunner().invoke(app, [name, *words], catch_exceptions=False)
             assert replayed.exit_code == 4 and "What exploring cost" in replayed.stdout

@@ -1,6 +1,7 @@
 """What a release offered still works, and what it stored still opens."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -48,7 +49,7 @@ def test_a_stored_run_opens_whole(archive, tmp_path, monkeypatch):
     assert len(list(offrl.read("dataset"))) == 88
     assert "run/dt" in said("compare", "run", "--out", "compared")
     planned = [line for line in describe_job("run/job.yaml").splitlines() if line.startswith("run ")]
-    left = {line.split()[1] for line in planned if "'s suggestions" not in line and "'s served lists" not in line}
+    left = {line.split()[1] for line in planned if not re.search("'s suggestions|'s served lists|for validation", line)}
     assert left == {"measure", "index", "learn", "check"}  # the guard and the leak check, but no training
     again = offrl.run("run/job.yaml")
     for label, entry in stored["methods"].items():

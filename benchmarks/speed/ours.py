@@ -13,6 +13,7 @@ from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import StageFolder
 from offrl.data.dialogue import Candidate, Dialogue, Example, Message
 from offrl.data.shards import Shard, write_dialogues
+from offrl.data.text.guard import Guard
 from offrl.models.decoding.candidates import propose
 from offrl.models.decoding.interface import EngineConfig, SamplingParams
 from offrl.models.decoding.tree_decoder import TreeDecoder
@@ -35,6 +36,7 @@ from offrl.training.dataset import Dataset
 from offrl.training.methods.task import MethodTask
 from offrl.training.rl.loop import RlLoop
 from offrl.training.rl.rollout_pool import RolloutPool
+from offrl.training.rl.watch import Watch
 from offrl.training.rl.workers import GeneratorWorker, ScorerWorker
 from offrl.training.sampled_softmax import VocabSampler
 from offrl.training.trainer import Schedule, Trainer
@@ -76,6 +78,8 @@ def task_for(source: str, precision: str, kind: str, reward: str = "bertclick", 
 def _training(model: Path, precision: str, kind: str, **changes: Any) -> Run:
     task = task_for(str(model), precision, kind, **changes)
     learner, method = task.learner, task.method
+    if kind == "dpo":
+        method._cut = method.cut([])  # `prepare` wants shards, and this has only batches
 
     def run(batch: Batch, unit: str | None, clock: Clock) -> None:
         examples = list(_examples(batch))
@@ -106,7 +110,7 @@ def fine_tune_sampled(model: Path, precision: str) -> Run:
 
 
 def dpo(model: Path, precision: str) -> Run:
-    return _training(model, precision, "dpo")
+    return _training(model, precision, "dpo", gold=True)
 
 
 def products(model: Path, precision: str) -> Run:
@@ -148,7 +152,7 @@ def score(model: Path, precision: str) -> Run:
 
 def grpo(model: Path, precision: str) -> Run:
     """A whole round: sampling, rewards, both sets of log-probabilities, one step, and the weight sync."""
-    task = task_for(str(model), precision, "grpo", _OVERLAP)
+    task = task_for(str(model), precision, "grpo", _OVERLAP, samples=8, kl=0.04, temperature=1.0)
     device = DeviceSpec(precision)
     actors = (
         lambda: GeneratorWorker(device, EngineConfig()),
@@ -165,7 +169,13 @@ def grpo(model: Path, precision: str) -> Run:
             schedule = Schedule("grpo", 2, len(batch), 0, Optimisation(_RATE), validate_every=2)
             checkpoints = Checkpoints(StageFolder("grpo", folder / "stage"), task.learner, {})
             trainer = Trainer(task.learner, schedule, checkpoints)
-            loop = RlLoop(task, trainer, pool, SamplingParams("sample", 8), folder)
+            start = [
+                e.dialogue.answered(lambda turn: [Candidate(turn, 0, "Hello", bertscore=0, measures={_OVERLAP: 0})])
+                for e in _examples(batch)
+            ]
+            loop = RlLoop(
+                task, trainer, pool, SamplingParams("sample", 8), folder, Watch(task.method.rule, start, Guard())
+            )
             loop.start()  # the sync before a job's first round is start-up
             with clock.timing(len(turns_of(batch))):
                 loop.round(0)

@@ -101,7 +101,7 @@ def serve(
     device: Device = "auto",
     capacity: Annotated[int, typer.Option(min=1, help="Requests in hand before others get 429.")] = 64,
     cache_mb: Annotated[int, typer.Option(min=0, help="For each model's cache of conversations.")] = 1024,
-    precision: Annotated[str, typer.Option(help="fp32, bf16 or auto.")] = "fp32",
+    precision: Annotated[str, typer.Option(help="mixed, fp32, bf16 or auto.")] = "mixed",
 ) -> None:
     """Serve suggestions over HTTP, with a page to try them on. SIGHUP loads the models and lists again."""
     from offrl.serving import server
@@ -165,7 +165,7 @@ def new_pass(
 def zendesk_app(
     url: Annotated[str, typer.Argument(metavar="URL", help="The server, such as https://offrl.example.com.")],
     email: Annotated[str, typer.Option(help="Whom agents can ask about the app. Zendesk requires it.")],
-    out: Annotated[Path, typer.Option(metavar="FILE")] = Path("offrl-zendesk.zip"),
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The package to write.")] = Path("offrl-zendesk.zip"),
 ) -> None:
     """Write the package of a Zendesk sidebar app for this server."""
     from offrl.serving.pages import zendesk_package

@@ -1,4 +1,4 @@
-"""Replacing a stock model's layers with equal ones that run faster on a CPU."""
+"""Replacing a stock model's layers with ones that run faster on a CPU."""
 
 import platform
 from collections.abc import Iterator
@@ -36,15 +36,30 @@ class _PackedLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self.bias, "none", [], "")
 
 
-def pack_weights(model: nn.Module) -> None:
-    """For inference on x86: lay weights out once as oneDNN wants them, rather than in every product."""
+class _HalfWeightLinear(nn.Module):
+    """fp32 arithmetic on fp16 weights. A pass of a few rows waits on memory, so it takes under half the time."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        weight = layer.weight.T if type(layer) is Conv1D else layer.weight
+        bias = None if layer.bias is None else layer.bias.detach()
+        self._packed = torch.ops.quantized.linear_prepack_fp16(weight.detach().contiguous(), bias)
+
+    def forward(self, inputs: Tensor) -> Any:
+        return torch.ops.quantized.linear_dynamic_fp16(inputs, self._packed)
+
+
+def pack_weights(model: nn.Module, halved: bool = False) -> None:
+    """For inference on x86: lay weights out once, rather than in every product. `halved` ones cannot be updated."""
     weight = next(model.parameters())
     if not (weight.is_cpu and torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"):
         return
     if weight.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return
+    halved = halved and weight.dtype == torch.float32 and torch.backends.quantized.engine in ("x86", "fbgemm")
+    kind = _HalfWeightLinear if halved else _PackedLinear
     for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
-        model.set_submodule(name, _PackedLinear(model.get_submodule(name)))
+        model.set_submodule(name, kind(model.get_submodule(name)))
 
 
 def set_weight(layer: nn.Module, name: str, value: Tensor) -> None:

@@ -15,10 +15,14 @@ from offrl.core.config.loading import assign, checked, override, parse_yaml
 from offrl.core.config.section import suggestion
 from offrl.core.errors import UserError
 from offrl.core.redaction import redacted
+from offrl.core.storage.stage import RUN
 from offrl.pipeline.inheritance import inherited_settings
 from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
 from offrl.rewards.encoders import threshold_for_raw_scores
+from offrl.training.methods.registry import METHODS
 
+JOB = "job.yaml"
+"""In a run folder."""
 _CHAT_FILES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet", ".gz")
 _INHERITED = ("clean", "context", "grounding")
 _TASKS: dict[str, Any] = {"train": Job, "select": Selection, "generate": Regeneration}
@@ -50,6 +54,8 @@ def read_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequ
             raise UserError(f"Cannot read the job file {origin}: {error.strerror}.") from error
         if not isinstance(given, dict):
             raise UserError(f"{origin} is not a job file: it should hold keys such as `out` and `data`.")
+        if Path(source).name == JOB and Path(source).with_name(RUN).exists():
+            given = as_stored(given)
     for assignment in overrides:
         override(given, assignment)
     task = given.get("task", "train")
@@ -57,6 +63,16 @@ def read_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequ
         raise UserError(f"{origin}: task: unknown task `{task}`. {suggestion(task, list(_TASKS))}")
     job: AnyJob = checked(_TASKS[task], given, origin)
     return job
+
+
+def as_stored(given: dict[str, Any]) -> dict[str, Any]:
+    """A run's own job file spells out every key. One from before `gold` existed trained on the gold replies."""
+    methods = given.get("methods")
+    for method in methods.values() if isinstance(methods, dict) else ():
+        spec = METHODS.get(str(method.get("kind"))) if isinstance(method, dict) else None
+        if spec and "gold" in spec.settings.model_fields:
+            method.setdefault("gold", None)
+    return given
 
 
 def as_given(job: AnyJob) -> dict[str, Any]:

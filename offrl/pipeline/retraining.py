@@ -13,16 +13,16 @@ from offrl.evaluation.report.labels import bears_on
 from offrl.models.metadata import ModelMetadata
 from offrl.models.sources import run_of
 from offrl.pipeline.job import Job
-from offrl.pipeline.job_file import as_given, read_job
+from offrl.pipeline.job_file import JOB, as_given, as_stored, read_job
+from offrl.training.methods.registry import spec_of
 
-_JOB_FILE = "job.yaml"
 _FEWEST_CONVERSATIONS = 10
 
 
 def _first_job(run: Folder, live: Folder) -> Job:
-    if not run.has(_JOB_FILE):
+    if not run.has(JOB):
         raise UserError(f"{live} is not in its run, which holds its job and its chats. Name that with --run.")
-    job = read_job(parse_yaml(run.read(_JOB_FILE), f"{run}/{_JOB_FILE}"))
+    job = read_job(as_stored(parse_yaml(run.read(JOB), f"{run}/{JOB}")))
     if not isinstance(job, Job):
         raise UserError(f"{run} trained no model that writes replies.")
     return job
@@ -30,7 +30,7 @@ def _first_job(run: Folder, live: Folder) -> Job:
 
 def _label(job: Job, live: Folder) -> str:
     """By the model's folder, or for a copy by its method."""
-    kinds = {BASE: BASE} | {label: method.kind for label, method in job.methods.items()}
+    kinds = {BASE: BASE} | {label: spec_of(method).kind for label, method in job.methods.items()}
     labels = [label for label, kind in kinds.items() if kind == ModelMetadata.of_writer(live).method]
     name = live.uri.rpartition("/")[2].partition(".")[0]
     if name in labels or len(labels) == 1:

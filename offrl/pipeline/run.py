@@ -20,7 +20,7 @@ from offrl.evaluation.schema import Results
 from offrl.pipeline import preflight
 from offrl.pipeline.graph import Stage
 from offrl.pipeline.job import AnyJob, Job, Regeneration, Selection
-from offrl.pipeline.job_file import dump_job, load_job
+from offrl.pipeline.job_file import JOB, dump_job, load_job
 from offrl.pipeline.leftovers import leftovers
 from offrl.pipeline.ray.startup import announce_accepted, is_submitted, require_training_extra
 from offrl.pipeline.recipes.generate import run_regeneration
@@ -188,7 +188,7 @@ def _begin_run(job: Job | Selection, data: Data, sized_for: int) -> None:
     run_file.usage = None
     run_file.sized_for = sized_for
     run_file.write(out)
-    out.write("job.yaml", dump_job(job))
+    out.write(JOB, dump_job(job))
 
 
 def _mark_to_redo(out: Folder, keys: Sequence[str]) -> None:

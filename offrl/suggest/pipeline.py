@@ -51,9 +51,11 @@ class SuggestionPipeline:
         options: SuggestOptions | None = None,
         ranker: ReplyScorer | None = None,
     ) -> None:
-        options = self.options = options or SuggestOptions(cache_mb=hardware.spare_bytes(1 << 29) >> 20)
+        options = self.options = options or SuggestOptions(
+            cache_mb=hardware.spare_bytes(1 << 29) >> 20, precision="auto"
+        )
         metadata = ModelMetadata.read(path)
-        self.model = Decoder.load(path, hardware)
+        self.model = Decoder.load(path, hardware, halved=options.precision == "mixed")
         self.renderer = self.model.policy.renderer
         self.engine = Stepper(self.model)
         self.cache = ConversationCache(options.cache_mb << 20)

@@ -82,7 +82,7 @@ def test_convert_evaluate_and_suggest_agree_with_the_run_and_the_python_interfac
     job = yaml.safe_load((toy_run / "job.yaml").read_text())
     data = job["data"]["path"] + "/test.jsonl"
     dialogues, model = list(offrl.read(data)), toy_run / "models/dt"
-    assert lines("convert", data) == dialogues
+    assert lines("convert", data) == [each | {"split": "test"} for each in dialogues]
     (entry,), expected = (
         lines("evaluate", model, data, "--top-k", 4, "--perplexity", job["evaluate"]["perplexity"]),
         json.loads((toy_run / "results.json").read_text()),
@@ -109,5 +109,5 @@ def test_score_keeps_rows_and_their_order(tiny_encoder, tmp_path):
 def test_the_public_surface_is_what_the_manual_lists():
     assert offrl.__all__ == ["UserError", "load", "read", "run", "score"]
     manual = (Path(__file__).parents[2] / "docs/reference/commands.md").read_text()
-    names = {each.callback.__name__ for each in app.registered_commands}
-    assert names == set(re.findall(r"^\| `offrl (\w+)", manual, re.MULTILINE))
+    names = {each.name or each.callback.__name__ for each in app.registered_commands}
+    assert names == set(re.findall(r"^\| `offrl ([\w-]+)", manual, re.MULTILINE))

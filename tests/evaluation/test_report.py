@@ -111,7 +111,7 @@ def test_a_sweep_trains_only_what_changes(toy_job, toy_run, tmp_path):
     rewards = [{label: each["value"]["mean"] for label, each in point["methods"].items()} for point in found["points"]]
     assert rewards == [{"tf_top": 1}, {"tf_top": 0.5}]  # above every score, it trains on gold replies alone
     made = [path.name.split("-")[0] for path in tmp_path.glob("run/sweep/*/stages/*")]
-    assert (made.count("tf"), made.count("dt"), made.count("tf_top"), made.count("generate")) == (0, 0, 1, 1)
+    assert (made.count("tf"), made.count("dt"), made.count("tf_top")) == (0, 0, 2)
     assert "run  " not in describe_job(job, swept)
     assert "<h2>Sweep" in (tmp_path / "run/report.html").read_text()
     assert "beats" in said("compare", *(point["out"] for point in found["points"][::-1]), "--out", tmp_path / "both")

@@ -4,6 +4,7 @@ from transformers import AutoModelForCausalLM
 
 from offrl.data.dialogue import Example
 from offrl.models.decoding.candidates import propose
+from offrl.models.decoding.decoder import Decoder
 from offrl.models.decoding.interface import Prompt, SamplingParams
 from offrl.models.decoding.search import SearchLimits
 from offrl.models.decoding.tree_decoder import TreeDecoder
@@ -96,3 +97,11 @@ def test_logprobs_equal_stock_transformers(folder):
     logits = AutoModelForCausalLM.from_pretrained(folder())(torch.tensor([row.inputs])).logits[0, -2:]
     expected = logits.log_softmax(1)[[0, 1], row.reply].tolist()
     assert TreeDecoder(folder(), CPU).logprobs([row])[0] == pytest.approx(expected, abs=1e-4)
+
+
+def test_halved_weights_give_nearly_the_same_logits_whatever_shares_their_pass(toy_run):
+    exact, halved = (Decoder.load(toy_run / "models/tf", CPU, halved=each) for each in (False, True))
+    states = torch.randn(9, 1, exact.policy.hidden_size, generator=torch.Generator().manual_seed(0))
+    with torch.inference_mode():
+        torch.testing.assert_close(halved.logits(states), exact.logits(states), atol=5e-3, rtol=0)
+        torch.testing.assert_close(halved.logits(states[:1]), halved.logits(states)[:1], atol=1e-5, rtol=0)

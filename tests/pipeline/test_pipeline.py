@@ -63,7 +63,8 @@ def test_only_what_a_change_touches_runs_again(toy_copy, tmp_path):
     assert to_run(job, out) == set()
     assert to_run(job, out, "evaluate.resamples=5000", "compute.checkpoint_seconds=1") == set()
     steps = ("generate", "score", "reward", "measure")
-    assert to_run(job, out, "methods.tf_all={}") == {"train tf_all", *(f"{step} tf_all on test" for step in steps)}
+    added = {f"{step} tf_all on test" for step in steps} | {f"{step} tf_all for validation" for step in steps[:3]}
+    assert to_run(job, out, "methods.tf_all={}") == {"train tf_all", *added}
     assert not {
         title
         for title in to_run(job, out, "reward.threshold=0.7")

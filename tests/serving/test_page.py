@@ -128,14 +128,15 @@ def test_a_completion_is_logged_beside_the_first_list_and_stale_ones_go_at_once(
     first = chat.page.locator(".offrl-lists span").all_text_contents()
     assert "% likely to be used" in chat.buttons.first.text_content()
     typing = """reply => {
-        reply.value = "Zebra";
+        reply.value = "Sorry,";
         reply.dispatchEvent(new Event("input"));
         return document.querySelector(".offrl-lists button");
     }"""
     assert chat.reply.evaluate(typing) is None
-    text = chat.pick()
-    rows = chat.send()
-    assert ([row["suggestion"] for row in rows], used(rows), text[:5]) == ([*first, text], [(text, False)], "Zebra")
+    chat.buttons.filter(has_not_text="____").first.click()
+    text, rows = chat.reply.input_value(), chat.send()
+    assert ([row["suggestion"] for row in rows], used(rows), text[:5]) == ([*first, text], [(text, False)], "Sorry")
+    assert [served["typed"] for served in rows[0]["lists"]] == ["", "____"]
 
 
 def test_a_reply_whose_answer_was_lost_is_retried_after_a_reload_and_stored_once(chat):
@@ -195,7 +196,7 @@ def test_the_right_arrow_adds_the_words_on_offer_and_the_turn_logs_its_lists(des
     chat.reply.press("ArrowRight")
     assert chat.reply.input_value().startswith("Could you give me")
     chat.send()
-    assert [served["typed"] for served in chat.logged()[0]["lists"]][:2] == ["", "Could you g"]
+    assert [served["typed"] for served in chat.logged()[0]["lists"]] == [""]
 
 
 def test_replies_are_logged_through_a_restart_with_another_model(desk, toy_run, tmp_path):

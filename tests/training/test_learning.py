@@ -27,7 +27,7 @@ METHODS = {
         "kl": 0.05,
         "entropy": 0.06,
     },
-    "ppo": {"lr": 3e-4, "rounds": 5, "dialogues": 32, "samples": 2, "batch": 16, "kl": 0.02},
+    "ppo": {"lr": 3e-4, "rounds": 5, "dialogues": 32, "samples": 2, "batch": 16, "kl": 0.02, "kl_target": 6},
     "grpo": {"lr": 3e-4, "rounds": 5, "dialogues": 16},
 }
 

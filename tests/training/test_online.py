@@ -118,7 +118,7 @@ def test_overlapped_rounds_are_one_version_behind_are_corrected_and_still_learn(
     assert truncated_weights(torch.tensor([0.3, 0.5]).log(), torch.tensor([0.2, 0.1]).log()).tolist() == pytest.approx(
         [1.5, 2]
     )
-    methods = {"grpo": {"rounds": 6, "lr": 1e-3, "batch": 16, "overlap": True}}
+    methods = {"grpo": {"rounds": 6, "lr": 1e-3, "batch": 16, "samples": 8, "overlap": True}}
     rounds = offrl.run(toy_job(tmp_path, methods=methods, reuse=[str(toy_run)]))["training"]["grpo"]
     assert rounds[0]["importance_weight"] == pytest.approx(1, abs=1e-4)
     assert all(each["importance_weight"] != pytest.approx(1, abs=1e-4) for each in rounds[1:3])

@@ -123,7 +123,7 @@ def test_a_second_table_is_joined_by_id_and_may_fill_in_late(tmp_path):
 
 def test_an_outcome_makes_awr_the_default_method_and_awr_needs_one():
     job = {"out": "run", "data": {"path": "chats"}}
-    assert list(load_job(job | {"reward": {"outcome": "CSAT"}}).methods) == ["awr"]
+    assert list(load_job(job | {"reward": {"outcome": "CSAT"}}).methods) == ["control", "awr"]
     with pytest.raises(UserError, match=r"reward\.outcome"):
         load_job(job | {"methods": ["awr"]})
 

@@ -131,7 +131,7 @@ def test_the_reference_is_the_start_and_the_export_is_the_adapted_model(start, f
 
 
 @pytest.mark.parametrize("kind", ["tf_top", "dt", "ilql", "quark"])
-def test_gold_replies_are_left_out_only_when_a_job_says_so(start, kind):
+def test_gold_says_whether_the_agents_replies_train(start, kind):
     source, shard = start()
 
     def replies(**changes):
@@ -139,7 +139,7 @@ def test_gold_replies_are_left_out_only_when_a_job_says_so(start, kind):
         return sum(len(group) for index in dataset.indices() for group in dataset.get(*index))
 
     turns = sum(len(example.dialogue.agent_turns) for example in shard.read())
-    assert replies() - turns == replies(gold=False) > 0
+    assert replies(gold=True) - turns == replies(gold=False) > 0
 
 
 def test_the_control_trains_on_gold_replies_and_no_candidate(start):
@@ -155,10 +155,11 @@ def test_dpo_without_gold_pairs_only_the_models_own_replies(start):
 
     def chosen_texts(**changes):
         task = task_of(source, "dpo", shard, **changes)
+        task.method.prepare([shard])
         chosen = [sample for each in shard.read() for group in task.method.groups(each) for sample in group[::2]]
         return {task.model.renderer.decode(sample.reply) for sample in chosen}
 
     golds = {each.dialogue.messages[turn].content for each in shard.read() for turn in each.dialogue.agent_turns}
-    assert golds <= chosen_texts()
+    assert golds <= chosen_texts(gold=True)
     assert chosen_texts(gold=False)
     assert not golds & chosen_texts(gold=False)

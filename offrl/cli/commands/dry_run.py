@@ -5,12 +5,13 @@ from collections.abc import Collection, Hashable, Sequence
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import RUN
 from offrl.data.reading import describe
+from offrl.evaluation.turns import RESULTS, read_run
 from offrl.pipeline.graph import Stage
 from offrl.pipeline.job import Job, Regeneration, Selection
 from offrl.pipeline.job_file import load_job
 from offrl.pipeline.recipes.generate import describe_regeneration
 from offrl.pipeline.recipes.search import SearchPlan
-from offrl.pipeline.recipes.sweep import points_of
+from offrl.pipeline.recipes.sweep import chosen_job, points_of
 from offrl.pipeline.recipes.train import TrainPlan
 from offrl.pipeline.run import JobSource, Plan, module_folders, planned, stages_to_redo
 from offrl.pipeline.scheduler import schedule
@@ -53,6 +54,9 @@ def describe_job(source: JobSource, overrides: Sequence[str] = (), redo: Sequenc
         return describe_regeneration(job, module_folders(source), Session.supposed(job))
     points = points_of(job)
     folders = module_folders(source)
+    homes = [Folder.at(point.job.out) for point in points]
+    if points and all(home.has(RESULTS) for home in homes):  # the sweep has chosen
+        job = chosen_job(job, [(point, read_run(home)[0]) for point, home in zip(points, homes, strict=True)])
     with planned(job, folders) as (data, plan, session):
         lines = _setup_lines(data, session) + _stage_lines(plan, session, stages_to_redo(plan, redo), ())
         known = {stage.identity for stage in plan.graph.stages}

@@ -41,6 +41,8 @@ class SuggestOptions(Section):
     aim: Aim | None = None
     retriever: FunctionName | None = None
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$")] = "auto"
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
-    """In bf16, a reply could depend on which other requests share its batch."""
+    precision: Literal["mixed", "fp32", "bf16", "auto"] = "mixed"
+    """`mixed` is fp32, with weights in fp16 on an x86 CPU.
+
+    In bf16, a reply could depend on which other requests share its batch."""
     cache_mb: Annotated[int, Field(ge=0, strict=True)] = 1024

@@ -65,7 +65,7 @@ class Event:
     @classmethod
     def of_rating(cls, conversation: str, satisfaction: float, given_id: str | None) -> "Event":
         """A conversation's satisfaction, which came after its turns."""
-        turn = {"conversation": conversation, "group": None, "context": [], "sent_reply": None}
+        turn: Row = {"conversation": conversation, "group": None, "context": [], "sent_reply": None}
         return cls.of([], None, turn | {"satisfaction": satisfaction, RATING: True}, given_id and [RATING, given_id])
 
 

@@ -49,8 +49,13 @@ class Decoder:
     _fixed_steps: dict[int, bool] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, path: Path | str, hardware: Hardware, metadata: ModelMetadata | None = None) -> "Decoder":
-        """`metadata` takes the place of the folder's own. With it, `path` may be a hub's name."""
+    def load(
+        cls, path: Path | str, hardware: Hardware, metadata: ModelMetadata | None = None, halved: bool = False
+    ) -> "Decoder":
+        """`metadata` takes the place of the folder's own. With it, `path` may be a hub's name.
+
+        `halved` keeps fp32 weights as fp16, where that is faster.
+        """
         metadata = metadata or ModelMetadata.read(Path(path))
         policy = LanguageModel.load(path, metadata.prompt_format, hardware)
         eta = metadata.guide.eta if metadata.guide else 0
@@ -60,9 +65,9 @@ class Decoder:
         loaded = cls(policy, critic, eta, vocabulary_for(policy.vocabulary, banned, network.output.weight), network)
         if not policy.flat:
             policy.lm.get_output_embeddings().weight = nn.Parameter(loaded._output_weight())
-            pack_weights(policy.lm)
+            pack_weights(policy.lm, halved)
         if critic and not policy.flat:
-            pack_weights(critic.model.lm.base_model)
+            pack_weights(critic.model.lm.base_model, halved)
         return loaded
 
     def _output_weight(self) -> Tensor:

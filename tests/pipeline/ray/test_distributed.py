@@ -267,6 +267,7 @@ def test_an_actor_that_only_garbage_refers_to_gives_up_its_room(cluster, tmp_pat
         gc.enable()
 
 
+@pytest.mark.long
 def test_processes_stay_warm_from_stage_to_stage_until_another_role_needs_their_room(cluster, tmp_path):
     from tests.support import workers
 
