@@ -13,7 +13,10 @@ import offrl
 from offrl.cli.commands.dry_run import describe_job
 from offrl.core.storage.migrations import migrated
 from offrl.data.text.cleaning import Cleaning
+from offrl.pipeline.job_file import load_job
 from offrl.pipeline.job_schema import job_schema
+from offrl.pipeline.retraining import next_job
+from tests.pipeline.test_retraining import write_log
 from tests.support import toy
 from tests.support.commands import said
 from tests.support.surface import surface
@@ -51,7 +54,11 @@ def test_a_stored_run_opens_whole(archive, tmp_path, monkeypatch):
     planned = [line for line in describe_job("run/job.yaml").splitlines() if line.startswith("run ")]
     left = {line.split()[1] for line in planned if not re.search("'s suggestions|'s served lists|for validation", line)}
     assert left == {"measure", "index", "learn", "check"}  # the guard and the leak check, but no training
+    following, _ = next_job("run/models/dt", write_log(tmp_path / "log.jsonl", 20), "next", 0.3)
+    following = load_job(following)
+    assert (set(following.clean.mask), following.methods["dt"].gold) == ({"email", "phone", "card"}, None)
     again = offrl.run("run/job.yaml")
+    assert len(list(offrl.read("run"))) == 66 + 11
     for label, entry in stored["methods"].items():
         assert again["methods"][label]["bertscore"] == pytest.approx(entry["bertscore"])
 

@@ -9,6 +9,7 @@ from offrl.core.storage.stage import fingerprint
 from offrl.data.dialogue import ASSISTANT, CUSTOMER, Dialogue
 from offrl.data.text.contacts import contact_key, contacts_in, is_business_contact
 
+_MOST_PSEUDONYMS = 16
 _LEAST_CHATS = 5
 _LEAST_KNOWN_CUSTOMERS = 3
 _CHATS_BEYOND_DOUBT = 15
@@ -47,10 +48,14 @@ class Identity:
         return self.named or next(own, None)
 
     def pseudonym(self, team: Collection[str]) -> str | None:
+        """`team` are the team's own contact details."""
+        return self.marked(set(map(contact_key, team)))
+
+    def marked(self, apart_from: Collection[str]) -> str | None:
         """A mark for masked chats. It is too short to be traced back, and a clash only counts two customers as one."""
-        if self.named and re.fullmatch(r"~\w{5}", self.named):
+        if self.named and re.fullmatch(r"~\w{5}( ~\w{5})*", self.named):
             return self.named
-        name = self.known_as(set(map(contact_key, team)))
+        name = self.known_as(apart_from)
         return name and f"~{fingerprint(name)[:5]}"
 
 
@@ -69,14 +74,20 @@ class Customers:
                 known[contact].add(each.known_as([contact]))
         # Many customers may quote one address, such as a carrier's.
         public = self.team_contacts | {c for c, names in known.items() if len(names - {None}) >= _LEAST_CHATS}
+        pseudonyms = [(each.marked(public) or "").split() for each in identities]
         holders: dict[tuple[str, str], int] = {}
         for index, each in enumerate(identities):
             marks = [("contact", c) for c in (*each.given, *each.offered) if c not in public]
-            marks += [(kind, name) for kind, name in (("name", each.named), ("chat", each.conversation)) if name]
+            marks += [("chat", each.conversation)] if each.conversation else []
+            marks += [("name", name) for name in pseudonyms[index]]
             for mark in marks:
                 earlier, own = sorted([self._root(holders.setdefault(mark, index)), self._root(index)])
                 self._first[own] = earlier
         self._sizes = Counter(map(self._root, range(len(identities))))
+        self._pseudonyms: dict[int, set[str]] = defaultdict(set)
+        for index, theirs in enumerate(pseudonyms):
+            if theirs:
+                self._pseudonyms[self._root(index)].update(theirs)
 
     def _root(self, index: int) -> int:
         while self._first[index] != index:
@@ -85,8 +96,13 @@ class Customers:
         return index
 
     def of(self, index: int) -> str | None:
-        """A number for the customer of this chat. None if they have no other."""
+        """This chat's customer: their pseudonyms, by which a later job knows them again; or else a number.
+
+        None if they have neither a name nor another chat.
+        """
         root = self._root(index)
+        if root in self._pseudonyms:
+            return " ".join(sorted(self._pseudonyms[root])[:_MOST_PSEUDONYMS])
         return str(root) if self._sizes[root] > 1 else None
 
 

@@ -15,7 +15,7 @@ def learnt_shards(run: Folder) -> dict[str, list[str]]:
     """The names of its train and dev shards."""
     usage = RunFile.read(run).usage
     if usage is None:
-        raise UserError(f"{run} is a run that has not finished, so its chats may not all be there.")
+        raise UserError(f"{run} does not say which chats its models learnt from. Run its job to the end first.")
     return {"train": usage.train, "dev": usage.dev or []}
 
 

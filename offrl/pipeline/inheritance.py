@@ -9,6 +9,11 @@ from offrl.models.sources import our_model
 from offrl.pipeline.job import Job
 
 
+def cleaning_section(metadata: ModelMetadata) -> dict[str, Any]:
+    """The `clean` of a job that follows this model. Where an early model's log was masked, so are its chats."""
+    return {key: value for key, value in asdict(metadata.cleaning.for_logs).items() if key != "masks_logs"}
+
+
 def inherited_settings(job: Job) -> dict[str, Any]:
     """By dotted key, the parent model's value for each of those settings that the job leaves out."""
     parent = our_model(job.model)
@@ -16,8 +21,7 @@ def inherited_settings(job: Job) -> dict[str, Any]:
         return {}
     metadata = ModelMetadata.read(parent)
     shown = metadata.prompt_format
-    sections: dict[str, dict[str, Any]] = {"clean": asdict(metadata.cleaning.for_logs), "grounding": {}}
-    del sections["clean"]["masks_logs"]
+    sections: dict[str, dict[str, Any]] = {"clean": cleaning_section(metadata), "grounding": {}}
     sections["context"] = {key: getattr(shown, key) for key in ("window", "sliding", "max_new_tokens", "template")}
     sections["context"]["include"] = [role for role in shown.roles if role in ("system", "tool")]
     if parent.has(GROUNDING_FOLDER):

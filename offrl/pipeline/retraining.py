@@ -12,6 +12,7 @@ from offrl.evaluation.online.served_log import served_turns
 from offrl.evaluation.report.labels import bears_on
 from offrl.models.metadata import ModelMetadata
 from offrl.models.sources import run_of
+from offrl.pipeline.inheritance import cleaning_section
 from offrl.pipeline.job import Job
 from offrl.pipeline.job_file import JOB, as_given, as_stored, read_job
 from offrl.training.methods.registry import spec_of
@@ -62,7 +63,7 @@ def next_job(model: str, log: str, out: str, hold_out: float, run: str | None = 
     job |= {"out": out, "reuse": [home.uri], "seeds": None, "tracker": None}
     job["data"] = {"path": [home.uri, log], "test_from": _newest_from(log, hold_out)}
     job["data"] |= first.data.model_dump(include={"dev_share", "shard_size"})
-    job["clean"]["keep"] = list(metadata.cleaning.keep)
+    job["clean"] = cleaning_section(metadata)
     if first.grounding.articles and live.has(GROUNDING_FOLDER):
         job["grounding"]["articles"] = live.uri
     job["methods"] = {name: settings for name, settings in job["methods"].items() if name == label}

@@ -32,7 +32,7 @@ from offrl.pipeline.runner import Runner
 from offrl.pipeline.scheduler import run_stages
 from offrl.pipeline.session import Session, trusting
 from offrl.pipeline.sizing import idle_workers, learners_to_size_for, sized
-from offrl.pipeline.stages.ingest import Data, ingest
+from offrl.pipeline.stages.ingest import Data, forgotten_by, ingest
 from offrl.pipeline.stages.read_ahead import ReadAhead, readers_of
 from offrl.pipeline.stages.read_chats import parts_to_stream
 
@@ -187,6 +187,7 @@ def _begin_run(job: Job | Selection, data: Data, sized_for: int) -> None:
     run_file = RunFile.read(out)
     run_file.usage = None
     run_file.sized_for = sized_for
+    run_file.forgotten = sorted(forgotten_by(job))
     run_file.write(out)
     out.write(JOB, dump_job(job))
 

@@ -12,6 +12,7 @@ from offrl.core.errors import UserError
 from offrl.core.storage.feedback_log import Event, FeedbackLog
 from offrl.core.storage.feedback_store import FeedbackStore
 from offrl.data.dialogue import ASSISTANT
+from offrl.data.formats.fields import flattened
 from offrl.data.limits import checked_text
 from offrl.serving.batcher import Batcher
 from offrl.serving.chats import GivenChat
@@ -22,7 +23,7 @@ from offrl.serving.served import ServedLists, expected_loss, served_list, turn_k
 from offrl.serving.signing import Receipt, Signer
 from offrl.serving.trial import AGENT, WITHHELD, Trial
 from offrl.suggest.exploring import POOL
-from offrl.suggest.request import SuggestRequest
+from offrl.suggest.request import SuggestRequest, check_json
 from offrl.suggest.suggester import Suggester, Suggestions
 
 _NOT_DRAWN = "A request without `conversation`, which under /v1 is `user`, is not explored, and cannot be replayed."
@@ -161,9 +162,12 @@ class SuggestionService:
     def _event(self, outcome: Outcome) -> tuple[Event, str]:
         """The event, and its kind for the metrics."""
         given = self.signer.receipt(outcome.id or "")
-        if not given and outcome.messages is None and outcome.ticket is None:
-            if outcome.conversation and outcome.satisfaction is not None and outcome.sent is None:
-                return Event.of_rating(outcome.conversation, outcome.satisfaction, outcome.id), "rating"
+        has_chat = outcome.messages is not None or outcome.ticket is not None
+        rated = given.turn["conversation"] if given else outcome.conversation
+        is_a_turn = has_chat or outcome.sent is not None or "used" in outcome.model_fields_set
+        if rated and outcome.satisfaction is not None and not is_a_turn:
+            return Event.of_rating(rated, outcome.satisfaction), "rating"
+        if not (given or has_chat):
             raise UserError(f"id: {_NOT_OURS}")
         receipt = given or self._restated(outcome)
         if outcome.used is not None and outcome.used >= len(receipt.shown):
@@ -174,6 +178,10 @@ class SuggestionService:
         taken = receipt.taken(outcome.used, sent, "used" in outcome.model_fields_set) if given else outcome.used
         shown, used = receipt.as_logged(taken)
         turn = receipt.turn | {"sent_reply": sent, "characters": len(outcome.sent or "") or None}
+        if outcome.agent:
+            turn.setdefault(AGENT, outcome.agent)
+        if given and outcome.fields:
+            turn["fields"] = cleaning.masked(flattened(outcome.fields)) | turn.get("fields", {})
         turn |= outcome.model_dump(include={"seconds", "keystrokes", "satisfaction"})
         # An answer's id is the same each time for one turn, to which an agent may send two replies.
         event = Event.of(shown, used, turn, [outcome.id, sent] if given else outcome.id, receipt.lists)
@@ -181,8 +189,9 @@ class SuggestionService:
 
     def feedback(self, outcome: Outcome) -> bool:
         """Whether it was stored."""
-        for text in (outcome.conversation, outcome.id, outcome.sent, *outcome.shown):
+        for text in (outcome.conversation, outcome.agent, outcome.id, outcome.sent, *outcome.shown):
             checked_text(text or "", "The feedback")
+        check_json([outcome.fields], "fields")
         event, kind = self._event(outcome)
         if self.log:
             try:

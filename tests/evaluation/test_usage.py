@@ -26,7 +26,8 @@ def place(tmp_path):
     logged(log, "1", 1, "One moment, Jo", agent="sam")
     logged(log, "2", None, "Mail [email]", agent="sam", characters=20, keystrokes=8, fields={"Brand": "Lux"})
     logged(log, "3", None, "Typed with mistakes", [], keystrokes=30)
-    log.append(Event.of_rating("1", 5, None))
+    for stars in (5, 1, 5):
+        log.append(Event.of_rating("1", stars))
     return str(tmp_path / "log.jsonl")
 
 

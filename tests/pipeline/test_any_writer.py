@@ -105,6 +105,27 @@ def test_thoughts_stay_out_and_refusals_are_set_aside(job, server):
     assert "30 turns refused" in said("inspect", job["out"])
 
 
+def test_an_account_that_runs_out_is_no_refusal_of_the_turns_left(job, server):
+    server.answer = lambda body: teach(body) if len(server.asked) < 30 else (400, {"message": "No credit."})
+    with pytest.raises(UserError, match="refuses every request"):
+        offrl.run(job)
+    server.answer = lambda body: (400, {"message": "No."}) if toy.QUESTIONS[0] in str(body) else teach(body)
+    counts = offrl.run(job)["counts"]
+    assert counts["candidates"] == 3 * (88 - counts["turns refused"]) and 10 < counts["turns refused"] < 30
+
+
+def test_a_reply_that_the_judge_did_not_rate_is_no_bad_example(job, server, tmp_path):
+    def unsure(body):
+        return [choice("Hmm.")] if body["model"] == "judge" and toy.BAD in str(body) else teach(body)
+
+    server.answer = unsure
+    offrl.run(job | {"reward": {"judge": {"url": server.url, "model": "judge", "cache": str(tmp_path / "j.sqlite")}}})
+    said("export", job["out"], "--as", "preference", "--out", tmp_path / "pairs")
+    assert {json.loads(line)["rejected"][0]["content"] for line in (tmp_path / "pairs/train.jsonl").open()} == {
+        toy.USUAL
+    }
+
+
 def test_a_job_whose_replies_are_all_cut_off_stops_early(job, server, caplog):
     server.answer = lambda body: [choice("Dear customer, we", "length")] * body.get("n", 1)
     with caplog.at_level(logging.INFO, "offrl"), pytest.raises(UserError, match=r"66 of 66 .* cut off.*max_new_tokens"):

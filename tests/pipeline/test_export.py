@@ -133,3 +133,10 @@ def test_inspect_shows_scores_duplicates_and_the_extremes(dataset):
     best, worst = shown.split("Best by reward")[1].split("Worst by reward")
     assert f"reply: {toy.GOOD}" in best
     assert f"reply: {toy.BAD}" in worst
+
+
+def test_replies_to_a_last_customer_message_are_not_given_to_an_earlier_turn(tmp_path):
+    messages = [{"role": role, "content": "hi"} for role in ("user", "assistant", "user")]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages, "generations": ["Sorry."]}))
+    with pytest.raises(UserError, match="ends with the customer"):
+        list(offrl.read(tmp_path / "chats.jsonl"))

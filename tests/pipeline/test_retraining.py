@@ -5,19 +5,25 @@ import shutil
 import zipfile
 from collections import Counter
 from datetime import datetime, timedelta
+from pathlib import Path
 
 import pytest
 import yaml
 
 import offrl
+from offrl.cli.commands.forget import forget
 from offrl.core.config.data import Data
 from offrl.core.errors import UserError
 from offrl.core.storage.feedback_log import Event
+from offrl.core.storage.folder import Folder
+from offrl.data.customers import Identity
+from offrl.data.dialogue import CUSTOMER, Dialogue, Message
 from offrl.data.splits import Splitter
 from offrl.data.text.cleaning import Cleaning
 from offrl.pipeline.job_file import load_job
 from offrl.pipeline.ray.packaging import JOB_FILE, package
 from offrl.pipeline.retraining import next_job
+from offrl.suggest.guard_file import stored_guard
 from tests.support import toy
 
 
@@ -112,3 +118,24 @@ def test_a_small_log_and_the_live_models_own_run_are_refused(toy_run, tmp_path):
         next_job(model, write_log(tmp_path / "log.jsonl", 3), "out", 0.3)
     with pytest.raises(UserError, match="own run"):
         next_job(model, write_log(tmp_path / "log.jsonl", 30), str(toy_run), 0.3)
+
+
+def test_a_customer_counts_once_and_a_forgotten_chat_stays_out_through_every_generation(toy_job, tmp_path):
+    said = {"role": "user", "content": "I am Zorblat, at z@example.com"}
+    chats = toy.write_corpus(tmp_path / "chats")
+    with (chats / "train.jsonl").open("a") as file:
+        print(json.dumps({"id": "z", "messages": [said, {"role": "assistant", "content": "hi"}]}), file=file)
+    offrl.run(toy_job(tmp_path / "0", data={"path": str(chats)}, base={"epochs": 1}), ["evaluate.perplexity=null"])
+    forget({"c5"}, [str(tmp_path / "0")])
+    theirs = {"context": [said], "fields": {CUSTOMER: Identity.of(Dialogue("", (Message(**said),))).pseudonym([])}}
+    for week in (1, 2):
+        log = Path(write_log(tmp_path / f"{week}.jsonl", 12))
+        first, *rest = map(json.loads, log.read_text().replace(toy.QUESTIONS[1], f"week {week}").splitlines())
+        first |= theirs | {"conversation": f"z{week}", "context": [said | {"content": f"Zorblat again {week}"}]}
+        log.write_text("\n".join(map(json.dumps, [first, *rest])))
+        job, _ = next_job(str(tmp_path / f"{week - 1}/models/tf"), str(log), str(tmp_path / str(week)), 0.2)
+        offrl.run(job, ["suggest.models=[]", "data.dev_share=0.001"])
+    learnt = [dialogue for _, dialogue in Splitter(Data(path=str(tmp_path / "2")), Cleaning(), fields=())]
+    assert len({each.customer for each in learnt if each.id[0] == "z"}) == 1 < sum(each.id[0] == "z" for each in learnt)
+    assert "zorblat" not in stored_guard(Folder.at(tmp_path / "2/models/tf")).common
+    assert "c5" not in {each.id for each in learnt}

@@ -32,7 +32,10 @@ class Chat:
     def customer(self, text):
         self.page.get_by_label("Customer").fill(text)
         with self.page.expect_response(
-            lambda answer: text[:9] in json.dumps(answer.request.post_data_json or "", ensure_ascii=False)
+            lambda answer: (
+                "suggest" in answer.url
+                and text[:9] in json.dumps(answer.request.post_data_json or "", ensure_ascii=False)
+            )
         ) as asked:
             self.page.keyboard.press("Enter")
         shown = [each["text"] for each in asked.value.json()["suggestions"]]
@@ -90,6 +93,15 @@ def test_a_pick_outlives_typing_before_it_and_being_deleted_and_undone(chat, des
     for key in ("Control+a", "Backspace", "Control+z"):
         chat.reply.press(key)
     assert used(chat.send()) == [(text, False)]
+
+
+def test_a_list_that_was_passed_over_is_logged_and_a_paste_saves_no_keystrokes(chat):
+    chat.reply.press_sequentially("Sorry")
+    chat.customer("Hello?")
+    chat.reply.press("Control+a")
+    chat.page.keyboard.insert_text("Pasted over it")
+    rows = chat.send()
+    assert ([row["suggestion"] for row in rows], rows[0]["keystrokes"]) == (chat.first, len("SorryPasted over it"))
 
 
 def test_a_double_click_takes_the_suggestion_under_the_pointer(chat):

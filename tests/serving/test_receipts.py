@@ -16,6 +16,7 @@ from offrl.core.errors import UserError
 from offrl.core.storage.feedback_log import FeedbackLog
 from offrl.data.text.edits import keeps_most_of, source_of
 from offrl.evaluation.online.replay import read_draws
+from offrl.evaluation.online.served_log import served_turns
 from offrl.serving import retrieving
 from offrl.serving.app import create_app
 from offrl.serving.batcher import Batcher
@@ -79,6 +80,16 @@ def test_an_id_and_what_was_sent_are_all_that_another_replica_needs(start, log):
     for client, name in ((start("another-long-token"), answer["id"]), (start(), answer["id"][:-3])):
         refused = client.post("/feedback", json={"id": name, "sent": "hi"})
         assert (refused.status_code, "not one that /suggest gave" in refused.text) == (422, True)
+
+
+def test_feedback_adds_its_fields_to_an_id_and_a_later_rating_is_no_turn(start, log):
+    client = start()
+    name = client.post("/suggest", json={"messages": CHAT}).json()["id"]
+    for body in ({"sent": "hi", "agent": "sam", "fields": {"mail": "jo@example.com"}}, {"satisfaction": 4}):
+        client.post("/feedback", json={"id": name, **body}).raise_for_status()
+    (turn,) = served_turns(str(log))
+    assert (turn.row["agent"], turn.row["fields"], turn.satisfaction) == ("sam", {"mail": "[email]"}, 4)
+    assert len(list(offrl.read(log))) == 1
 
 
 def test_the_id_of_the_longest_chat_fits_in_feedback_and_nameless_chats_stay_apart(start, log):

@@ -10,6 +10,7 @@ import offrl
 from offrl.cli.app import app
 from offrl.core.config.suggesting import SuggestOptions
 from offrl.pipeline.job_schema import job_schema
+from offrl.serving.pages import PAGES, SCRIPT
 from offrl.suggest.suggester import Suggester
 
 
@@ -26,6 +27,7 @@ def surface():
     routes = re.findall(
         r'@app\.(get|post)\("([^"]+)"', Path(offrl.__file__).with_name("serving").joinpath("app.py").read_text()
     )
+    routes += [("get", path) for path in (SCRIPT, *PAGES)]
     openai = Path(offrl.__file__).with_name("serving").joinpath("openai_routes.py").read_text()
     routes += [(verb, f"/v1{path}") for verb, path in re.findall(r'@router\.(get|post)\("([^"]+)"', openai)]
     return [*lines, f"routes: {' '.join(f'{verb}:{path}' for verb, path in routes)}"]

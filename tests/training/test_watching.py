@@ -1,11 +1,13 @@
 """What a user is shown while a method learns, and the defaults that it learns with."""
 
+import json
 import logging
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import offrl
+from offrl.cli.commands.forget import forget
 from offrl.pipeline.job_file import load_job
 from offrl.training.methods.grpo import Grpo
 from offrl.training.methods.ilql import Ilql
@@ -58,6 +60,14 @@ def test_each_round_has_its_curves_and_samples_and_status_shows_them(job, tmp_pa
     board = EventAccumulator(str(tmp_path / "run/tensorboard/grpo")).Reload().Tags()
     assert "samples/text_summary" in board["tensors"]
     assert "validation_distinct" in board["scalars"]
+
+    forget({"train-1"}, [job["out"]])
+    assert not [
+        *tmp_path.glob("run/**/samples*/*"),
+        *tmp_path.glob("run/tables/samples*"),
+        *tmp_path.glob("run/tensorboard/*"),
+    ]
+    assert not json.loads((tmp_path / "run/results.json").read_text())["samples"]
 
 
 def test_a_policy_that_learns_to_write_nothing_is_stopped_and_not_kept(job, tmp_path):

@@ -17,7 +17,7 @@ from offrl.core.storage.folder import Folder
 from offrl.core.storage.lease import lease
 from offrl.core.storage.run_file import RunFile
 from offrl.core.storage.scratch import remove_abandoned_scratch
-from offrl.core.storage.stage import MANIFEST, RUN, StageFolder, read_versioned, write_versioned
+from offrl.core.storage.stage import MANIFEST, RUN, SAMPLES, StageFolder, read_versioned, write_versioned
 from offrl.data.dataset import StoredCandidates
 from offrl.data.dialogue import SHOWN, STORED, Dialogue
 from offrl.data.forgotten import conversation_names, digest_of, digests_of
@@ -43,7 +43,11 @@ from offrl.pipeline.stages.ingest_dataset import QUARANTINE
 from offrl.suggest.guard_file import remove_private_replies, stored_guard, training_dialogues, write_guard
 
 log = logging.getLogger(__name__)
-_QUOTING = ("report.html", TURNS, *(f"tables/favoured.{kind}" for kind in ("csv", "md", "tex")))
+_QUOTING = (
+    "report.html",
+    TURNS,
+    *(f"tables/{name}.{kind}" for name in ("favoured", "samples") for kind in ("csv", "md", "tex")),
+)
 
 
 @dataclass
@@ -97,11 +101,11 @@ def _without_words(dialogue: Dialogue, private: set[str]) -> Dialogue:
     return dialogue
 
 
-def _drop_favoured_replies(run: Folder) -> None:
+def _drop_quoted_replies(run: Folder) -> None:
     results = read_versioned(run, RESULTS) if run.has(RESULTS) else {}
-    if results.get("outcomes", {}).get("favoured"):
-        results["outcomes"]["favoured"] = []
-        write_versioned(run, RESULTS, results)
+    if results.get("outcomes", {}).get("favoured") or results.get("samples"):
+        results.get("outcomes", {})["favoured"] = []
+        write_versioned(run, RESULTS, results | {"samples": {}})
 
 
 def _from_run(run: Folder, names: Collection[str]) -> Forgotten:
@@ -141,7 +145,9 @@ def _from_run(run: Folder, names: Collection[str]) -> Forgotten:
             ]
         earlier = {path.split("/")[1] for path in stored if "/model" in path} - set(usage.stages if usage else ())
         result.models += [f"{run}/stages/{key}" for key in sorted(earlier)]
-    _drop_favoured_replies(run)
+    samples = [path for path in stored if path.split("/")[2:3] == [SAMPLES]]
+    doomed += [*samples, "tensorboard"] if samples else []  # whose files hold them too
+    _drop_quoted_replies(run)
     # The dialogues go last, so that this can be run again if it is stopped.
     remove_from_run(run, [*_QUOTING, *doomed])
     for shard in sorted(every_shard, key=shards.__contains__):

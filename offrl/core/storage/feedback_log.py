@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 import re
+import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -63,10 +64,10 @@ class Event:
         return cls(name, turn["conversation"], "".join(json.dumps(event | turn | row) + "\n" for row in rows).encode())
 
     @classmethod
-    def of_rating(cls, conversation: str, satisfaction: float, given_id: str | None) -> "Event":
-        """A conversation's satisfaction, which came after its turns."""
+    def of_rating(cls, conversation: str, satisfaction: float) -> "Event":
+        """A conversation's satisfaction, which came after its turns. The latest counts, so a repeat is stored again."""
         turn: Row = {"conversation": conversation, "group": None, "context": [], "sent_reply": None}
-        return cls.of([], None, turn | {"satisfaction": satisfaction, RATING: True}, given_id and [RATING, given_id])
+        return cls.of([], None, turn | {"satisfaction": satisfaction, RATING: True}, uuid.uuid4().hex)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 
 from offrl.core.errors import UserError
 from offrl.data import limits
-from offrl.data.dialogue import CONTEXT_ONLY, CUSTOMER, STORED, Dialogue, Message
+from offrl.data.dialogue import CONTEXT_ONLY, CUSTOMER, STORED, USER, Dialogue, Message
 from offrl.data.formats.own_words import without_thoughts
 
 _KEY = "candidates"
@@ -44,6 +44,8 @@ def with_candidates(dialogue: Dialogue) -> Dialogue:
         return dialogue
     turns = dialogue.agent_turns
     messages = list(dialogue.messages)
+    if key and turns and any(message.role == USER for message in messages[turns[-1] :]):
+        raise UserError(f"Dialogue {dialogue.id} has `{key}`, but ends with the customer. Add the agent's own reply.")
     for turn in turns:
         extra = dict(messages[turn].extra)
         given = extra.pop(_KEY, dialogue.fields[key] if key and turn == turns[-1] else None)

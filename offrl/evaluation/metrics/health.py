@@ -50,7 +50,8 @@ class CandidateHealth:
                 f"Only {self.clicks:,} of {total:,} candidates are clicks, too few to learn from. {_MORE_CLICKS}"
             )
         if self.cut_off > _MANY_CUT_OFF * total:
-            found.append(f"{self.cut_off / total:.0%} of the candidates were cut off. Raise context.max_new_tokens.")
+            advice = "Raise context.max_new_tokens, or a teacher's own."
+            found.append(f"{self.cut_off / total:.0%} of the candidates were cut off. {advice}")
         return found
 
 

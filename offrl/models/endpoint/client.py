@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 from offrl.core.errors import UserError
 from offrl.core.redaction import redacted
 
-_TIMEOUT_SECONDS = 120
 _ABOUT_ONE_REQUEST = (400, 413, 422)
 
 CALLS = Counter[str]()
@@ -50,6 +49,7 @@ class ChatClient:
     retries: int
     key: str
     """The variable that holds its key. It is our own, so that one meant for OpenAI never goes to another URL."""
+    timeout: float = 120
     _refused: set[str] = field(default_factory=set)
     """The options that it does not take, as with a reasoning model's `temperature`."""
     _connection: Any = None
@@ -61,7 +61,7 @@ class ChatClient:
         secret = os.environ.get(self.key) or "none"
         headers: dict[str, Any] = {name: Omit() for name in _withheld_headers(self.url) if name}
         headers["Authorization"] = f"Bearer {secret}"
-        options: dict[str, Any] = {"max_retries": self.retries, "timeout": _TIMEOUT_SECONDS}
+        options: dict[str, Any] = {"max_retries": self.retries, "timeout": self.timeout}
         async with AsyncOpenAI(base_url=self.url, api_key=secret, default_headers=headers, **options) as connection:
             self._connection = connection
             yield

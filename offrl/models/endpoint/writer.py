@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 
 _CHARACTERS_A_TOKEN = 4
 _THINKING_TOKENS = 4096
+_TIMEOUT_SECONDS = 1800
+"""A call that is given up is paid for and made again, so even one that is queued or thinking must fit."""
+_HARMLESS = [{"role": USER, "content": "Say OK."}]
 _TEMPLATE_TOKENS = 16
 """The most that a chat template adds to a message, for the budget."""
 _CONTROL = re.compile(r"<(?=[|\uff5c/\w][^\s<>]{0,40}>)|\[(?=/?[A-Z_]{3,20}\])")
@@ -126,7 +129,7 @@ class EndpointWriter:
 
     def __init__(self, server: Server, window: int, max_new_tokens: int) -> None:
         self._server = server
-        self._client = ChatClient("endpoint", server.url, server.model, server.retries, server.key)
+        self._client = ChatClient("endpoint", server.url, server.model, server.retries, server.key, _TIMEOUT_SECONDS)
         self._window = window
         self._max_new_tokens = max_new_tokens
         self._thinks = False
@@ -204,11 +207,25 @@ class EndpointWriter:
                 options["top_p"] = sampling.top_p
             if sampling.count - len(found) > 1:
                 options["n"] = sampling.count - len(found)
-            found += await self._call(messages, options, budget)
+            try:
+                found += await self._call(messages, options, budget)
+            except Declined:
+                await self._require_some_answer(budget)
+                raise
             names = sorted(conversation_names(dialogue.id))
             row = key, digest_of(names[-1]), digest_of(names[0]), json.dumps(found)
             cache.execute("insert or replace into replies values (?, ?, ?, ?)", row)
         return found[: sampling.count]
+
+    async def _require_some_answer(self, budget: _Budget) -> None:
+        """Some servers give the status of one bad chat when an account has run out, which is no turn's refusal."""
+        try:
+            await self._call(_HARMLESS, {}, budget)
+        except Declined as error:
+            raise UserError(
+                f"The endpoint refuses every request, with {error}. Check its `model`, its key and your credit. "
+                "Finished calls are kept."
+            ) from None
 
     async def _call(self, messages: Any, options: dict[str, Any], budget: _Budget) -> list[Reply | None]:
         """Thoughts count toward a server's limit, so a model that uses it all on them is given more from then on."""

@@ -13,7 +13,7 @@ from offrl.data.dataset import BERTSCORE_ALONE, StoredCandidates
 from offrl.data.dialogue import ASSISTANT, USER, Candidate, Example
 from offrl.data.splits import Splitter
 from offrl.data.text.cleaning import Cleaning
-from offrl.rewards.rule import CONSISTENT, FROM_BERTSCORE, RewardRule, named_scores
+from offrl.rewards.rule import CONSISTENT, FROM_BERTSCORE, JUDGE, RewardRule, is_unrated, named_scores
 
 REWARD = "reward"
 
@@ -65,6 +65,8 @@ class DatasetView:
         """None for a reply that a judge did not rate."""
         known = named_scores(reply)
         rules = {name: RewardRule({name: 1}, self.rule.threshold) for name in FROM_BERTSCORE} | {REWARD: self.rule}
+        if JUDGE in self.rule.terms and is_unrated(reply):  # training counts that as its lowest, which no row should
+            del rules[REWARD]
         return {name: rules[name].reward(reply) if name in rules else known.get(name) for name in self.score_names}
 
     def merit(self, reply: Candidate, score: str | None) -> tuple[float, float]:

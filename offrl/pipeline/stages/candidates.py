@@ -9,7 +9,7 @@ from offrl.core.errors import UserError
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.stage import fingerprint
 from offrl.core.versions import versioned
-from offrl.data.dataset import StoredCandidates
+from offrl.data.dataset import BERTSCORE_ALONE, StoredCandidates
 from offrl.data.shards import Shard
 from offrl.data.splits import cleaning_of
 from offrl.data.text.words import ENGLISH
@@ -124,7 +124,9 @@ class CandidateSource:
         stage = add_map(self.graph, title, LoadCandidates(count), [count], self.data.sampled_shards(split))
         if not needs_bertscore:
             return title, stage
-        if not (manifest.get("encoder") and self.scoring.any_encoder):
+        shards = manifest.get("shards", {}).values()
+        is_scored = all("bertscore" in entry.get("scores", BERTSCORE_ALONE) for entry in shards)
+        if not (is_scored and manifest.get("encoder") and self.scoring.any_encoder):
             return title, self.scoring.with_bertscore(title, stage)
         model, layer, baseline = self.scoring.versions["encoder"]
         stored = [manifest["encoder"][key] for key in ("fingerprint", "layer", "baseline")]

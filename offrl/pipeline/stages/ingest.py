@@ -13,7 +13,7 @@ from offrl.core.config.macros import Macro, MacroList
 from offrl.core.config.parts import Grounding
 from offrl.core.errors import UserError
 from offrl.core.storage.checksums import checksums, damaged_files
-from offrl.core.storage.folder import Folder
+from offrl.core.storage.folder import WEB, Folder
 from offrl.core.storage.run_file import RunFile
 from offrl.core.storage.scratch import chat_scratch
 from offrl.data.dialogue import OUTCOME, Dialogue
@@ -143,6 +143,12 @@ def _with_outcome(dialogue: Dialogue, outcomes: Outcomes | None, finish: Finish)
     return finished if outcome is None else replace(finished, fields=finished.fields | {OUTCOME: outcome})
 
 
+def forgotten_by(job: Job | Selection) -> set[str]:
+    """Digests of the conversations that its run, or any that it draws on, was told to forget."""
+    listed = (place for place in job.data.paths if not place.startswith(WEB) and Folder.at(place).is_folder())
+    return {digest for home in (job.out, *job.reuse, *listed) for digest in RunFile.read(Folder.at(home)).forgotten}
+
+
 @contextmanager
 def ingest(job: Job | Selection, folders: tuple[str, ...], read: Read | None = None) -> Iterator[Data]:
     """`folders` may hold the module of a retriever. `read` gives the chats, if they have been read already."""
@@ -150,7 +156,7 @@ def ingest(job: Job | Selection, folders: tuple[str, ...], read: Read | None = N
     grounder = grounder_of(job.grounding, job.data, folders) if isinstance(job, Job) else Grounder()
     outcome = job.reward.outcome if isinstance(job, Job) else None
     outcomes = Outcomes(outcome, _side_reader(job.data)) if isinstance(job, Job) and outcome else None
-    forgotten = {digest for home in (job.out, *job.reuse) for digest in RunFile.read(Folder.at(home)).forgotten}
+    forgotten = forgotten_by(job)
     shown = set(map(plain, grounder.fields))
     splitter = Splitter(job.data, cleaning_of(job), forgotten, *_finisher(job, grounder, folders), read)
     keeps_unanswered = isinstance(job, Job) and not rule_of(job).needs_gold

@@ -57,6 +57,11 @@
       return this.element.innerText.replaceAll("\u00a0", " ").replace(/\n$/, "");
     }
 
+    get selected() {
+      const {selectionStart, selectionEnd, ownerDocument} = this.element;
+      return this.isField ? this.text.slice(selectionStart, selectionEnd) : ownerDocument.getSelection().toString();
+    }
+
     get isAtEnd() {
       if (this.isField) return this.element.selectionStart === this.text.length;
       const selection = this.element.ownerDocument.getSelection();
@@ -151,7 +156,7 @@
     #listening = new AbortController();
     #timer;
     #failure;
-    #length = 0;
+    #length = 0; // of the draft, as far as its keystrokes have been counted
     #isWriting = false;
 
     constructor(options) {
@@ -161,6 +166,7 @@
       this.#build();
       const {signal} = this.#listening;
       options.box?.addEventListener("input", event => this.#edited(event), {signal});
+      options.box?.addEventListener("beforeinput", () => this.#editing(), {signal});
       options.box?.addEventListener("keydown", event => this.#pressed(event), {signal});
       this.refresh();
       this.#flush();
@@ -170,6 +176,7 @@
     refresh() {
       const {conversation} = this.#options.chat();
       if (!this.#turn || this.#turn.conversation !== conversation) this.#begin(conversation);
+      if (!this.#turn.keystrokes) this.#turn.began = Date.now(); // the wait for the customer is not the agent's time
       this.#turn.isStale = true; // the draft goes on, with any suggestion that it came from
       return this.#suggest();
     }
@@ -185,7 +192,7 @@
     sent(text = this.#box.text) {
       const {first, picked, began, keystrokes} = this.#turn;
       const outcome = {sent: text.toWellFormed(), seconds: Math.max(0, Date.now() - began) / 1000};
-      if (text === this.#box?.text) outcome.keystrokes = keystrokes;
+      if (text === this.#box?.text) outcome.keystrokes = keystrokes + Math.max(0, text.length - this.#length);
       const answers = Object.entries(first).map(([model, id]) => picked?.model === model ? picked : {id, used: null});
       for (const {id, used} of answers) this.#server.queue({id, used, ...outcome});
       if (!answers.length) this.#server.queue({id: randomId(), ...this.#chat(), ...outcome});
@@ -285,9 +292,9 @@
           this.#server.ask(route, {...this.#chat(), model: model || undefined, typed, ...more}, signal);
         // A completion is a convenience, so a failure to get one says nothing.
         if (typed) ask("complete", models[0]).then(({text}) => signal.aborted || this.#offer(text), () => {});
-        const follows = model => typed && !turn.isStale ? turn.first[model] : undefined;
+        const follows = model => typed ? turn.first[model] : undefined;
         const answers = await Promise.all(models.map(model => ask("suggest", model, {follows: follows(model)})));
-        if (!signal.aborted) this.#show(models, answers);
+        if (!signal.aborted) this.#show(models, answers, Boolean(typed));
       } catch (error) {
         if (!signal.aborted) this.#failed(error);
       }
@@ -303,12 +310,13 @@
       if (!isHopeless) this.#timer = setTimeout(() => this.#suggest(), RETRY_MS);
     }
 
-    #show(models, answers) {
+    #show(models, answers, isTyped) {
       const {lists} = this.#parts;
       const turn = this.#turn;
       if (this.#failure) this.tell("");
       this.#failure = undefined;
-      if (turn.isStale || !models.every(model => model in turn.first)) {
+      // While the agent types, the list that they passed over stays the turn's own, with the chat that it was for.
+      if ((turn.isStale && !isTyped) || !models.every(model => model in turn.first)) {
         const picked = turn.picked ? {[turn.picked.model]: turn.picked.id} : {};
         turn.first = {...picked, ...Object.fromEntries(models.map((model, index) => [model, answers[index].id]))};
         turn.isStale = false;
@@ -362,7 +370,11 @@
       }
     }
 
-    // Pasted text counts as typed, so that it does not pass for keystrokes that were saved.
+    #editing() {
+      if (!this.#isWriting) this.#length -= this.#box.selected.length;
+    }
+
+    // Text that is pasted, or that the page puts in, counts as typed. It would otherwise pass for keystrokes saved.
     #edited({inputType}) {
       if (this.#isWriting) return;
       const {length} = this.#box.text;

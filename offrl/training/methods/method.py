@@ -98,6 +98,8 @@ class Method(Objective, Generic[Settings]):
 
     def uses(self, candidate: Candidate) -> bool:
         """Whether to train on a candidate. `gold: false` leaves out the agents' own replies."""
+        if candidate.cut_off and candidate.tokens is None:  # another model's fragment would be given an end marker
+            return False
         return candidate.rank != GOLD or self.uses_gold
 
     def groups(self, example: Example) -> list[SampleGroup]:
