@@ -205,7 +205,11 @@ def test_the_right_arrow_adds_the_words_on_offer_and_the_turn_logs_its_lists(des
     chat = Chat(*desk)
     chat.reply.fill("Could you g")
     expect(chat.page.locator(".offrl-offer span")).to_contain_text("ive me")
+    chat.page.route("**/complete", lambda route: None)
+    chat.reply.press("i")
+    assert chat.page.locator(".offrl-offer span").text_content().startswith("ve me")
     chat.reply.press("ArrowRight")
+    chat.page.unroute_all(behavior="ignoreErrors")
     assert chat.reply.input_value().startswith("Could you give me")
     chat.send()
     assert [served["typed"] for served in chat.logged()[0]["lists"]] == [""]

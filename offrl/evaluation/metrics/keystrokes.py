@@ -35,6 +35,8 @@ class Typist:
     keys: int = 0
     offers: int = 0
     taken: int = 0
+    on_screen: str | None = None
+    """The draft with its offer. One that stays as the agent types along it is read, and counted, once."""
 
     @classmethod
     def of(cls, reply: str) -> "Typist":
@@ -46,7 +48,9 @@ class Typist:
 
     def press(self, offer: Offer | None) -> None:
         self.keys += 1
-        self.offers += offer is not None
+        shown = self.typed + offer.text if offer else None
+        self.offers += shown not in (None, self.on_screen)
+        self.on_screen = shown
         if offer and self.sent.startswith(self.typed + offer.text):
             self.typed += offer.text
             self.taken += 1

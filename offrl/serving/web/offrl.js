@@ -156,6 +156,7 @@
     #listening = new AbortController();
     #timer;
     #failure;
+    #offered = ""; // the draft with its completion
     #length = 0; // of the draft, as far as its keystrokes have been counted
     #isWriting = false;
 
@@ -268,6 +269,7 @@
 
     // Its room is always kept, or the list would move under the pointer.
     #offer(text) {
+      this.#offered = text && this.#box.text + text;
       this.#parts.offer.firstChild.textContent = text || " ";
       this.#parts.offer.style.visibility = text ? "" : "hidden";
     }
@@ -279,8 +281,12 @@
       return split ? [""] : models;
     }
 
-    async #suggest() {
+    #suggest() {
       this.#cancel();
+      return this.#ask();
+    }
+
+    async #ask() {
       const {signal} = this.#asking;
       const turn = this.#turn;
       const draft = (this.#box?.text ?? "").toWellFormed();
@@ -386,12 +392,15 @@
 
     // A click on a suggestion that no longer continues the draft would wipe the draft.
     #changed() {
+      const offered = this.#offered;
       this.#cancel();
+      // An offer stays while the agent types along it, so that it need not be read again.
+      if (this.#box.text && offered.startsWith(this.#box.text)) this.#offer(offered.slice(this.#box.text.length));
       const typed = this.#box.text.toLowerCase();
       for (const button of this.#parts.lists.querySelectorAll("button")) {
         if (!button.firstChild.textContent.toLowerCase().startsWith(typed)) button.remove();
       }
-      this.#timer = setTimeout(() => this.#suggest(), PAUSE_MS);
+      this.#timer = setTimeout(() => this.#ask(), PAUSE_MS);
     }
   }
 
