@@ -173,3 +173,19 @@ def test_init_keeps_how_the_chats_are_read_and_overwrites_nothing(tmp_path):
     assert job.read_text().count("\n#") > 5
     with pytest.raises(offrl.UserError, match="exists"):
         said("init", chats, "--out", job)
+
+
+@pytest.mark.parametrize(
+    ("reply", "has_gpu", "model"),
+    [
+        ("I am sorry that your parcel has not come yet.", False, "distilgpt2"),
+        ("I am sorry that your parcel has not come yet.", True, "SmolLM2-135M"),
+        ("Es tut mir leid, dass Ihr Paket noch nicht angekommen ist.", False, "Qwen3-0.6B-Base"),
+    ],
+)
+def test_init_chooses_the_model_by_language_and_hardware(tmp_path, monkeypatch, reply, has_gpu, model):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: has_gpu)
+    rows = "".join(f"{n};customer;{n}\n{n};agent;{reply}\n" for n in range(9))
+    (tmp_path / "chats.csv").write_text(f"chat;speaker;text\n{rows}")
+    said("init", tmp_path / "chats.csv", "--out", tmp_path / "job.yaml")
+    assert load_job(tmp_path / "job.yaml").model.endswith(model)

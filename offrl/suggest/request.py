@@ -18,7 +18,7 @@ from offrl.data.limits import check_depth, checked_text
 MAX_SUGGESTIONS = 32
 MAX_TYPED = 1000
 MAX_ARTICLES = 100
-SURE = 0.2
+SURE = 0.3
 """The least chance of being exactly right at which a completion is offered."""
 READING = 1.0
 """What reading a completion costs, in keystrokes: about a third of a second."""

@@ -20,7 +20,10 @@ IMPORTING = [f"reward.kind={HELPFUL}", "compute.runner=in-process"]
 
 def write_chats(path, has_splits=True):
     """Two agent turns each, with replies from elsewhere and a rating of each."""
-    given = [{"text": text, "scores": {"stars": n}} for n, text in enumerate([toy.BAD, toy.GOOD, toy.USUAL, "Go away"])]
+    given = [
+        {"text": text, "scores": {"stars": str(n), "late": "n/a"}}
+        for n, text in enumerate([toy.BAD, toy.GOOD, toy.USUAL, "Go away"])
+    ]
     with path.open("w") as file:
         for n in range(30):
             messages = [

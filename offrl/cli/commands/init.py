@@ -12,9 +12,10 @@ import yaml
 from offrl.core.config.loading import load_corpus
 from offrl.core.config.parts import Context
 from offrl.core.errors import UserError
-from offrl.data.dialogue import PAIR
+from offrl.data.dialogue import PAIR, Dialogue
 from offrl.data.reading import describe
 from offrl.data.splits import Splitter, cleaning_of
+from offrl.data.text.words import DIALOGUES_FOR_A_LANGUAGE, ENGLISH, main_language
 
 log = logging.getLogger(__name__)
 _DPO = "\nmethods:\n  # Learns from the chosen and rejected replies, as they are.\n  dpo: {candidates: {count: 0}}\n"
@@ -33,6 +34,22 @@ def _context(reply_bytes: list[int], has_actions: bool) -> str:
     return text + _ACTIONS if has_actions else text
 
 
+def _has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _model(language: str) -> str:
+    """The job's `model`, under the reason for it."""
+    if language != ENGLISH:
+        reason = f"It knows many languages, and these chats are in `{language}`. It is slow without a GPU."
+        return f"# {reason}\nmodel: Qwen/Qwen3-0.6B-Base"
+    if _has_gpu():
+        return "# It learns more from each chat than distilGPT2, and this machine has a GPU.\nmodel: HuggingFaceTB/SmolLM2-135M"
+    return "# On a CPU, it learns as much in an hour as a larger one, and answers sooner.\nmodel: distilbert/distilgpt2"
+
+
 def write_starter(data: str, options: Sequence[str], out: Path) -> str:
     """The chats are read first, so that the job is known to read them. Returns what to tell the user."""
     if out.exists():
@@ -42,14 +59,18 @@ def write_starter(data: str, options: Sequence[str], out: Path) -> str:
     pairs = 0
     lengths = []
     has_actions = False
+    first: list[Dialogue] = []
     for dialogue in (dialogue for split, dialogue in splitter if split == "train"):
         lengths += [len(dialogue.messages[turn].content.encode()) for turn in dialogue.agent_turns]
         has_actions = has_actions or any(message.role == "tool" for message in dialogue.messages)
+        if len(first) < DIALOGUES_FOR_A_LANGUAGE:
+            first.append(dialogue)
         pairs += PAIR in dialogue.messages[-1].extra
     if not lengths:
         raise UserError(f"{data} has no agent turn to train on. Name the agent with data.agent=NAME.")
     given = {"out": f"runs/{out.stem}"} | corpus.model_dump(mode="json", exclude_defaults=True)
     template = files("offrl.cli.commands").joinpath("starter.yaml").read_text()
+    template = template.replace("# MODEL", _model(main_language(first)))
     share = json.dumps(max(0.001, round(min(1, _ENOUGH_TURNS / len(lengths)), 3)))
     own = yaml.safe_dump(given, sort_keys=False, allow_unicode=True)
     if "context" not in corpus.model_fields_set:

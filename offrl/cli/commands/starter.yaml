@@ -6,7 +6,7 @@
 
 # Any causal language model. An instruction-tuned one uses its own chat template; for a large one, add `lora: {}`
 # to `base` and to each method, or set `base: none` to start from it as it is.
-model: distilbert/distilgpt2
+# MODEL
 base: {epochs: 3, warmup: 0.03, schedule: linear}
 
 # The base model writes these for each agent turn, in this share of the dialogues. Raise the share on a GPU.

@@ -1,6 +1,7 @@
 """Replies that were written elsewhere, and come with the chats."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +17,11 @@ _RECORD_KEYS = (_KEY, "generations")
 
 def given_scores(value: Any) -> dict[str, Any]:
     """The entry `scores` of a reply, if the value holds any."""
-    found = value.items() if isinstance(value, dict) else ()
-    scores = {str(name): float(n) for name, n in found if isinstance(n, int | float) and math.isfinite(n)}
+    scores = {}
+    for name, given in value.items() if isinstance(value, dict) else ():
+        with suppress(TypeError, ValueError, OverflowError):  # a reply that was not rated has a blank, or a word
+            if math.isfinite(float(given)):
+                scores[str(name)] = float(given)
     return {"scores": scores} if scores else {}
 
 
