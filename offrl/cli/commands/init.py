@@ -40,14 +40,13 @@ def _has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def _model(language: str) -> str:
-    """The job's `model`, under the reason for it."""
+def _model(language: str) -> tuple[str, str]:
+    """The job's `model`, and the reason for it."""
     if language != ENGLISH:
-        reason = f"It knows many languages, and these chats are in `{language}`. It is slow without a GPU."
-        return f"# {reason}\nmodel: Qwen/Qwen3-0.6B-Base"
+        return "Qwen/Qwen3-0.6B-Base", f"These chats are in `{language}`, and it knows many languages. It wants a GPU."
     if _has_gpu():
-        return "# It learns more from each chat than distilGPT2, and this machine has a GPU.\nmodel: HuggingFaceTB/SmolLM2-135M"
-    return "# On a CPU, it learns as much in an hour as a larger one, and answers sooner.\nmodel: distilbert/distilgpt2"
+        return "HuggingFaceTB/SmolLM2-135M", "This machine has a GPU, and it learns more from a chat than distilGPT2."
+    return "distilbert/distilgpt2", "On a CPU, it learns as much in a given time as a larger one, and answers sooner."
 
 
 def write_starter(data: str, options: Sequence[str], out: Path) -> str:
@@ -70,7 +69,8 @@ def write_starter(data: str, options: Sequence[str], out: Path) -> str:
         raise UserError(f"{data} has no agent turn to train on. Name the agent with data.agent=NAME.")
     given = {"out": f"runs/{out.stem}"} | corpus.model_dump(mode="json", exclude_defaults=True)
     template = files("offrl.cli.commands").joinpath("starter.yaml").read_text()
-    template = template.replace("# MODEL", _model(main_language(first)))
+    model, reason = _model(main_language(first))
+    template = template.replace("# MODEL", f"# {reason}\nmodel: {model}")
     share = json.dumps(max(0.001, round(min(1, _ENOUGH_TURNS / len(lengths)), 3)))
     own = yaml.safe_dump(given, sort_keys=False, allow_unicode=True)
     if "context" not in corpus.model_fields_set:

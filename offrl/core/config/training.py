@@ -121,7 +121,6 @@ class Offline(InEpochs):
 
     narrows: ClassVar[bool] = True
 
-    warmup: Fraction = 0.1
     candidates: SamplingSettings = SamplingSettings()
     select: Literal["loss", "reward"] = "loss"
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from offrl.core.config.section import Count, Positive
+from offrl.core.config.section import Count, Fraction, Positive
 from offrl.core.config.training import Offline
 from offrl.core.errors import UserError
 from offrl.data.dialogue import GOLD, PAIR, Candidate, Example
@@ -31,6 +31,7 @@ class Dpo(Offline):
 
     kind: Literal["dpo"] = "dpo"
     epochs: Count = 1
+    warmup: Fraction = 0.1
     beta: Positive = 0.1
     pairs: Count = 4
     gold: bool | None = False

@@ -35,7 +35,10 @@ class Binned(Supervised):
 class Dt(Binned, Offline):
     """Decision Transformer."""
 
+    usual_lr: ClassVar[float] = 1e-4
+
     kind: Literal["dt"] = "dt"
+    epochs: Count = 3
     gold: bool | None = False
 
 
