@@ -23,7 +23,7 @@ if __name__ == "__main__":
         for turns in (most // 10, most):
             chats, out = write_chats(folder / f"{turns}.jsonl", turns // 4), folder / str(turns)
             command = [sys.executable, "-m", "offrl", "generate", model, chats, "--out", out, reward]
-            usage = watched([*command, "data.shard_size=256"])
+            usage = watched([*command, "data.shard_size=256", "max_unusable_share=1"])  # a random model never stops
             table = ds.dataset(out / "candidates").to_table(["dialogue_id", "turn", "rank"])
             distinct = table.group_by(table.column_names).aggregate([]).num_rows
             counts = json.loads((out / "manifest.json").read_text())["counts"]

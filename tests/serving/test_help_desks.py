@@ -99,6 +99,13 @@ def ticket(page, name, question, **more):
     return page.locator(".offrl-lists span").all_text_contents()
 
 
+def pick(page):
+    """The lists are drawn at random, so any reply may come first."""
+    suggestion = page.locator(".offrl-lists span").filter(has_not_text="____").first
+    suggestion.click()
+    return suggestion.text_content()
+
+
 def send(page):
     with page.expect_response("**/feedback") as answer:
         page.evaluate("send()")
@@ -107,8 +114,8 @@ def send(page):
 
 def test_an_editable_element_takes_picks_and_completions_key_by_key(world, log):
     page = opened(world, DESK.replace("BOX", '<div id="box" contenteditable></div>'), "sam")
-    first = ticket(page, 1, toy.QUESTIONS[0])[0]
-    page.locator(".offrl-lists button").first.click()
+    ticket(page, 1, toy.QUESTIONS[0])
+    first = pick(page)
     page.keyboard.type(" now")
     send(page)
     ticket(page, 2, toy.QUESTIONS[0])
@@ -159,14 +166,14 @@ def test_the_zendesk_app_suggests_inserts_and_logs_without_seeing_the_token(worl
     page.expose_function("proxy", proxy)
     page.on("request", lambda request: seen.append(str(request.headers)))
     app = opened(world, ZENDESK).frame_locator("iframe")
-    app.locator(".offrl-lists button").first.click()
+    picked = pick(app)
     page.wait_for_function("inserted.length")
     (text,) = page.evaluate("inserted")
     page.evaluate("add(9, 'agent', 'internal', 'a note')")
     page.evaluate("text => add(9, 'agent', 'email', text + ' &amp; more')", text)
     expect(app.get_by_role("status")).to_have_text("Feedback stored.")
     assert turns_in(log) == [("31", "9", text, f"{text} & more")]
-    assert text in toy.REPLIES and "a note" not in log.read_text() and TOKEN not in "".join(seen)
+    assert text == picked and "a note" not in log.read_text() and TOKEN not in "".join(seen)
 
     said("zendesk-app", world[1], "--email", "it@example.com", "--out", tmp_path / "app.zip")
     manifest = json.loads(zipfile.ZipFile(tmp_path / "app.zip").read("manifest.json"))
@@ -177,7 +184,7 @@ def test_the_zendesk_app_suggests_inserts_and_logs_without_seeing_the_token(worl
 def test_the_chatwoot_app_copies_a_pick_and_logs_only_this_agents_new_reply(world, log):
     page = opened(world, CHATWOOT)
     app = page.frame_locator("iframe")
-    app.locator(".offrl-lists button").first.click()
+    picked = pick(app)
     page.locator("textarea").press("Control+v")
     text = page.locator("textarea").input_value()
     page.evaluate(
@@ -192,7 +199,7 @@ def test_the_chatwoot_app_copies_a_pick_and_logs_only_this_agents_new_reply(worl
         text,
     )
     expect(app.get_by_role("status")).to_have_text("Feedback stored.")
-    assert text in toy.REPLIES and turns_in(log) == [("32", "9", text, text)]
+    assert text == picked and turns_in(log) == [("32", "9", text, text)]
 
 
 def test_from_a_served_model_through_a_week_of_work_to_a_verdict_on_the_next(world, log, toy_run, tmp_path):

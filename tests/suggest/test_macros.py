@@ -89,11 +89,13 @@ def test_the_server_and_the_command_take_fields_and_macros(run, tmp_path):
     with closing(Batcher({"tf": offrl.load(model)}, 2)) as batcher:
         client = TestClient(create_app(SuggestionService(batcher, None, Trial())), "http://localhost")
         answer = client.post("/suggest", json=asked | {"macros": MACROS}).json()
-        assert (list(answer), answer["suggestions"][0]["id"]) == (["suggestions"], "refund")
+        assert (list(answer), answer["suggestions"][0]["id"]) == (["id", "suggestions"], "refund")
         assert "tool messages" in client.post("/suggest", json=asked).json()["warnings"][0]
         assert client.post("/suggest", json=asked | {"macros": [{"id": "a"}]}).status_code == 422
     (tmp_path / "chat.jsonl").write_text(json.dumps(asked))
-    assert lines("suggest", model, tmp_path / "chat.jsonl", "--approved", run[0] / "macros.jsonl") == [answer]
+    assert lines("suggest", model, tmp_path / "chat.jsonl", "--approved", run[0] / "macros.jsonl") == [
+        {"suggestions": answer["suggestions"]}
+    ]
 
 
 def test_a_model_that_learnt_no_picks_still_matches_and_fills_macros(toy_run):

@@ -217,7 +217,7 @@ def test_approved_mode_shows_only_the_list_and_finds_its_likeliest(folder, suppo
     (line,) = lines("suggest", folder, tmp_path / "chat.json", "--approved", tmp_path / "list.txt")
     assert set(texts(line["suggestions"])) <= set(approved)
     assert "order number" in line["suggestions"][0]["text"]
-    model, decoder = offrl.load(folder, approved=approved), TreeDecoder(folder, CPU)
+    model, decoder = offrl.load(folder, approved=approved, precision="fp32"), TreeDecoder(folder, CPU)
     assert texts(model.suggest(BROKEN, typed="call 5")) == ["Call 555 0100."]
     prompt = decoder.renderer.prompt(decoder.renderer.contexts(CHATS[2])[-1])
     scores = map(sum, decoder.logprobs([Sample(prompt, decoder.renderer.reply(text)) for text in approved]))
