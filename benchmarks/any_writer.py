@@ -25,7 +25,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LATENCY = 0.5
 
 
-def rate(folder, data, dialogues="12"):
+def rate(folder, data, dialogues="128"):
     """Five samples for each turn with no reward, from each command's start to its end."""
     chats = folder / "chats.jsonl.gz"
     with gzip.open(f"{data}/train.jsonl.gz") as source, gzip.open(chats, "wb") as target:

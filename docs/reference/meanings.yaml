@@ -105,7 +105,7 @@ keys:
     dev_from: Dialogues that start on or after this date go to the dev split
     test_from: The same, for the test split
     days: In place of those dates, [a rolling window](#datadays) counted back from the newest dialogue. Older ones are left out
-    shard_size: "Dialogues in a Parquet shard, the unit of fan-out and of resuming. If left out, `task: generate` uses 256 on GPUs, and four for each call in hand at an endpoint"
+    shard_size: "Dialogues in a Parquet shard, the unit of fan-out and of resuming. If left out, `task: generate` uses 256 on GPUs, and eight for each call in hand at an endpoint"
   Reading:
     encoding: Such as `cp1252` or `utf-16`
     key: The key that holds a record's messages, if several could

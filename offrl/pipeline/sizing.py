@@ -14,7 +14,7 @@ from offrl.pipeline.stages.ingest import Data
 from offrl.pipeline.stages.train import TrainStage
 
 _GPU_SHARD = 256
-_ROUNDS_OF_CALLS = 4
+_ROUNDS_OF_CALLS = 8
 
 
 def learners_to_size_for(job: Job | Selection, resources: ResourcePlan) -> int:
