@@ -1,4 +1,6 @@
+import gzip
 import re
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -71,14 +73,26 @@ def test_every_kind_has_a_method():
     assert set(METHODS) == {"tf", "value", *KINDS}
 
 
+def first_chats(source, folder):
+    """A plan reads every chat, and again for each point of a sweep."""
+    folder.mkdir()
+    for split in source.glob("*.jsonl.gz"):
+        with gzip.open(split) as lines:
+            (folder / split.stem).write_bytes(b"".join(islice(lines, 60)))
+    return folder
+
+
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").rglob("*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_job_plans(path, real_data, toy_run, tmp_path):
-    data = "multiwoz" if "multiwoz" in path.name else "taskmaster3-rewards" if "feedback" in path.name else "abcd"
-    changes = [f"data.path={real_data / data}", f"out={tmp_path / 'run'}", "data.limit=40"]
+    if "multiwoz" in path.name or "feedback" in path.name:
+        chats = real_data / ("multiwoz" if "multiwoz" in path.name else "taskmaster3-rewards")
+    else:
+        chats = first_chats(real_data / ("star/chats" if "star" in path.name else "abcd"), tmp_path / "chats")
+    changes = [f"data.path={chats}", f"out={tmp_path / 'run'}", "data.limit=40"]
     if generates := load_job(path).task == "generate":
         changes.append(f"model={toy_run / 'models/tf'}")
     if "star" in path.name:
-        changes += [f"data.path={real_data / 'star/chats'}", f"suggest.macros={real_data / 'star/macros.jsonl'}"]
+        changes.append(f"suggest.macros={real_data / 'star/macros.jsonl'}")
     if "persuasion" in path.name:
         folder = real_data / "persuasion"
         changes += [f"data.path={folder}/chats.jsonl.gz", f"reward.outcome.table={folder}/outcomes.csv"]
