@@ -45,6 +45,7 @@ def test_awr_raises_the_true_outcome_above_tf_and_imitating_the_successes(run):
     assert found == pytest.approx({"tf": 0.65, "successes": 0.65, "awr": 0.875})
 
 
+@pytest.mark.long
 def test_awr_lowers_it_when_the_outcome_is_reversed(run, tmp_path):
     out, job, data, _ = run
     job = job | {"out": str(tmp_path), "reuse": [str(out)], "methods": {"awr": job["methods"]["awr"]}}

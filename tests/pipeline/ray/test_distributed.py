@@ -124,6 +124,7 @@ def test_a_deepspeed_checkpoint_resumes_exactly(two_workers, stage):
     torch.testing.assert_close(*saved(two_workers[0] / "resumed.pt")[stage], atol=0, rtol=0)
 
 
+@pytest.mark.long
 def test_a_checkpoint_resumes_on_another_number_of_workers_at_another_stage(two_workers):
     from tests.support import workers
 
