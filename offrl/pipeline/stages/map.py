@@ -95,7 +95,7 @@ class MapStage(Stage):
         models = {stage: cast(Generate, stage.step).model_metadata() for stage in stages}
         # Reward tokens first, since an engine's vocabulary cannot grow. A critic needs the memory that vLLM would hold.
         ordered = sorted(stages, key=lambda stage: -models[stage].prompt_format.bins)
-        for is_guided in (False, True):
+        for is_guided in sorted({model.is_guided for model in models.values()}):
             _run_in_one_pool([each for each in ordered if models[each].is_guided == is_guided], resources, runner)
 
     def publish(self, results: list[ShardResult], workers: int) -> None:
