@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 import offrl
 from offrl.cli.commands.dry_run import describe_job
 from offrl.cli.commands.fetch import fetch
+from offrl.core.config.training import Optimising
 from offrl.core.errors import UserError
 from offrl.core.storage.folder import Folder
 from offrl.core.storage.lease import lease
@@ -56,6 +57,14 @@ def test_too_few_held_out_dialogues_are_named_before_training(toy_job, tmp_path,
         with planned(job, ()) as (data, plan, _):
             preflight.check_models(job, data, plan)
     assert [warning.split(".")[0] for warning in warnings] == ["The test split has 4 dialogue(s)"]
+
+
+def test_a_model_is_trained_again_when_the_default_rate_that_it_took_changes(toy_copy, monkeypatch):
+    job, out = toy_copy / "job.yaml", f"out={toy_copy}"
+    offrl.run(job, [out, "methods.tf_top.lr=null"])
+    assert to_run(job, out) == set()
+    monkeypatch.setattr(Optimising, "usual_lr", 1e-3)
+    assert {title for title in to_run(job, out) if title.startswith("train")} == {"train tf_top"}
 
 
 def test_only_what_a_change_touches_runs_again(toy_copy, tmp_path):

@@ -74,6 +74,10 @@ class Training(Optimising):
             raise ValueError("give `lora` or `top_layers`, not both.")
         return self
 
+    def identity(self, *leave_out: str) -> dict[str, Any]:
+        """With the default rate, so that a model trained at an earlier default is not taken for this one."""
+        return super().identity(*leave_out) | ({"usual_lr": self.usual_lr} if self.lr is None else {})
+
     def steps(self, dialogues: int) -> int:
         """The updates of a whole run on that many training dialogues."""
         return self.epoch_count * math.ceil(dialogues / self.batch)

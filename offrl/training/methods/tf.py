@@ -39,6 +39,9 @@ class Control(Supervised, InEpochs):
 class TfAll(Supervised, Offline):
     """Teacher forcing on every candidate."""
 
+    usual_lr: ClassVar[float] = 5e-6
+    """Low, since fitting a turn's beams alike makes the likeliest no likelier than the rest."""
+
     kind: Literal["tf_all"] = "tf_all"
     epochs: Count = 1
 
