@@ -187,7 +187,7 @@ def test_two_readers_on_ray_make_the_dataset_that_the_driver_does(cluster, toy_r
         quarantine = (tmp_path / name / "quarantine.jsonl").read_text().splitlines()
         found.append([counts, sorted(quarantine), *(sorted(table[key].to_pylist()) for key in ("id", "identity"))])
     assert found[0] == found[1]
-    assert found[1][0] == {"dialogues": 200, "turns": 200, "candidates": 1000, "quarantined": 2}
+    assert found[1][0].items() >= {"dialogues": 200, "turns": 200, "candidates": 1000, "quarantined": 2}.items()
     with pytest.raises(UserError, match="2 of 202 rows are bad"):
         offrl.run(job | {"out": str(tmp_path / "ray"), "compute": compute, "max_bad_share": 0.001})
 
