@@ -11,7 +11,7 @@ PEERS := .venv-peers
 # Imports take several times longer without cached bytecode, and every worker repeats them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo models browser test test-kernels test-long test-vllm test-rehearsals test-real-job test-cluster test-install test-gpu schema lock lint bench bench-gpu
+.PHONY: install demo models browser test test-distributed test-kernels test-long test-vllm test-rehearsals test-real-job test-cluster test-install test-gpu schema lock lint bench bench-gpu
 
 install: $(READY)
 
@@ -36,6 +36,9 @@ browser:
 # The models are tiny, so two processes of one thread finish sooner than one of two.
 test: models
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
+test-distributed: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m 'distributed and not long'
 
 test-kernels: install
 	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'kernels and not long' tests/models/kernels

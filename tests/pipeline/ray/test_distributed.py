@@ -26,6 +26,7 @@ from offrl.suggest.scorers import open_scorer
 from tests.support import tiny
 from tests.support.steps import CASES, PROMPT_FORMAT, assert_same_step, build, one_step, scored_shard
 
+pytestmark = pytest.mark.distributed
 STEPS = [("gpt2", kind, 2) for kind in CASES] + [("gpt2", "dt", stage) for stage in (0, 1, 3)]
 STEPS += [("gpt2", "ilql", 3), ("gpt2", "ppo", 3), ("gpt2", "quark", 3), ("llama", "tf_all", 3)]
 OFFLINE, ONLINE = {"lr": 1e-3, "epochs": 1, "batch": 33}, {"lr": 2e-4, "rounds": 2, "batch": 33}
