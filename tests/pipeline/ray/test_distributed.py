@@ -182,7 +182,8 @@ def test_two_readers_on_ray_make_the_dataset_that_the_driver_does(cluster, toy_r
     (tmp_path / "chats.jsonl").write_text("\n".join(["{oops", *lines[:99], "7", *lines[99:]]))
     job = {"task": "generate", "model": str(toy_run / "models/tf"), "data": {"path": str(tmp_path / "chats.jsonl")}}
     found = []
-    for name, compute in {"here": {"runner": "in-process"}, "ray": {"readers": 2, "actors": 1}}.items():
+    for name, settings in {"here": {"runner": "in-process"}, "ray": {"readers": 2, "actors": 1}}.items():
+        compute = settings | {"precision": "fp32"}  # `auto` may be bf16 in Ray's workers, which tests do not patch
         counts = offrl.run(job | {"out": str(tmp_path / name), "compute": compute})["counts"]
         table = pq.read_table(tmp_path / name / "dialogues")
         quarantine = (tmp_path / name / "quarantine.jsonl").read_text().splitlines()
