@@ -84,8 +84,12 @@ def first_chats(source, folder):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").rglob("*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_job_plans(path, real_data, toy_run, tmp_path):
-    if "multiwoz" in path.name or "feedback" in path.name:
-        chats = real_data / ("multiwoz" if "multiwoz" in path.name else "taskmaster3-rewards")
+    if "multiwoz" in path.name:
+        chats = real_data / "multiwoz"
+    elif "feedback" in path.name:
+        chats = real_data / "taskmaster3-rewards"
+    elif "persuasion" in path.name:
+        chats = real_data / "persuasion/chats.jsonl.gz"
     else:
         chats = first_chats(real_data / ("star/chats" if "star" in path.name else "abcd"), tmp_path / "chats")
     changes = [f"data.path={chats}", f"out={tmp_path / 'run'}", "data.limit=40"]
@@ -94,8 +98,7 @@ def test_every_shipped_job_plans(path, real_data, toy_run, tmp_path):
     if "star" in path.name:
         changes.append(f"suggest.macros={real_data / 'star/macros.jsonl'}")
     if "persuasion" in path.name:
-        folder = real_data / "persuasion"
-        changes += [f"data.path={folder}/chats.jsonl.gz", f"reward.outcome.table={folder}/outcomes.csv"]
+        changes.append(f"reward.outcome.table={real_data / 'persuasion/outcomes.csv'}")
     if "ranker" in path.name:  # its selector is another job's result
         changes.append("selector={}")
     if "attention" in path.name:  # and so is this one's model

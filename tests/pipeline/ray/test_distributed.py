@@ -125,7 +125,6 @@ def test_a_deepspeed_checkpoint_resumes_exactly(two_workers, stage):
     torch.testing.assert_close(*saved(two_workers[0] / "resumed.pt")[stage], atol=0, rtol=0)
 
 
-@pytest.mark.long
 def test_a_checkpoint_resumes_on_another_number_of_workers_at_another_stage(two_workers):
     from tests.support import workers
 
@@ -189,7 +188,8 @@ def test_two_readers_on_ray_make_the_dataset_that_the_driver_does(cluster, toy_r
         quarantine = (tmp_path / name / "quarantine.jsonl").read_text().splitlines()
         found.append([counts, sorted(quarantine), *(sorted(table[key].to_pylist()) for key in ("id", "identity"))])
     assert found[0] == found[1]
-    assert found[1][0].items() >= {"dialogues": 200, "turns": 200, "candidates": 1000, "quarantined": 2}.items()
+    sampled = {name: counts[name] for name in ("empty", "cut off")}
+    assert counts == {"dialogues": 200, "turns": 200, "candidates": 1000, "quarantined": 2} | sampled
     with pytest.raises(UserError, match="2 of 202 rows are bad"):
         offrl.run(job | {"out": str(tmp_path / "ray"), "compute": compute, "max_bad_share": 0.001})
 
